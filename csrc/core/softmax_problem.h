@@ -1,0 +1,108 @@
+// One checked softmax call, forward or backward, as every softmax kernel receives it.
+#pragma once
+
+#include "core/dropout.h"
+#include "core/dtype.h"
+#include "core/mask_rule.h"
+
+namespace ts {
+
+// Division of a number below 2^63 by a fixed one, as a multiply and a shift.
+struct Divisor {
+  int64_t value = 1;
+  uint64_t multiplier = 1;
+  int shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t divisor);
+
+  TS_INLINE int64_t quotient(int64_t n) const {
+#ifdef __CUDA_ARCH__
+    return (__umul64hi(n, multiplier) + n) >> shift;
+#else
+    return (uint64_t(static_cast<unsigned __int128>(n) * multiplier >> 64) + n) >> shift;
+#endif
+  }
+};
+
+// A tensor seen as numbered rows. Axes that step evenly are merged, so a contiguous tensor needs
+// no division to find a row, and a padding mask needs one. Strides count bytes.
+struct Rows {
+  const char* data = nullptr;  // null when absent
+  int dtype = TS_ABSENT;
+  int inner_axes = 0;
+  int64_t column = 0, outer_stride = 0;
+  Divisor sizes[TS_MAX_RANK - 2];  // innermost first
+  int64_t strides[TS_MAX_RANK - 2];
+
+  TS_INLINE const char* at(int64_t row) const {
+    const char* start = data;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int axis = 0; axis < inner_axes; ++axis) {
+      const int64_t rest = sizes[axis].quotient(row);
+      start += (row - rest * sizes[axis].value) * strides[axis];
+      row = rest;
+    }
+    return start + row * outer_stride;
+  }
+};
+
+// One row of either layout.
+struct Row {
+  int64_t start, width;  // where it lies in the contiguous outputs
+  Span visible;
+  const char *input, *mask, *addend;
+};
+
+// One sequence of a packed batch: `heads * length` rows of `length` elements.
+struct Sequence {
+  int64_t length, start, first_key;
+};
+
+struct SoftmaxProblem {
+  Rows input;   // forward: the scores; backward: the probabilities
+  Rows mask;    // forward only
+  Rows addend;  // forward: the bias; backward: the incoming gradient
+  char* out;    // forward: the result; backward: the scores' gradient
+  char* extra;  // optional. forward: the result before dropout; backward: grad_logits
+  float* grad_key_bias;
+  Dropout dropout;
+  float scale;
+  bool backward, packed, mask_hides;
+  int64_t elements;
+
+  // The dense layout.
+  int64_t rows, width;
+  Divisor queries;
+  Band band;
+
+  // The packed layout. `key_count` is the key bias's size, or -1 without one.
+  Integers seqlens;
+  int64_t heads, key_count;
+  bool seqlens_on_host;
+
+  TS_INLINE Row dense_row(int64_t r) const {
+    Span visible{0, width};
+    if (band.hides_any()) {
+      visible = band.keys_of(r - queries.quotient(r) * queries.value, queries.value, width);
+    }
+    return {r * width,
+            width,
+            visible,
+            input.at(r),
+            mask.data ? mask.at(r) : nullptr,
+            addend.data ? addend.at(r) : nullptr};
+  }
+
+  TS_INLINE Row packed_row(const Sequence& s, int64_t r) const {
+    const int64_t start = s.start + r * s.length;
+    const char* const other = addend.data + (backward ? start : s.first_key) * addend.column;
+    return {start,         s.length,
+            {0, s.length}, input.data + start * input.column,
+            nullptr,       addend.data ? other : nullptr};
+  }
+};
+
+}  // namespace ts

@@ -1,0 +1,168 @@
+// Attention for many queries, with an online softmax over tiles of keys.
+//
+// A task owns kPrefillRows query rows, in panels two vectors wide. Everything is held transposed,
+// with one query per vector lane. Both products are then "broadcast one element of K or V, multiply
+// by a vector of queries", which needs no transposed K, and the softmax needs no sum across lanes.
+// Bound by the fused multiply-add rate.
+#pragma once
+
+#include "cpu/attention_rows.h"
+
+namespace ts::cpu::TS_ISA {
+
+constexpr int kPanel = 2 * kLanes, kPrefillKeys = 96;
+
+struct PanelRow {
+  Vec half[2];
+
+  float& operator[](int lane) { return reinterpret_cast<float*>(half)[lane]; }
+};
+
+// finish(i, sum over j of a[i * a_row + j * a_step] * b[j]) for i in [first, count). Six rows at a
+// time fill twelve accumulators, which leaves enough of sixteen registers for the operands.
+template <int kRows = 6, class Finish>
+TS_INLINE void panel_product(const float* a, int a_row, int a_step, const PanelRow* b, int depth,
+                             int first, int count, Finish finish) {
+  for (; first + kRows <= count; first += kRows) {
+    Vec low[kRows] = {}, high[kRows] = {};
+    const float* column = a + first * a_row;
+    for (int j = 0; j < depth; ++j, column += a_step) {
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows; ++i) {
+        low[i] += column[i * a_row] * b[j].half[0];
+        high[i] += column[i * a_row] * b[j].half[1];
+      }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) finish(first + i, low[i], high[i]);
+  }
+  if constexpr (kRows > 1)
+    panel_product<kRows == 6 ? 4 : kRows / 2>(a, a_row, a_step, b, depth, first, count, finish);
+}
+
+class Panel {
+ public:
+  void start(const AttentionProblem& p, int64_t b, int64_t kv_head, int64_t first_row,
+             PanelRow* memory) {
+    p_ = &p, b_ = b, kv_head_ = kv_head, first_row_ = first_row;
+    rows_ = int(lesser<int64_t>(kPanel, p.shared_rows() - first_row));
+    q_ = memory;
+    out_ = memory + p.dim;
+    for (int d = 0; d < p.dim + p.v_dim; ++d) memory[d] = {};
+    max_ = {splat(-kInf), splat(-kInf)};
+    sum_ = {};
+    float q[kMaxHeadSize];
+    for (int lane = 0; lane < rows_; ++lane) {
+      visible_[lane] = p.band.keys_of(row(lane).query, p.queries, p.keys(b));
+      read_row(q, row(lane).in(p.q), p.q.dtype, p.q.column, p.dim);
+      for (int d = 0; d < p.dim; ++d) q_[d][lane] = q[d];
+    }
+  }
+
+  Span keys() const { return {visible_[0].begin, visible_[rows_ - 1].end}; }
+
+  // Takes in keys [first, first + n), whose rows are in k and v.
+  void attend(const float* k, const float* v, int64_t first, int n) {
+    const AttentionProblem& p = *p_;
+    PanelRow scores[kPrefillKeys];
+    panel_product(k, p.dim, 1, q_, p.dim, 0, n,
+                  [&](int j, Vec low, Vec high) { scores[j] = {low, high}; });
+    for (int j = 0; j < n; ++j) {
+      for (Vec& score : scores[j].half) score = scaled_score(p, score);
+    }
+    hide(scores, first, n);
+    const PanelRow decay = to_weights(scores, n);
+    panel_product(v, 1, p.v_dim, scores, n, 0, p.v_dim, [&](int d, Vec low, Vec high) {
+      out_[d] = {out_[d].half[0] * decay.half[0] + low, out_[d].half[1] * decay.half[1] + high};
+    });
+  }
+
+  void finish() {
+    float values[kMaxHeadSize];
+    for (int lane = 0; lane < rows_; ++lane) {
+      for (int d = 0; d < p_->v_dim; ++d) values[d] = out_[d][lane];
+      row(lane).write(*p_, values, sum_[lane]);
+    }
+  }
+
+ private:
+  QueryRow row(int lane) const { return {*p_, b_, kv_head_, first_row_ + lane}; }
+
+  void hide(PanelRow* scores, int64_t first, int n) const {
+    const AttentionProblem& p = *p_;
+    // The bias, or -inf where the mask hides: once for the panel if all its rows have the same.
+    float addend[kPrefillKeys];
+    const bool shared = p.mask_is_per_key() && !p.bias.data;
+    for (int lane = 0; (p.mask.data || p.bias.data) && lane < (shared ? 1 : rows_); ++lane) {
+      fill(addend, 0, n, 0.f);
+      row(lane).bias_and_mask(p, addend, first, n);
+      for (int j = 0; j < n; ++j) {
+        if (!shared) {
+          scores[j][lane] = add_bias(scores[j][lane], addend[j]);
+        } else if (addend[j] == -kInf) {
+          scores[j] = {splat(-kInf), splat(-kInf)};
+        }
+      }
+    }
+    for (int lane = 0; lane < rows_; ++lane) {
+      const int begin = int(clamp<int64_t>(visible_[lane].begin - first, 0, n));
+      const int end = int(clamp<int64_t>(visible_[lane].end - first, 0, n));
+      for (int j = 0; j < begin; ++j) scores[j][lane] = -kInf;
+      for (int j = end; j < n; ++j) scores[j][lane] = -kInf;
+    }
+  }
+
+  // One online softmax step. Returns the factor by which all earlier weights shrink.
+  PanelRow to_weights(PanelRow* scores, int n) {
+    PanelRow decay;
+    for (int h = 0; h < 2; ++h) {
+      Vec most = max_.half[h], sum{};
+      for (int j = 0; j < n; ++j) most = running_max(most, scores[j].half[h]);
+      const Vec offset = most == -kInf ? Vec{} : most;
+      for (int j = 0; j < n; ++j) sum += scores[j].half[h] = exp(scores[j].half[h] - offset);
+      decay.half[h] = exp(max_.half[h] - offset);
+      sum_.half[h] = sum_.half[h] * decay.half[h] + sum;
+      max_.half[h] = most;
+    }
+    return decay;
+  }
+
+  const AttentionProblem* p_;
+  int64_t b_, kv_head_, first_row_;
+  int rows_;
+  PanelRow *q_, *out_;
+  PanelRow max_, sum_;
+  Span visible_[kPanel];
+};
+
+inline void attention_prefill(const AttentionProblem& p, int64_t b, int64_t kv_head,
+                              int64_t first_row) {
+  const int both = p.dim + p.v_dim;
+  float* const memory = scratch((kPrefillRows + kPrefillKeys) * both);
+  float* const k = memory + kPrefillRows * both;
+  float* const v = k + kPrefillKeys * p.dim;
+
+  Panel panels[kPrefillRows / kPanel] = {};
+  const int count =
+      int(ceil_div(lesser<int64_t>(kPrefillRows, p.shared_rows() - first_row), kPanel));
+  for (int i = 0; i < count; ++i) {
+    panels[i].start(p, b, kv_head, first_row + i * kPanel,
+                    reinterpret_cast<PanelRow*>(memory) + i * both);
+  }
+
+  const int64_t end = panels[count - 1].keys().end;
+  for (int64_t first = panels[0].keys().begin; first < end; first += kPrefillKeys) {
+    const int n = int(lesser<int64_t>(kPrefillKeys, end - first));
+    read_tile(k, p.dim, p.k, p.k.at(b, kv_head, first), n, p.dim);
+    read_tile(v, p.v_dim, p.v, p.v.at(b, kv_head, first), n, p.v_dim);
+    for (int i = 0; i < count; ++i) {
+      const int from = int(clamp<int64_t>(panels[i].keys().begin - first, 0, n));
+      const int to = int(clamp<int64_t>(panels[i].keys().end - first, 0, n));
+      if (from < to)
+        panels[i].attend(k + from * p.dim, v + from * p.v_dim, first + from, to - from);
+    }
+  }
+  for (int i = 0; i < count; ++i) panels[i].finish();
+}
+
+}  // namespace ts::cpu::TS_ISA

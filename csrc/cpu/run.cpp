@@ -1,0 +1,170 @@
+// Divides a call into tasks and runs them on the caller's threads.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "core/error.h"
+#include "core/kernels.h"
+#include "core/operators.h"
+#include "cpu/kernels.h"
+
+namespace ts::cpu {
+namespace {
+
+// The widest instruction set this processor has, or a narrower one named by TE_SOFTMAX_CPU_ISA.
+const KernelTable& choose_table() {
+  std::vector<const KernelTable*> usable{&baseline::kTable};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    usable.push_back(&avx2::kTable);
+  if (__builtin_cpu_supports("avx512f")) usable.push_back(&avx512::kTable);
+#endif
+  const char* const wanted = std::getenv("TE_SOFTMAX_CPU_ISA");
+  if (!wanted || !*wanted) return *usable.back();
+  std::string names;
+  for (const KernelTable* table : usable) {
+    if (std::strcmp(table->name, wanted) == 0) return *table;
+    names += std::string(" ") + table->name;
+  }
+  fail(TS_BAD_VALUE, "TE_SOFTMAX_CPU_ISA is '", wanted, "'; this processor runs:", names);
+}
+
+const KernelTable& table() {
+  static const KernelTable& chosen = choose_table();
+  return chosen;
+}
+
+// `work` is a rough count of operations. Below kWorthThreads, waking threads costs more than it
+// saves.
+template <class Task>
+void run_tasks(const TsContext& context, int64_t count, int64_t work, Task task) {
+  constexpr int64_t kWorthThreads = 1 << 16;
+  if (!context.parallel_for || count < 2 || work < kWorthThreads) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  struct Job {
+    Task& task;
+    std::atomic<bool> out_of_memory{false};
+  } job{task};
+  const TsTask run_one = [](void* argument, size_t i) {
+    Job& job = *static_cast<Job*>(argument);
+    try {
+      job.task(int64_t(i));
+    } catch (const std::exception&) {
+      job.out_of_memory = true;
+    }
+  };
+  if (context.parallel_for(context.owner, count, run_one, &job) != 0)
+    fail(TS_FAILED, "the thread pool failed");
+  if (job.out_of_memory) fail(TS_FAILED, "out of memory for a kernel's scratch space");
+}
+
+void append(const AttentionProblem& p, const View& cache, const View& fresh, int size, int64_t b,
+            int64_t head) {
+  const int bytes = size_of(cache.dtype);
+  const bool dense = cache.column == bytes && fresh.column == bytes;
+  for (int64_t i = 0; i < p.queries && size > 0; ++i) {
+    char* const to = cache.at(b, head, p.lengths[b] + i);
+    const char* const from = fresh.at(b, head, i);
+    if (dense) std::memmove(to, from, size * bytes);
+    for (int d = 0; !dense && d < size; ++d)
+      std::memmove(to + d * cache.column, from + d * fresh.column, bytes);
+  }
+}
+
+std::vector<Sequence> sequences_of(const SoftmaxProblem& p) {
+  std::vector<Sequence> sequences;
+  int64_t start = 0, first_key = 0;
+  for (int64_t b = 0; b < p.seqlens.count; ++b) {
+    const int64_t length = p.seqlens[b];
+    if (length > 0) sequences.push_back({length, start, first_key});
+    start += p.heads * length * length;
+    first_key += length;
+  }
+  return sequences;
+}
+
+void sum_per_key(const SoftmaxProblem& p, const Sequence& s) {
+  const float* grad = reinterpret_cast<const float*>(p.extra) + s.start;
+  std::vector<double> sums(s.length);
+  for (int64_t r = 0; r < p.heads * s.length; ++r, grad += s.length) {
+    for (int64_t j = 0; j < s.length; ++j) sums[j] += grad[j];
+  }
+  std::copy(sums.begin(), sums.end(), p.grad_key_bias + s.first_key);
+}
+
+// A task takes the rows that start within its stretch of the elements.
+void run_softmax(const SoftmaxProblem& p, const TsContext& context) {
+  if (p.elements == 0) return;
+  constexpr int64_t kStretch = 1 << 13;
+  const auto kernel = p.backward ? table().softmax_backward_row : table().softmax_row;
+  const std::vector<Sequence> sequences = sequences_of(p);
+  count_launch(p.backward ? Kernel::kCpuSoftmaxBackward : Kernel::kCpuSoftmax);
+  run_tasks(context, ceil_div(p.elements, kStretch), 4 * p.elements, [&](int64_t task) {
+    const int64_t begin = task * kStretch, end = lesser(begin + kStretch, p.elements);
+    if (!p.packed) {
+      for (int64_t r = ceil_div(begin, p.width); r * p.width < end; ++r) kernel(p, p.dense_row(r));
+      return;
+    }
+    auto s = std::partition_point(sequences.begin(), sequences.end(),
+                                  [&](const Sequence& other) { return other.start <= begin; });
+    for (--s; s != sequences.end() && s->start < end; ++s) {
+      const int64_t last = lesser(p.heads * s->length, ceil_div(end - s->start, s->length));
+      for (int64_t r = ceil_div(greater<int64_t>(begin - s->start, 0), s->length); r < last; ++r) {
+        kernel(p, p.packed_row(*s, r));
+      }
+    }
+  });
+  if (p.grad_key_bias) {
+    run_tasks(context, sequences.size(), p.elements,
+              [&](int64_t i) { sum_per_key(p, sequences[i]); });
+  }
+}
+
+}  // namespace
+
+float* scratch(int64_t floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> memory;
+  if (int64_t(memory.size()) * 16 <= floats) memory.resize(floats / 16 + 1);
+  return memory.front().values;
+}
+
+const char* instructions() { return table().name; }
+
+void run(const TsAttention& call, const TsContext& context) {
+  const AttentionProblem p = describe(call);
+  const KernelTable& kernels = table();
+  const int64_t heads = p.batch * p.kv_heads, sizes = p.dim + p.v_dim;
+  if (p.cached && p.queries * sizes > 0) {
+    run_tasks(context, heads, heads * p.queries * sizes, [&](int64_t i) {
+      append(p, p.k, p.new_k, p.dim, i / p.kv_heads, i % p.kv_heads);
+      append(p, p.v, p.new_v, p.v_dim, i / p.kv_heads, i % p.kv_heads);
+    });
+  }
+  if (heads == 0 || p.shared_rows() == 0 || p.v_dim == 0) return;
+
+  const Kernel kernel = choose_cpu_attention(p);
+  const int64_t blocks = ceil_div(p.shared_rows(), kPrefillRows);
+  const double work = double(heads) * p.shared_rows() * p.capacity * sizes;
+  count_launch(kernel);
+  run_tasks(context, heads * blocks, int64_t(lesser(work, 1e18)), [&](int64_t task) {
+    const int64_t b = task / blocks / p.kv_heads, head = task / blocks % p.kv_heads;
+    if (kernel == Kernel::kCpuAttentionDecode) return kernels.attention_decode(p, b, head);
+    // Under a causal mask the last rows take longest, so they start first.
+    kernels.attention_prefill(p, b, head, (blocks - 1 - task % blocks) * kPrefillRows);
+  });
+}
+
+void run(const TsSoftmax& call, const TsContext& context) { run_softmax(describe(call), context); }
+
+void run(const TsSoftmaxBackward& call, const TsContext& context) {
+  run_softmax(describe(call), context);
+}
+
+}  // namespace ts::cpu

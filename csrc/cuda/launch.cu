@@ -1,0 +1,116 @@
+#include <cstdio>
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/operators.h"
+#include "cuda/launch.h"
+
+namespace ts::cuda {
+namespace {
+
+__global__ void probe() {}
+
+void require(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const char* advice = "";
+  if (status == cudaErrorInsufficientDriver) {
+    advice =
+        ". No NVIDIA driver is installed, or it is too old for CUDA 13: install driver 580 or "
+        "later";
+  } else if (status == cudaErrorNoDevice) {
+    advice = ". Check nvidia-smi and CUDA_VISIBLE_DEVICES";
+  } else if (status == cudaErrorNoKernelImageForDevice ||
+             status == cudaErrorInvalidDeviceFunction) {
+    advice = ". This build has code for " TS_CUDA_ARCHITECTURES
+             "; reinstall with TE_SOFTMAX_CUDA_ARCH unset or set to this GPU's";
+  }
+  fail(TS_FAILED, "CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice);
+}
+
+// `device` must be current.
+const Gpu& properties_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  Gpu gpu;
+  cudaFuncAttributes code;
+  require(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device),
+          "querying the GPU");
+  require(cudaFuncGetAttributes(&code, probe), "loading the kernels");
+  gpu.code_version = code.ptxVersion;
+  return known[device] = gpu;
+}
+
+}  // namespace
+
+Launcher::Launcher(const TsContext& context) : context_(context) {
+  require(cudaGetDevice(&previous_device_), "looking for a GPU");
+  device_ = context.cuda_device < 0 ? previous_device_ : context.cuda_device;
+  if (device_ != previous_device_) require(cudaSetDevice(device_), "selecting the GPU");
+  try {
+    gpu_ = &properties_of(device_);
+  } catch (...) {
+    if (device_ != previous_device_) cudaSetDevice(previous_device_);
+    throw;
+  }
+}
+
+Launcher::~Launcher() {
+  if (device_ != previous_device_) cudaSetDevice(previous_device_);
+}
+
+void* Launcher::allocate(size_t bytes) const {
+  void* const memory = context_.allocate ? context_.allocate(context_.owner, bytes) : nullptr;
+  if (!memory) fail(TS_FAILED, "could not allocate ", bytes, " bytes of scratch memory on the GPU");
+  return memory;
+}
+
+void* Launcher::upload(const void* host, size_t bytes) const {
+  const auto stream = static_cast<cudaStream_t>(context_.cuda_stream);
+  cudaStreamCaptureStatus capture;
+  require(cudaStreamIsCapturing(stream, &capture), "querying the stream");
+  if (capture != cudaStreamCaptureStatusNone) {
+    fail(TS_BAD_VALUE,
+         "a CUDA graph cannot capture this many lengths from the host; move them to the GPU");
+  }
+  void* const memory = allocate(bytes);
+  require(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, stream),
+          "copying to the GPU");
+  return memory;
+}
+
+void Launcher::launch(const void* kernel, int64_t blocks, int threads, int shared_bytes,
+                      const void** arguments) const {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX)
+    fail(TS_BAD_VALUE, "the input needs ", blocks,
+         " thread blocks, over CUDA's limit; split the batch");
+  if (shared_bytes > 48 * 1024) {
+    require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+            "reserving shared memory");
+  }
+  require(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), const_cast<void**>(arguments),
+                           shared_bytes, static_cast<cudaStream_t>(context_.cuda_stream)),
+          "launching a kernel");
+}
+
+void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context) {
+  const Launcher selects_the_device(context);
+  require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                          static_cast<cudaStream_t>(context.cuda_stream)),
+          "copying");
+}
+
+void name_device(int index, char* name, size_t capacity) {
+  const TsContext context{TS_CUDA, greater(index, 0), nullptr, nullptr, nullptr, nullptr};
+  const Launcher loads_the_kernels(context);
+  cudaDeviceProp properties;
+  require(cudaGetDeviceProperties(&properties, context.cuda_device), "querying the GPU");
+  std::snprintf(name, capacity, "%s (sm_%d%d)", properties.name, properties.major,
+                properties.minor);
+}
+
+}  // namespace ts::cuda

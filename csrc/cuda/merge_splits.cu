@@ -1,0 +1,43 @@
+// Joins the partial results of thread blocks that shared one query row's keys.
+// One block per row: first one thread per split, then one per column. Bound by latency.
+#include "cuda/attention_rows.cuh"
+
+namespace ts::cuda {
+namespace {
+
+__global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits, float to_log2) {
+  __shared__ float2 stats[kMaxSplits];
+  __shared__ float weights[kMaxSplits];
+  const int64_t first = int64_t{blockIdx.x} * splits.count;
+  const int thread = threadIdx.x;
+  stats[thread] = thread < splits.count ? splits.stats[first + thread] : float2{-kInf, 0.f};
+  __syncthreads();
+
+  float most = -kInf, sum = 0.f;
+  for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, stats[s].x);
+  const float offset = pivot(max_over_lanes(most, 32));
+  weights[thread] = fast_exp2((stats[thread].x - offset) * to_log2);
+  __syncthreads();
+  for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * stats[s].y;
+  sum = sum_over_lanes(sum, 32);
+
+  const unsigned queries = p.queries, heads = p.q_heads(), head = blockIdx.x / queries;
+  char* const out = p.out.at(head / heads, head % heads, blockIdx.x % queries);
+  for (int d = thread; d < p.v_dim; d += kMaxSplits) {
+    float value = 0.f;
+#pragma unroll 8
+    for (int s = 0; s < splits.count; ++s)
+      value += weights[s] * splits.values[(first + s) * p.v_dim + d];
+    store_float(out + d * p.out.column, p.out.dtype, sum == 0.f ? 0.f : value / sum);
+  }
+}
+
+}  // namespace
+
+void merge_splits(const AttentionProblem& p, const Splits& splits, float to_log2,
+                  const Launcher& launch) {
+  if (splits.count > 1)
+    launch(merge, p.batch * p.q_heads() * p.queries, kMaxSplits, 0, p, splits, to_log2);
+}
+
+}  // namespace ts::cuda

@@ -1,0 +1,155 @@
+// The PTX instructions the kernels use, by name. Shared-memory addresses are 32-bit offsets.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "core/dtype.h"
+
+#define TS_DEVICE __device__ __forceinline__
+
+namespace ts::cuda {
+
+constexpr unsigned kFullWarp = 0xFFFFFFFF;
+
+TS_DEVICE int lane_id() { return threadIdx.x % 32; }
+
+TS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+TS_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+TS_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
+
+// c ? a : b on values. Written in C++, a choice between array elements becomes an indexed load.
+TS_DEVICE uint32_t select(int c, uint32_t a, uint32_t b) {
+  asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; selp.b32 %0, %1, %2, p; }"
+      : "=r"(a)
+      : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
+// Waits for `threads` threads that name the same barrier.
+TS_DEVICE void sync_group(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+TS_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Starts a 16-byte copy to shared memory. If not `valid`, reads nothing and writes zeros.
+TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0));
+}
+
+TS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int kStillInFlight>
+TS_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
+TS_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(row));
+}
+
+TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(row));
+}
+
+// c (16x8, fp32) += a (16x16) * b (16x8) on the tensor cores.
+template <class T>
+TS_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define TS_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    TS_MMA("f16");
+  } else {
+    TS_MMA("bf16");
+  }
+#undef TS_MMA
+}
+
+// Two floats rounded into one register of 16-bit elements, and back.
+template <class T>
+TS_DEVICE uint32_t pack(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    memcpy(&word, &pair, 4);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    memcpy(&word, &pair, 4);
+  }
+  return word;
+}
+
+template <class T>
+TS_DEVICE float unpack(uint32_t word, bool high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    __half2 pair;
+    memcpy(static_cast<void*>(&pair), &word, 4);
+    return high ? __high2float(pair) : __low2float(pair);
+  } else {
+    return __uint_as_float(high ? word & 0xFFFF0000 : word << 16);
+  }
+}
+
+// Calls body(T{}) with the C++ type of a TsDtype.
+template <class Body>
+void with_element_type(int dtype, Body body) {
+  dtype == TS_FLOAT32   ? body(float{})
+  : dtype == TS_FLOAT16 ? body(__half{})
+                        : body(__nv_bfloat16{});
+}
+
+// One element whose type is known only at run time.
+TS_DEVICE float load_float(const char* at, int dtype) {
+  if (dtype == TS_FLOAT32) return *reinterpret_cast<const float*>(at);
+  const uint16_t bits = *reinterpret_cast<const uint16_t*>(at);
+  return dtype == TS_FLOAT16 ? unpack<__half>(bits, false) : unpack<__nv_bfloat16>(bits, false);
+}
+
+TS_DEVICE void store_float(char* at, int dtype, float x) {
+  if (dtype == TS_FLOAT32) {
+    *reinterpret_cast<float*>(at) = x;
+  } else {
+    *reinterpret_cast<uint16_t*>(at) =
+        dtype == TS_FLOAT16 ? pack<__half>(x, x) : pack<__nv_bfloat16>(x, x);
+  }
+}
+
+// Reductions over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.
+TS_DEVICE float max_over_lanes(float x, int lanes) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) {
+    if (step < lanes) x = fmaxf(x, __shfl_xor_sync(kFullWarp, x, step));
+  }
+  return x;
+}
+
+TS_DEVICE float sum_over_lanes(float x, int lanes) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) {
+    if (step < lanes) x += __shfl_xor_sync(kFullWarp, x, step);
+  }
+  return x;
+}
+
+}  // namespace ts::cuda

@@ -1,0 +1,42 @@
+// Softmax over [..., queries, keys]: each team of threads takes one row.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/softmax_row.cuh"
+
+#ifndef TUNE_DENSE
+#define TUNE_DENSE 128
+#endif
+namespace ts::cuda {
+
+constexpr int kWidestTeam = 1024, kNarrowBlock = TUNE_DENSE;
+
+template <class Pass>
+__global__ __launch_bounds__(kWidestTeam) void dense_softmax(
+    const __grid_constant__ SoftmaxProblem p, int team_size, int teams_per_block) {
+  __shared__ float2 exchange[kWidestTeam / 32];
+  const int shift = team_size > 32 ? 10 : __ffs(team_size) - 1;  // narrow teams are powers of two
+  const int64_t index = int64_t{blockIdx.x} * teams_per_block + (threadIdx.x >> shift);
+  Row row = p.dense_row(lesser(index, p.rows - 1));
+  // A team past the last row still takes part in its warp's shuffles.
+  if (index >= p.rows) row.start = row.width = row.visible.begin = row.visible.end = 0;
+  resident_row<Pass>(p, row,
+                     Team<true>{int(threadIdx.x & ((1 << shift) - 1)), team_size, 0, exchange});
+}
+
+template <class Pass>
+__global__ __launch_bounds__(kWidestTeam) void wide_softmax(
+    const __grid_constant__ SoftmaxProblem p) {
+  __shared__ float2 exchange[kWidestTeam / 32];
+  streamed_row<Pass>(p, p.dense_row(blockIdx.x), {int(threadIdx.x), kWidestTeam, 0, exchange});
+}
+
+template <class Pass>
+void launch_dense(const SoftmaxProblem& p, const Launcher& launch) {
+  const int64_t team = threads_for_row<typename Pass::Element>(p.width, p.width % kChunk == 0);
+  if (team > kWidestTeam) return launch(wide_softmax<Pass>, p.rows, kWidestTeam, 0, p);
+  const int teams = team > 32 ? 1 : kNarrowBlock / team;
+  launch(dense_softmax<Pass>, ceil_div(p.rows, teams), teams * team, 0, p, int(team), teams);
+}
+
+}  // namespace ts::cuda

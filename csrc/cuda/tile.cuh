@@ -1,0 +1,51 @@
+// Rows of 16-bit elements in shared memory, as the tensor-core kernels keep Q, K and V.
+//
+// A row is made of 16-byte chunks, and chunk c of row r is stored at position c ^ (r % 8). Eight
+// rows' copies of one chunk then lie in eight different banks, so neither the row-wise copies in
+// nor ldmatrix's column-wise reads conflict. A tile starts on a multiple of 128 bytes.
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+namespace ts::cuda {
+
+constexpr int kTileThreads = 128;
+
+template <int kDim>
+struct Tile {
+  static constexpr int kChunks = round_up(kDim, 64) / 8, kPitch = 16 * kChunks;
+  static constexpr int kRowsPerPass = kTileThreads / kChunks;
+
+  static TS_DEVICE uint32_t offset(int row, int chunk) {
+    return row * kPitch + 16 * (chunk ^ row % 8);
+  }
+
+  // Moves an address from offset() by whole 16x16 blocks. With constant arguments this folds into
+  // one of four registers and an immediate.
+  static TS_DEVICE uint32_t block(uint32_t address, int down, int across) {
+    return (address ^ across % 4 * 32) + across / 4 * 128 + down * 16 * kPitch;
+  }
+
+  // The whole thread block starts copying `rows` rows of `size` elements; the rest becomes zeros.
+  // next_row(r) gives the address of row r, and each thread asks in steps of kRowsPerPass.
+  template <int kRows, class NextRow>
+  static TS_DEVICE void gather(uint32_t tile, int rows, int size, NextRow next_row) {
+    const int chunk = threadIdx.x % kChunks, first = threadIdx.x / kChunks;
+    if (kChunks * 8 > kDim && chunk * 8 >= kDim) return;
+    const int rows_left = chunk * 8 < size ? rows - first : 0;
+#pragma unroll
+    for (int r = 0; r < kRows; r += kRowsPerPass) {
+      const uint32_t to = tile + offset(first + r % 8, chunk) + r / 8 * 8 * kPitch;
+      copy_async(to, next_row(first + r) + 16 * chunk, r < rows_left);
+    }
+  }
+
+  template <int kRows>
+  static TS_DEVICE void load(uint32_t tile, int rows, int size, const char* first_row,
+                             int64_t stride) {
+    const char* row = first_row + (int(threadIdx.x / kChunks) - kRowsPerPass) * stride;
+    gather<kRows>(tile, rows, size, [&](int) { return row += kRowsPerPass * stride; });
+  }
+};
+
+}  // namespace ts::cuda

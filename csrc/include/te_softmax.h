@@ -1,0 +1,134 @@
+// The C API over every te-softmax kernel. It knows no framework: PyTorch and ONNX Runtime both
+// describe their tensors with these structs. docs/operators.md gives each operator's meaning.
+//
+// Every call checks its arguments, launches on the caller's stream and never synchronises.
+#ifndef TE_SOFTMAX_H_
+#define TE_SOFTMAX_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TS_API __attribute__((visibility("default")))
+#define TS_MAX_RANK 8
+
+typedef enum { TS_OK = 0, TS_BAD_VALUE = 1, TS_BAD_TYPE = 2, TS_FAILED = 3 } TsStatus;
+
+// The numbers are ONNX's element types.
+typedef enum {
+  TS_ABSENT = 0,
+  TS_FLOAT32 = 1,
+  TS_UINT8 = 2,
+  TS_INT8 = 3,
+  TS_UINT16 = 4,
+  TS_INT16 = 5,
+  TS_INT32 = 6,
+  TS_INT64 = 7,
+  TS_BOOL = 9,
+  TS_FLOAT16 = 10,
+  TS_FLOAT64 = 11,
+  TS_UINT32 = 12,
+  TS_UINT64 = 13,
+  TS_BFLOAT16 = 16,
+} TsDtype;
+
+// A zeroed TsTensor is an absent one. Strides count elements.
+typedef struct {
+  void* data;
+  int32_t dtype;
+  int32_t rank;
+  int64_t shape[TS_MAX_RANK];
+  int64_t strides[TS_MAX_RANK];
+} TsTensor;
+
+// TS_CHECK_ONLY checks the inputs' shapes and types. It reads no data and needs no outputs.
+typedef enum { TS_CHECK_ONLY = 0, TS_CPU = 1, TS_CUDA = 2 } TsDevice;
+
+typedef void (*TsTask)(void* argument, size_t index);
+
+typedef struct {
+  int32_t device;
+  int32_t cuda_device;  // -1 for the calling thread's current device
+  void* cuda_stream;
+  // CUDA: returns 16-byte aligned device memory that stays valid for the work this call puts on
+  // the stream, or null. The caller frees it.
+  void* (*allocate)(void* owner, size_t bytes);
+  // CPU: runs task(argument, i) for each i below count and returns 0. Null means one thread.
+  int32_t (*parallel_for)(void* owner, size_t count, TsTask task, void* argument);
+  void* owner;
+} TsContext;
+
+// Which keys a query may see by position. A window side of -1 is unbounded.
+typedef struct {
+  int64_t window_left;
+  int64_t window_right;
+  int32_t causal;
+  int32_t top_left;
+} TsBand;
+
+// What softmax's forward and backward passes share. With `seqlens` the layout is packed: the
+// scores are flat, one [heads, s, s] block per sequence, and `band` is unused.
+typedef struct {
+  TsTensor seqlens;
+  TsTensor seed;  // one int64 on the device; needed when dropout_p > 0
+  TsBand band;
+  int64_t heads;
+  float scale;
+  float dropout_p;
+  int64_t seqlens_on_host;
+} TsSoftmaxOptions;
+
+typedef struct {
+  TsTensor scores, mask;
+  TsTensor bias;           // packed: one value per key
+  TsTensor out;            // contiguous
+  TsTensor probabilities;  // optional, contiguous: `out` before dropout
+  TsSoftmaxOptions options;
+  int64_t mask_hides;  // non-zero: true in the mask means hidden, not attended
+} TsSoftmax;
+
+typedef struct {
+  TsTensor probabilities, grad_out;
+  TsTensor grad_scores;    // contiguous
+  TsTensor grad_logits;    // optional, contiguous, float32: the gradient before `scale`
+  TsTensor grad_key_bias;  // optional, packed, float32: grad_logits summed per key
+  TsSoftmaxOptions options;
+} TsSoftmaxBackward;
+
+// With `lengths`, k and v are first written into the caches, which are then attended.
+typedef struct {
+  TsTensor q, k, v, k_cache, v_cache, lengths, mask, bias, out;
+  TsBand band;
+  float scale;
+  float softcap;          // 0 for none
+  int64_t default_scale;  // non-zero: use 1/sqrt(head size) in place of `scale`
+} TsAttention;
+
+TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);
+TS_API TsStatus ts_softmax_backward(const TsSoftmaxBackward* call, const TsContext* context);
+TS_API TsStatus ts_attention(const TsAttention* call, const TsContext* context);
+
+// Copies bytes within the context's device.
+TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);
+
+// The message of the calling thread's last failure.
+TS_API const char* ts_last_error(void);
+
+// The CUDA architectures compiled in, separated by spaces. Empty in a CPU-only build.
+TS_API const char* ts_cuda_architectures(void);
+// Names the GPU if our kernels can run on it. Otherwise fails, and ts_last_error says why.
+TS_API TsStatus ts_cuda_device(int32_t index, char* name, size_t capacity);
+// The vector instructions the CPU kernels use on this machine.
+TS_API const char* ts_cpu_instructions(void);
+
+// Kernels are numbered from 0; the name is null past the last. Counts cover the whole process.
+TS_API const char* ts_kernel_name(int32_t kernel);
+TS_API int64_t ts_kernel_launches(int32_t kernel);
+
+#ifdef __cplusplus
+}
+#endif
+#endif  // TE_SOFTMAX_H_
