@@ -1,0 +1,3 @@
+from onnx_ops.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,78 @@
+"""The files of an exported language model. docs/generation.md describes the format."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+FORMAT_VERSION = 1
+MODEL_FILE, MANIFEST_FILE, TOKENIZER_FILE = "model.onnx", "te_softmax.json", "tokenizer.json"
+DTYPES = ("float32", "float16", "bfloat16")
+DTYPE_NAMES = {
+    **{name: name for name in DTYPES},
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    model_type: str
+    dtype: str
+    layers: int
+    kv_heads: int
+    head_size: int
+    max_positions: int
+    vocab_size: int
+    bos_token_id: int | None
+    eos_token_ids: list[int]
+    has_tokenizer: bool
+
+    def cache_names(self, prefix: str) -> list[str]:
+        """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
+        return [f"{prefix}.{i}.{part}" for i in range(self.layers) for part in ("key", "value")]
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{folder} is not an exported folder, since it has no {MANIFEST_FILE}; make one "
+                "with `te-softmax export MODEL FOLDER`"
+            )
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields["format_version"]
+            if version == FORMAT_VERSION:
+                manifest = cls(
+                    **{field.name: fields[field.name] for field in dataclasses.fields(cls)}
+                )
+                manifest._check()
+        except (ValueError, KeyError, TypeError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is damaged ({reason}); export the model again") from None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version!r} and this te-softmax reads "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        return manifest
+
+    def _check(self) -> None:
+        for name in ("layers", "kv_heads", "head_size", "max_positions", "vocab_size"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise ValueError(f"{name} is {value!r}, not a positive integer")
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype is {self.dtype!r}, not one of {', '.join(DTYPES)}")
+        if type(self.eos_token_ids) is not list or any(
+            type(i) is not int for i in self.eos_token_ids
+        ):
+            raise ValueError(f"eos_token_ids is {self.eos_token_ids!r}, not a list of integers")
+        if self.bos_token_id is not None and type(self.bos_token_id) is not int:
+            raise ValueError(f"bos_token_id is {self.bos_token_id!r}, not an integer or null")
+        if type(self.has_tokenizer) is not bool:
+            raise ValueError(f"has_tokenizer is {self.has_tokenizer!r}, not true or false")

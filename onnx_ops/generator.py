@@ -1,0 +1,257 @@
+"""Text generation from an exported folder."""
+
+import itertools
+import numbers
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnxruntime as ort
+from tokenizers import Tokenizer
+
+from onnx_ops import runtime
+from onnx_ops.batch import NO_GRAPH, Batch
+from onnx_ops.folder import MODEL_FILE, TOKENIZER_FILE, Manifest
+from onnx_ops.sampling import Sampler
+
+Prompts = Iterable[str | Iterable[int]]
+DEFAULT_NEW_TOKENS = 32
+_CAPACITY_STEP = 128  # requests of about the same length reuse a cache and its CUDA graph
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one prompt generated. `text` is None if the folder has no tokenizer."""
+
+    token_ids: list[int]
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Token:
+    """One new token of prompt number `index`, and the text that it completes."""
+
+    index: int
+    token_id: int
+    text: str | None
+
+
+class Generator:
+    """Generates with a folder written by `te_softmax.export_pretrained`.
+
+    Args:
+        device: as for `onnx_ops.session`.
+        fused: False runs stock ONNX Runtime, without our library.
+        capacity: cache slots per sequence. None fits the cache to each request.
+        cuda_graph: whether the one-token step replays a CUDA graph. None means yes on CUDA
+            with the library.
+        options: ONNX Runtime's session options.
+    """
+
+    def __init__(
+        self,
+        out_dir: str | os.PathLike[str],
+        *,
+        device: object = None,
+        fused: bool = True,
+        capacity: int | None = None,
+        cuda_graph: bool | None = None,
+        options: ort.SessionOptions | None = None,
+    ) -> None:
+        folder = Path(out_dir)
+        self.manifest = Manifest.read(folder)
+        self.device = runtime.choose_device(device, fused=fused)
+        on_gpu = self.device.kind == "cuda"
+        if capacity is not None and not (isinstance(capacity, numbers.Integral) and capacity >= 1):
+            raise ValueError(f"capacity is {capacity!r}; expected a whole number from 1, or None")
+        if cuda_graph and not on_gpu:
+            raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")
+        if self.manifest.dtype == "bfloat16" and not on_gpu:
+            raise ValueError(
+                f"{folder} is bfloat16, for which ONNX Runtime has no CPU MatMul; run it on CUDA "
+                "or export it as float32"
+            )
+        self.capacity = capacity
+        self.cuda_graph = on_gpu and fused if cuda_graph is None else cuda_graph
+        self.tokenizer = (
+            _read_tokenizer(folder / TOKENIZER_FILE) if self.manifest.has_tokenizer else None
+        )
+        if options is None:
+            options = ort.SessionOptions()
+            options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
+        self.session = runtime.open_session(
+            folder / MODEL_FILE,
+            self.device,
+            fused=fused,
+            options=options,
+            provider_options={"enable_cuda_graph": str(int(self.cuda_graph))},
+        )
+        self._graph_ids = itertools.count(1)
+        self._idle: list[Batch] = []
+        self._running = threading.Lock()  # captured graphs share the session's stream and arena
+
+    @property
+    def provider(self) -> str:
+        return str(self.session.get_providers()[0])
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[Result]:
+        """Continues a list of texts or of token-id lists, as one batch.
+
+        A sequence ends at its end-of-text token, which is in `token_ids` but not in `text`.
+        """
+        encoded = self._encode(prompts, max_new_tokens)
+        sample = Sampler(len(encoded), temperature, top_k, top_p, seed)
+        new: list[list[int]] = [[] for _ in encoded]
+        for index, token_id, _ in self._tokens(encoded, max_new_tokens, sample):
+            new[index].append(token_id)
+        return [Result(ids, self._decode(ids)) for ids in new]
+
+    def stream(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Token]:
+        """Like `generate`, token by token. A prompt's pieces of text join to its whole text."""
+        encoded = self._encode(prompts, max_new_tokens)
+        sample = Sampler(len(encoded), temperature, top_k, top_p, seed)
+        return self._with_text(self._tokens(encoded, max_new_tokens, sample), len(encoded))
+
+    def new_batch(self, size: int, capacity: int) -> Batch:
+        """Fresh buffers for driving the model step by step."""
+        graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
+        return Batch(self.session, self.manifest, self.device, size, capacity, graph_id)
+
+    def _tokens(
+        self, prompts: list[list[int]], limit: int, sample: Sampler
+    ) -> Iterator[tuple[int, int, bool]]:
+        """Yields the prompt's index, its new token, and whether that is its last."""
+        if not prompts or limit == 0:
+            return
+        needed = max(map(len, prompts)) + limit - 1
+        batch = self._take_batch(len(prompts), self.capacity or needed + -needed % _CAPACITY_STEP)
+        try:
+            tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
+            for count in range(1, limit + 1):
+                with self._running:
+                    logits = batch.start(prompts) if count == 1 else batch.step(tokens)
+                for index in list(unfinished):
+                    tokens[index] = sample(index, logits[index])
+                    last = count == limit or tokens[index] in self.manifest.eos_token_ids
+                    if last:
+                        unfinished.remove(index)
+                    yield index, tokens[index], last
+                if not unfinished:
+                    return
+        finally:
+            self._idle = [batch]
+
+    def _take_batch(self, size: int, capacity: int) -> Batch:
+        """A request owns its batch until it ends, so streams can be interleaved."""
+        with self._running:
+            idle, self._idle = self._idle, []
+            if idle and (idle[0].size, idle[0].capacity) == (size, capacity):
+                return idle[0]
+            idle.clear()  # free the old cache before making the new one
+            return self.new_batch(size, capacity)
+
+    def _with_text(
+        self, tokens: Iterator[tuple[int, int, bool]], sequences: int
+    ) -> Iterator[Token]:
+        # Each sequence's tokens whose text was given out last, and those since.
+        shown: list[list[int]] = [[] for _ in range(sequences)]
+        pending: list[list[int]] = [[] for _ in range(sequences)]
+        for index, token_id, last in tokens:
+            pending[index].append(token_id)
+            text = self._decode(shown[index] + pending[index])
+            if text is not None and text.endswith("\ufffd") and not last:
+                text = ""  # part of a character
+            elif text is not None:
+                text = text[len(self._decode(shown[index]) or "") :]
+                shown[index], pending[index] = pending[index], []
+            yield Token(index, token_id, text)
+
+    def _decode(self, ids: list[int]) -> str | None:
+        if self.tokenizer is None:
+            return None
+        return str(self.tokenizer.decode([i for i in ids if i not in self.manifest.eos_token_ids]))
+
+    def _encode(self, prompts: Prompts, max_new_tokens: int) -> list[list[int]]:
+        if isinstance(prompts, str | bytes):
+            raise TypeError("prompts is one text; pass a list of them, such as [text]")
+        if not (isinstance(max_new_tokens, numbers.Integral) and max_new_tokens >= 0):
+            raise ValueError(
+                f"max_new_tokens is {max_new_tokens!r}; expected a whole number from 0"
+            )
+        encoded = [self._token_ids(number, prompt) for number, prompt in enumerate(prompts)]
+        longest = max(map(len, encoded), default=0)
+        limits = {
+            "the model's context": self.manifest.max_positions,
+            "the cache's capacity": self.capacity,
+        }
+        for what, limit in limits.items():
+            # The last new token is never fed back, so it needs no slot.
+            if limit is not None and longest + max(max_new_tokens - 1, 0) > limit:
+                advice = (
+                    f"ask for at most {limit - longest + 1} new tokens"
+                    if longest <= limit
+                    else "shorten the prompt"
+                )
+                raise ValueError(
+                    f"a prompt of {longest} tokens and {max_new_tokens} new tokens exceed {what} "
+                    f"of {limit}; {advice}"
+                )
+        return encoded
+
+    def _token_ids(self, number: int, prompt: str | Iterable[int]) -> list[int]:
+        ids: Sequence[object]
+        if isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise ValueError(
+                    "this folder has no tokenizer; pass token ids, or export with tokenizer="
+                )
+            ids = self.tokenizer.encode(prompt).ids
+        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        else:
+            raise TypeError(
+                f"prompt {number} is {prompt!r}; expected a text or a list of token ids"
+            )
+        if not ids and self.manifest.bos_token_id is None:
+            raise ValueError(f"prompt {number} is empty, and the model has no start token")
+        checked = []
+        for token in ids or [self.manifest.bos_token_id]:
+            if not (
+                isinstance(token, numbers.Integral) and 0 <= int(token) < self.manifest.vocab_size
+            ):
+                raise ValueError(
+                    f"prompt {number} holds the token {token!r}; expected ids from 0 to "
+                    f"{self.manifest.vocab_size - 1}"
+                )
+            checked.append(int(token))
+        return checked
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"cannot read {path} ({error}); export the model again") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,82 @@
+"""The operators of the `te_softmax` ONNX domain. csrc/bindings registers their kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_ops.graph import BOOL, Attribute, Attributes, Graph, Value
+from onnx_ops.lowering import attention, softmax
+from onnx_ops.lowering.masks import UNBOUNDED
+
+DOMAIN = "te_softmax"
+VERSION = 1
+OLDEST_OPSET = 14
+OLDEST_FUSED_OPSET = 15  # function bodies need CastLike
+
+
+@dataclass(frozen=True)
+class Operator:
+    base_name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    neutral: Attributes  # every attribute, with the value that switches it off
+    lower: Callable[[Graph, Mapping[str, Value], Attributes], list[Value]]
+
+    def name(self, masked: bool, biased: bool) -> str:
+        """One function body cannot serve an input both present and absent, so names differ."""
+        return "Masked" * masked + "Biased" * biased + self.base_name
+
+    def input_names(self, masked: bool, biased: bool) -> tuple[str, ...]:
+        return self.inputs + ("mask",) * masked + ("bias",) * biased
+
+    def emit(
+        self, g: Graph, inputs: Mapping[str, Value | None], attributes: Attributes, *, fused: bool
+    ) -> Sequence[Value]:
+        """Adds this operator to a graph, as one node or as standard operators."""
+        given = {name: value for name, value in inputs.items() if value is not None}
+        attributes = {**self.neutral, **attributes}
+        if not fused:
+            return self.lower(g, given, attributes)
+        variant = "mask" in given, "bias" in given
+        if "mask" in given:
+            given["mask"] = g.cast(given["mask"], BOOL)
+        ordered = [given[name] for name in self.input_names(*variant)]
+        return g.node(
+            self.name(*variant), ordered, attributes, domain=DOMAIN, outputs=len(self.outputs)
+        )
+
+
+_BAND: dict[str, Attribute] = {"window_left": UNBOUNDED, "window_right": UNBOUNDED, "top_left": 0}
+_SCORE: dict[str, Attribute] = {
+    "scale": 1.0,
+    "default_scale": 0,
+    "softcap": 0.0,
+    "perm": attention.HEADS_FIRST,
+}
+
+SOFTMAX = Operator("Softmax", ("scores",), ("out",), {"scale": 1.0, **_BAND}, softmax.softmax)
+PACKED_SOFTMAX = Operator(
+    "PackedSoftmax",
+    ("scores", "seqlens"),
+    ("out",),
+    {"scale": 1.0, "heads": 1},
+    softmax.packed_softmax,
+)
+ATTENTION = Operator(
+    "Attention", ("q", "k", "v"), ("out",), {**_SCORE, **_BAND}, attention.attention
+)
+CACHED_ATTENTION = Operator(
+    "CachedAttention",
+    ("q", "k", "v", "k_cache", "v_cache", "lengths"),
+    ("out", "k_present", "v_present"),
+    {**_SCORE, "window_left": UNBOUNDED},
+    attention.cached_attention,
+)
+
+# Node type -> (operator, masked, biased)
+VARIANTS = {
+    operator.name(masked, biased): (operator, masked, biased)
+    for operator in (SOFTMAX, PACKED_SOFTMAX, ATTENTION, CACHED_ATTENTION)
+    for masked in (False, True)
+    for biased in (False, True)
+    if not (masked and operator is PACKED_SOFTMAX)
+}

@@ -1,0 +1,68 @@
+"""Chooses each sequence's next token from its logits."""
+
+import math
+import numbers
+
+import numpy as np
+import numpy.typing as npt
+
+
+class Sampler:
+    """Temperature, then top-k, then top-p, in transformers' order. Temperature 0 is greedy.
+
+    Each sequence draws from its own stream, so its text does not depend on when others end.
+    """
+
+    def __init__(
+        self,
+        sequences: int,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+    ) -> None:
+        if not (temperature >= 0 and math.isfinite(temperature)):
+            raise ValueError(
+                f"temperature is {temperature}; expected 0 (greedy) or a positive number"
+            )
+        if top_k is not None and not (isinstance(top_k, numbers.Integral) and top_k >= 1):
+            raise ValueError(f"top_k is {top_k!r}; expected a whole number from 1, or None for all")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise ValueError(f"top_p is {top_p}; expected a probability above 0, or None for all")
+        if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
+            raise ValueError(f"seed is {seed!r}; expected a whole number from 0, or None")
+        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self._streams = np.random.default_rng(seed).spawn(sequences)
+
+    def __call__(self, sequence: int, logits: npt.NDArray[np.float32]) -> int:
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[best]):
+            raise FloatingPointError(
+                f"the model gave a logit of {logits[best]}; if it is float16, export it as "
+                "float32 or bfloat16"
+            )
+        if self._temperature == 0:
+            return best
+        tokens = np.arange(len(logits))
+        if self._top_k is not None and self._top_k < len(logits):
+            tokens = np.sort(np.argpartition(logits, -self._top_k)[-self._top_k :])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / self._temperature)
+        if self._top_p is not None and self._top_p < 1:
+            tokens, weights = _nucleus(tokens, weights, self._top_p)
+        totals = np.cumsum(weights)
+        return int(
+            tokens[np.searchsorted(totals, self._streams[sequence].random() * totals[-1], "right")]
+        )
+
+
+def _nucleus(
+    tokens: npt.NDArray[np.int64], weights: npt.NDArray[np.float64], top_p: float
+) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64]]:
+    """The fewest likeliest tokens whose probabilities reach `top_p`."""
+    total = weights.sum()
+    # Tokens below this weight cannot add up to the tail that is cut, so they need no sorting.
+    likely = np.flatnonzero(weights >= (1 - top_p) * total / (2 * len(weights)))
+    order = likely[np.argsort(-weights[likely], kind="stable")]
+    kept = order[: np.searchsorted(np.cumsum(weights[order]), top_p * total) + 1]
+    return tokens[kept], weights[kept]
