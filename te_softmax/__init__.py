@@ -1,0 +1,53 @@
+"""Fused softmax and attention for PyTorch that export to ONNX."""
+
+from onnx_ops import __version__
+from te_softmax import megatron
+from te_softmax.exporting import export
+from te_softmax.functional import attention, cached_attention, packed_softmax, softmax
+from te_softmax.huggingface import export_pretrained, register_transformers
+from te_softmax.mlperf import (
+    FastMaskSoftmax,
+    FastMaskSoftmaxDropout,
+    FastMaskSoftmaxDropoutFunction,
+    FastMaskSoftmaxFunction,
+    FastSoftmax,
+    FastSoftmaxFunction,
+)
+from te_softmax.transformer_engine import (
+    FusedScaleMaskSoftmax,
+    ScaledAlignedCausalMaskedSoftmax,
+    ScaledMaskedSoftmax,
+    ScaledSoftmax,
+    ScaledUpperTriangMaskedSoftmax,
+    attention_mask_func,
+    fp32_compute,
+    is_in_onnx_export_mode,
+    onnx_export,
+)
+
+__all__ = [
+    "FastMaskSoftmax",
+    "FastMaskSoftmaxDropout",
+    "FastMaskSoftmaxDropoutFunction",
+    "FastMaskSoftmaxFunction",
+    "FastSoftmax",
+    "FastSoftmaxFunction",
+    "FusedScaleMaskSoftmax",
+    "ScaledAlignedCausalMaskedSoftmax",
+    "ScaledMaskedSoftmax",
+    "ScaledSoftmax",
+    "ScaledUpperTriangMaskedSoftmax",
+    "__version__",
+    "attention",
+    "attention_mask_func",
+    "cached_attention",
+    "export",
+    "export_pretrained",
+    "fp32_compute",
+    "is_in_onnx_export_mode",
+    "megatron",
+    "onnx_export",
+    "packed_softmax",
+    "register_transformers",
+    "softmax",
+]

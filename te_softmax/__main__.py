@@ -1,0 +1,3 @@
+from te_softmax.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,99 @@
+"""Python arguments in the form that the registered operators take. The core checks the tensors."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from onnx_ops.lowering.masks import FARTHEST, UNBOUNDED
+
+Window = tuple[int | None, int | None]
+
+
+class Band(NamedTuple):
+    """Causality and the window together. A side of -1 is unbounded."""
+
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    top_left: bool = False
+
+
+def _side(reach: int | None) -> int:
+    if reach is None:
+        return UNBOUNDED
+    if isinstance(reach, float) or (reach := operator.index(reach)) < 0:
+        raise ValueError(
+            f"a side of window is {reach}; expected a whole number from 0, or None for unbounded"
+        )
+    return min(reach, FARTHEST)
+
+
+def band(causal: bool = False, window: Window | None = None, align: str = "bottom_right") -> Band:
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align is {align!r}; expected 'bottom_right' or 'top_left'")
+    if window is None:
+        window = (None, None)
+    elif not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(f"window is {window!r}; expected (left, right), with None for unbounded")
+    left, right = _side(window[0]), _side(window[1])
+    return Band(left, 0 if causal else right, align == "top_left")
+
+
+def number(name: str, value: float | Tensor) -> float:
+    """While tracing, a number computed from a size is a tensor."""
+    if isinstance(value, Tensor):
+        if value.requires_grad or value.numel() != 1:
+            raise TypeError(
+                f"{name} must be one fixed number; multiply a learned or per-head one into the "
+                "input"
+            )
+    elif not isinstance(value, (float, numbers.Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    return float(value)
+
+
+def softcap(value: float | None) -> float:
+    if value is None:
+        return 0.0
+    value = number("softcap", value)
+    if not 0 < value < math.inf:
+        raise ValueError(f"softcap is {value}; expected a positive number, or None for no cap")
+    return value
+
+
+def dropout(p: float) -> float:
+    p = number("dropout_p", p)
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout_p is {p}; expected a probability from 0 to 1")
+    if p > 0 and torch.onnx.is_in_onnx_export():
+        raise dropout_cannot_be_exported()
+    return p
+
+
+def dropout_cannot_be_exported() -> ValueError:
+    return ValueError(
+        "dropout cannot be exported; call model.eval() first, and pass dropout_p=0 in eval mode"
+    )
+
+
+def tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
+    for name, value in {**required, **optional}.items():
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+
+
+def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
+    if isinstance(seqlens, Tensor):
+        return seqlens
+    return torch.tensor(
+        [operator.index(length) for length in seqlens], dtype=torch.int64, device="cpu"
+    )
+
+
+def on_meta(arguments: Sequence[object]) -> list[object]:
+    """Stand-ins without data, on which an operator only checks its arguments."""
+    return [torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in arguments]

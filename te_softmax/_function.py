@@ -1,0 +1,46 @@
+"""The base of the drop-in autograd functions."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_softmax import _softmax_ops, functional
+from te_softmax._arguments import Band
+
+
+class SoftmaxFunction(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *arguments: Any) -> Tensor:
+        if isinstance(arguments[0], Tensor) and not functional.has_kernels(arguments[0]):
+            return cls.forward(SimpleNamespace(), *arguments)  # plain PyTorch has its own autograd
+        return super().apply(*arguments)
+
+    @staticmethod
+    def run(
+        ctx: Any, operands: Sequence[Any], dropout_p: float = 0.0, bias_learns: bool = False
+    ) -> Tensor:
+        """Runs the softmax operator and saves what `_softmax_ops.gradients` needs."""
+        scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = operands
+        if not functional.has_kernels(scores):
+            band = Band(left, right, top_left)
+            return functional.fused_softmax(
+                scores,
+                mask,
+                bias,
+                seqlens,
+                scale,
+                band,
+                heads,
+                mask_hides=mask_hides,
+                dropout_p=dropout_p,
+            )
+        if dropout_p > 0:
+            operands = (*operands, _softmax_ops.draw_seed(scores.device), dropout_p)
+            out, probabilities = _softmax_ops.softmax_dropout(*operands)
+        else:
+            out = probabilities = _softmax_ops.softmax(*operands)
+        _softmax_ops.save_for_backward(ctx, operands, probabilities, bias_learns)
+        return out

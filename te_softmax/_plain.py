@@ -1,0 +1,144 @@
+"""The operators in plain PyTorch, for devices that have no kernels of ours."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from onnx_ops.lowering.masks import UNBOUNDED
+from te_softmax._arguments import Band
+
+
+def _in_band(band: Band, positions: Tensor, keys: int) -> Tensor:
+    distance = torch.arange(keys, device=positions.device) - positions.unsqueeze(-1)
+    visible = torch.ones_like(distance, dtype=torch.bool)
+    if band.left != UNBOUNDED:
+        visible = visible & (distance >= -band.left)
+    if band.right != UNBOUNDED:
+        visible = visible & (distance <= band.right)
+    return visible
+
+
+def hide(scores: Tensor, mask: Tensor | None, bias: Tensor | None, band: Band) -> Tensor:
+    """Adds the bias to float32 scores and puts -inf where a key is hidden."""
+    if bias is not None:
+        scores = (scores + bias.float()).masked_fill(bias == -math.inf, -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(mask.logical_not(), -math.inf)
+    if band.left != UNBOUNDED or band.right != UNBOUNDED:
+        queries, keys = scores.shape[-2] if scores.dim() > 1 else 1, scores.shape[-1]
+        positions = torch.arange(queries, device=scores.device) + (
+            0 if band.top_left else keys - queries
+        )
+        visible = _in_band(band, positions if scores.dim() > 1 else positions[0], keys)
+        scores = scores.masked_fill(~visible, -math.inf)
+    return scores
+
+
+def normalise(scores: Tensor) -> Tensor:
+    """Softmax that gives zeros, and zero gradients, for a row of -inf."""
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def softmax(
+    scores: Tensor, mask: Tensor | None, bias: Tensor | None, scale: float, band: Band
+) -> Tensor:
+    return normalise(hide(scores.float() * scale, mask, bias, band)).to(scores.dtype)
+
+
+def packed_softmax(
+    scores: Tensor, seqlens: Tensor, heads: int, key_bias: Tensor | None, scale: float
+) -> Tensor:
+    lengths = seqlens.tolist()
+    blocks = scores.split([heads * n * n for n in lengths])
+    biases = [None] * len(lengths) if key_bias is None else key_bias.split(lengths)
+    results = [
+        softmax(block.reshape(heads * n, n), None, bias, scale, Band()).flatten()
+        for n, block, bias in zip(lengths, blocks, biases, strict=True)
+    ]
+    return torch.cat(results) if results else scores.clone()
+
+
+def _by_key_head(x: Tensor, kv: Tensor) -> Tensor:
+    """Query heads that share a key head become more rows."""
+    batch, heads, queries, size = x.shape
+    return x.reshape(batch, kv.shape[1], heads * queries // max(kv.shape[1], 1), size)
+
+
+def _scores(q: Tensor, k: Tensor, scale: float | None, softcap: float) -> tuple[Tensor, float]:
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    scores = (_by_key_head(q.float(), k) @ k.float().mT).reshape(*q.shape[:3], k.shape[2]) * scale
+    return (softcap * torch.tanh(scores / softcap) if softcap else scores), scale
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    band: Band,
+    softcap: float,
+) -> Tensor:
+    with torch.autocast(q.device.type, enabled=False):
+        weights = normalise(hide(_scores(q, k, scale, softcap)[0], mask, bias, band))
+        return (_by_key_head(weights, v) @ v.float()).reshape(*q.shape[:3], v.shape[3]).to(q.dtype)
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    band: Band,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Float32 gradients of q, k, v and of the biased scores."""
+    with torch.autocast(q.device.type, enabled=False):
+        scores, scale = _scores(q, k, scale, softcap)
+        weights = normalise(hide(scores, mask, bias, band))
+        grad = _by_key_head(grad.float(), v)
+        grad_weights = (grad @ v.float().mT).reshape(weights.shape)
+        grad_biased = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        slope = scale * (1 - (scores / softcap) ** 2) if softcap else scale
+        grad_scores = _by_key_head(grad_biased * slope, k)
+        return (
+            (grad_scores @ k.float()).reshape(q.shape),
+            grad_scores.mT @ _by_key_head(q.float(), k),
+            _by_key_head(weights, v).mT @ grad,
+            grad_biased,
+        )
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float | None,
+    band: Band,
+    softcap: float,
+) -> Tensor:
+    queries, capacity = q.shape[2], k_cache.shape[2]
+    fits = ((lengths >= 0) & (lengths <= capacity - queries)).reshape(-1, 1, 1, 1)
+    positions = lengths.reshape(-1, 1, 1).long() + torch.arange(queries, device=q.device)
+    for cache, new in ((k_cache, k), (v_cache, v)):
+        index = positions.unsqueeze(-1).where(fits, 0).expand(new.shape)
+        cache.scatter_(2, index, new.where(fits, cache.gather(2, index)))
+    filled = (
+        torch.arange(capacity, device=q.device).unsqueeze(-1)
+        < lengths.reshape(-1, 1, 1, 1) + queries
+    )
+    visible = _in_band(band, positions, capacity)
+    visible = visible if mask is None else visible & mask.bool()
+    out = attention(q, k_cache, v_cache.where(filled, 0), visible, bias, scale, Band(), softcap)
+    return out.where(fits, math.nan)

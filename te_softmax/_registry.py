@@ -1,0 +1,36 @@
+"""The `te_softmax_ops` namespace. Transformer Engine already owns `torch.ops.te_softmax`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NAMESPACE = "te_softmax_ops"
+KERNEL_DEVICES = ("cpu", "cuda")
+library = torch.library.Library(NAMESPACE, "DEF")
+
+
+def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Registers `body(run, *arguments)` and gives back the operator.
+
+    The body is both the kernel and, with `run` false, the shape function for tracing. It goes
+    through `Library` because `torch.library.custom_op` adds some 16 microseconds to each call.
+    """
+
+    def register(body: Callable[..., Any]) -> Any:
+        name = library.define(
+            schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        )
+        for device in KERNEL_DEVICES:
+            library.impl(name, functools.partial(body, True), device.upper())
+        torch.library.register_fake(
+            f"{NAMESPACE}::{name}", functools.partial(body, False), lib=library
+        )
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    return register
+
+
+def has_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or tensor.is_cpu or tensor.is_meta

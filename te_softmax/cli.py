@@ -1,0 +1,85 @@
+"""The `te-softmax` command."""
+
+import argparse
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_ops import __version__, cli, runtime
+from onnx_ops.folder import DTYPE_NAMES, MANIFEST_FILE, MODEL_FILE, Manifest
+from te_softmax.huggingface import export_pretrained
+
+
+def cache_root() -> Path:
+    if given := os.environ.get("TE_SOFTMAX_CACHE"):
+        return Path(given).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "te-softmax"
+
+
+def _cache_folder(model: str, dtype: str) -> Path:
+    """A checkpoint folder is exported again when one of its files changes."""
+    identity: list[object] = [__version__, model]
+    if (source := Path(model)).is_dir():
+        files = sorted(path.resolve() for path in source.iterdir() if path.is_file())
+        identity = [
+            __version__,
+            *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files),
+        ]
+        model = source.resolve().name
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return cache_root() / "-".join((re.sub(r"[^\w.]+", "-", model)[-80:], dtype, digest))
+
+
+def _export(args: argparse.Namespace, folder: Path) -> None:
+    if args.model.startswith((".", "/", "~")) and not Path(args.model).is_dir():
+        raise FileNotFoundError(
+            f"{args.model} is not a folder; expected a folder or a model's name on the Hub"
+        )
+    print(f"Exporting {args.model} to {folder}", file=sys.stderr)
+    export_pretrained(
+        args.model,
+        folder,
+        dtype=args.dtype,
+        tokenizer=args.tokenizer,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def _generate(args: argparse.Namespace) -> None:
+    if args.device is not None:
+        runtime.choose_device(args.device, fused=args.fused)  # fail before the download
+    folder, dtype = Path(args.model), DTYPE_NAMES.get(args.dtype)
+    if (folder / MANIFEST_FILE).is_file():
+        if dtype not in (None, exported := Manifest.read(folder).dtype):
+            raise ValueError(
+                f"{folder} was exported as {exported}; leave --dtype out, or export it again"
+            )
+    else:
+        folder = _cache_folder(args.model, dtype or "float32")
+        if not all((folder / name).is_file() for name in (MANIFEST_FILE, MODEL_FILE)):
+            _export(args, folder)
+    cli.generate(folder, args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser, commands = cli.make_parser("te-softmax")
+    generate = cli.add_generate(
+        commands, "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
+    )
+    generate.set_defaults(run=_generate, tokenizer=None)
+
+    export = commands.add_parser("export", help="write a model as a folder for ONNX Runtime")
+    export.add_argument("model", help="a name on the Hugging Face Hub, or a checkpoint folder")
+    export.add_argument("out_dir", type=Path, help="the folder to write")
+    export.add_argument("--tokenizer", help="its name or folder; default: the model's own")
+    export.set_defaults(run=lambda args: _export(args, args.out_dir))
+
+    for command in (generate, export):
+        command.add_argument("--dtype", choices=list(DTYPE_NAMES), help="default: float32")
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="let the checkpoint run its own code"
+        )
+    return cli.run(parser, argv)

@@ -1,0 +1,89 @@
+"""ONNX export. Importing this teaches both of torch's exporters our operators."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from onnx_ops import functions, rewrites
+from te_softmax.exporting import dynamo, torchscript
+from te_softmax.exporting.translations import FUSED
+
+dynamo.register()
+torchscript.register()
+
+
+def export(
+    model: torch.nn.Module | torch.export.ExportedProgram,
+    args: Any = (),
+    path: str | os.PathLike[str] | io.BytesIO | None = None,
+    **keywords: Any,
+) -> torch.onnx.ONNXProgram | None:
+    """`torch.onnx.export`, with the same keywords, writing our operators as fused nodes.
+
+    The file also holds each node's meaning in standard operators, so it runs without our library.
+    """
+    path = keywords.pop("f", path)
+    with _staged(path) as target:
+        token = FUSED.set(True)
+        try:
+            program = torch.onnx.export(model, args, target, **keywords)
+        finally:
+            FUSED.reset(token)
+        if isinstance(target, io.BytesIO):
+            target.seek(0)
+            finished = _finished(onnx.load(target))
+            target.seek(0)
+            target.truncate()
+            onnx.save(finished, target)
+        elif target is not None:
+            onnx.save(_finished(onnx.load(target, load_external_data=False)), target)
+    if program is not None:
+        _finish(program.model)
+    return program
+
+
+def _finish(model: ir.Model) -> None:
+    rewrites.check_caches_are_returned(model)
+    rewrites.absorb_transposes(model)
+    functions.add_functions(model)
+
+
+def _finished(proto: onnx.ModelProto) -> onnx.ModelProto:
+    model = ir.from_proto(proto)
+    _finish(model)
+    return ir.to_proto(model)
+
+
+@contextlib.contextmanager
+def _staged(path: Any) -> Iterator[Any]:
+    """Where to write so that a failed export leaves `path` as it was."""
+    if path is None:
+        yield None
+    elif isinstance(path, str | os.PathLike):
+        if not Path(path).parent.is_dir() or Path(path).is_dir():
+            raise FileNotFoundError(
+                f"cannot write {path}; give a file name in a folder that exists"
+            )
+        with staged_folder(Path(path).parent, last=Path(path).name) as staging:
+            yield str(staging / Path(path).name)
+    else:
+        buffer = io.BytesIO()
+        yield buffer
+        path.write(buffer.getvalue())
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path, last: str) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` on success, the one named `last` last."""
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
+        yield Path(staging)
+        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == last):
+            file.replace(folder / file.name)

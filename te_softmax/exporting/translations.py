@@ -1,0 +1,76 @@
+"""Each torch operator's arguments as an ONNX operator's, for either exporter and either form."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from onnx_ops import operators
+from onnx_ops.graph import BOOL, Attribute, Graph, Value
+from onnx_ops.lowering import masks
+from te_softmax import _arguments, _attention_ops, _softmax_ops
+
+FUSED: ContextVar[bool] = ContextVar("te_softmax_fused_export", default=False)
+
+
+def _emit(
+    g: Graph,
+    operator: operators.Operator,
+    inputs: Mapping[str, Value | None],
+    **attributes: Attribute,
+) -> Sequence[Value]:
+    return operator.emit(g, inputs, attributes, fused=FUSED.get())
+
+
+def _band(left: int, right: int, top_left: bool) -> dict[str, Attribute]:
+    return {"window_left": left, "window_right": right, "top_left": int(top_left)}
+
+
+def _score(scale: float | None, softcap: float) -> dict[str, Attribute]:
+    return {
+        "scale": 1.0 if scale is None else float(scale),
+        "default_scale": int(scale is None),
+        "softcap": float(softcap),
+    }
+
+
+def softmax(g: Graph, *arguments: Any) -> Sequence[Value]:
+    scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = arguments
+    if seqlens is not None:
+        inputs = {"scores": scores, "seqlens": seqlens, "bias": bias}
+        return _emit(g, operators.PACKED_SOFTMAX, inputs, scale=float(scale), heads=heads)
+    if mask is not None and mask_hides:
+        mask = g.op("Not", g.cast(mask, BOOL))
+    inputs = {"scores": scores, "mask": mask, "bias": bias}
+    return _emit(g, operators.SOFTMAX, inputs, scale=float(scale), **_band(left, right, top_left))
+
+
+def softmax_dropout(g: Graph, *arguments: Any) -> NoReturn:
+    raise _arguments.dropout_cannot_be_exported()
+
+
+def triangle_slice(g: Graph, triangle: Value, scores: Value) -> Sequence[Value]:
+    return [masks.triangle_slice(g, triangle, scores)]
+
+
+def attention(g: Graph, *arguments: Any) -> Sequence[Value]:
+    *tensors, scale, left, right, top_left, softcap = arguments
+    inputs = dict(zip(operators.ATTENTION.input_names(True, True), tensors, strict=True))
+    return _emit(
+        g, operators.ATTENTION, inputs, **_score(scale, softcap), **_band(left, right, top_left)
+    )
+
+
+def cached_attention(g: Graph, *arguments: Any) -> Sequence[Value]:
+    *tensors, scale, left, softcap = arguments
+    inputs = dict(zip(operators.CACHED_ATTENTION.input_names(True, True), tensors, strict=True))
+    return _emit(g, operators.CACHED_ATTENTION, inputs, **_score(scale, softcap), window_left=left)
+
+
+Translation = Callable[..., Sequence[Value]]
+TRANSLATIONS: dict[Any, Translation] = {
+    _softmax_ops.softmax: softmax,
+    _softmax_ops.softmax_dropout: softmax_dropout,
+    _softmax_ops.triangle_slice: triangle_slice,
+    _attention_ops.attention: attention,
+    _attention_ops.cached_attention_functional: cached_attention,
+}

@@ -1,0 +1,197 @@
+"""The operators. docs/operators.md gives their exact meaning."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from te_softmax import _arguments, _attention_ops, _plain, _softmax_ops
+from te_softmax._arguments import Band, Window
+from te_softmax._registry import has_kernels
+
+
+def softmax(
+    scores: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str = "bottom_right",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Softmax of `scale * scores + bias` over the visible keys, computed in float32.
+
+    A hidden key weighs exactly 0, and a row with no visible key gives zeros.
+
+    Args:
+        scores: `[..., queries, keys]`, float32, float16 or bfloat16. The result is like it.
+        mask: bool or integer, true where a key is attended. Broadcasts to the scores.
+        bias: floating point; -inf hides a key. Broadcasts to the scores.
+        causal: hides the keys after a query's position.
+        window: `(left, right)` keeps keys that far from the position; None is unbounded.
+        align: "bottom_right" lines up the last query and key, "top_left" the first.
+        dropout_p: the probability of dropping a weight. Pass 0 in eval mode.
+    """
+    band = _arguments.band(causal, window, align)
+    return fused_softmax(scores, mask, bias, None, scale, band, dropout_p=dropout_p)
+
+
+def packed_softmax(
+    scores: Tensor,
+    seqlens: Tensor | Sequence[int],
+    heads: int,
+    key_bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Softmax over a batch without padding, in one launch.
+
+    Args:
+        scores: flat, one `[heads, length, length]` block after another. The result is like it.
+        seqlens: each sequence's length, on the host or on the scores' device.
+        key_bias: flat, one additive value for each key of each sequence.
+    """
+    lengths = _arguments.lengths(seqlens)
+    return fused_softmax(
+        scores, None, key_bias, lengths, scale, Band(), operator.index(heads), dropout_p=dropout_p
+    )
+
+
+def fused_softmax(
+    scores: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    seqlens: Tensor | None,
+    scale: float,
+    band: Band,
+    heads: int = 1,
+    *,
+    mask_hides: bool = False,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Both layouts and both senses of the mask, for the functions above and the drop-in classes."""
+    _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
+    scale, dropout_p = _arguments.number("scale", scale), _arguments.dropout(dropout_p)
+    arguments = (scores, mask, bias, seqlens, scale, *band, heads, mask_hides)
+    if not has_kernels(scores):
+        _softmax_ops.softmax(*_arguments.on_meta(arguments))
+        if seqlens is not None:
+            out = _plain.packed_softmax(scores, seqlens, heads, bias, scale)
+        else:
+            out = _plain.softmax(
+                scores, mask == 0 if mask_hides and mask is not None else mask, bias, scale, band
+            )
+        out = torch.nn.functional.dropout(out, dropout_p)
+    elif dropout_p == 0:
+        out = _softmax_ops.softmax(*arguments)
+    else:
+        out, _ = _softmax_ops.softmax_dropout(
+            *arguments, _softmax_ops.draw_seed(scores.device), dropout_p
+        )
+    return out
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT, ...) @ v` without storing the scores. See `softmax` for masking.
+
+    Args:
+        q: `[batch, heads, queries, head size]`.
+        k: `[batch, key heads, keys, head size]`. Neighbouring query heads share a key head.
+        v: `[batch, key heads, keys, value size]`.
+        scale: defaults to `1 / sqrt(head size)`.
+        softcap: replaces a score by `softcap * tanh(score / softcap)` before the bias is added.
+        dropout_p: must be 0; the attention kernels have no dropout.
+    """
+    _arguments.tensors({"q": q, "k": k, "v": v}, mask=mask, bias=bias)
+    if _arguments.dropout(dropout_p) > 0:
+        raise NotImplementedError(
+            f"dropout_p is {dropout_p}, but the attention kernels have no dropout; call eval(), "
+            "set "
+            "the model's attention dropout to 0, or use te_softmax.softmax, which has it"
+        )
+    band, cap = _arguments.band(causal, window, align), _arguments.softcap(softcap)
+    scale = None if scale is None else _arguments.number("scale", scale)
+    if _is_autocast(q):
+        q, k, v = _cast(torch.get_autocast_dtype(q.device.type), q, k, v)
+    arguments = (q, k, v, mask, bias, scale, *band, cap)
+    if not has_kernels(q):
+        _attention_ops.attention(*_arguments.on_meta(arguments))
+        return _plain.attention(q, k, v, mask, bias, scale, band, cap)
+    return _attention_ops.attention(*arguments)
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Writes k and v into the caches at `lengths`, then attends causally. For inference only.
+
+    It does not advance `lengths`. A length out of range is an error on the CPU; on CUDA nothing
+    is written and that sequence's output is NaN. To export it, make each cache an input of
+    `forward` and return it.
+
+    Args:
+        q, k, v: the new tokens, as for `attention`.
+        k_cache, v_cache: `[batch, key heads, capacity, size]`, updated in place.
+        lengths: `[batch]`, int32 or int64, on the same device: how many slots are already filled.
+        mask, bias: broadcast to `[batch, heads, queries, capacity]`.
+    """
+    required = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
+    _arguments.tensors(required, mask=mask, bias=bias)
+    band, cap = _arguments.band(True, window), _arguments.softcap(softcap)
+    scale = None if scale is None else _arguments.number("scale", scale)
+    if _is_autocast(q):
+        q, k, v = _cast(k_cache.dtype, q, k, v)
+    arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        return _attention_ops.traced_cached_attention(*arguments)
+
+    learned = [t for t in (q, k, v, bias) if t is not None and t.requires_grad]
+    if learned:
+        q, k, v, bias = q.detach(), k.detach(), v.detach(), None if bias is None else bias.detach()
+        arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
+    if has_kernels(q):
+        out = _attention_ops.cached_attention(*arguments)
+    else:
+        _attention_ops.cached_attention(*_arguments.on_meta(arguments))
+        out = _plain.cached_attention(
+            q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band, cap
+        )
+    if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        out = _attention_ops.InferenceOnly.apply(out, *learned)
+    return out
+
+
+def _is_autocast(q: Tensor) -> bool:
+    return not q.is_meta and torch.is_autocast_enabled(q.device.type)
+
+
+def _cast(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
+    return [t.to(dtype) if t.is_floating_point() else t for t in tensors]

@@ -1,0 +1,205 @@
+"""Drop-ins for MLPerf BERT's softmax over unpadded batches, on `packed_softmax`'s layout.
+
+One launch covers all sequences, so `stream` and `sync` have nothing to do. Nor has `dim`: the
+softmax always runs over the keys. docs/migrating.md lists the deliberate differences.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from te_softmax import _arguments, _softmax_ops
+from te_softmax._arguments import Band
+from te_softmax._function import SoftmaxFunction
+
+Timers = Mapping[str, torch.cuda.Event] | None
+Lengths = Tensor | Sequence[int]
+
+
+def _record(timers: Timers, name: str) -> None:
+    if timers:
+        timers[name].record()
+
+
+def _holds(condition: Any) -> bool:
+    """A comparison of sizes, without tying an export to its example."""
+    if torch.onnx.is_in_onnx_export() and isinstance(condition, torch.SymBool):
+        return statically_known_true(condition)
+    return bool(condition)
+
+
+def _forward(
+    ctx: Any,
+    input: Tensor,
+    mask: Tensor | None,
+    batch: int,
+    seqlen: Lengths,
+    heads: int,
+    timers: Timers,
+    dropout_p: float,
+) -> Tensor:
+    lengths = _arguments.lengths(seqlen)
+    # Cutting only when there are lengths to spare lets an exported graph's batch vary.
+    if _holds(batch > lengths.shape[0]):
+        raise ValueError(f"batch is {batch}, but seqlen holds {len(lengths)} lengths")
+    if _holds(batch < lengths.shape[0]):
+        lengths = lengths[:batch]
+    ctx.timers, ctx.mask_shape = timers, None if mask is None else mask.shape
+    key_bias = None if mask is None else mask.flatten()
+    operands = (input, None, key_bias, lengths, 1.0, *Band(), operator.index(heads), False)
+    _record(timers, "start_fprop")
+    out = SoftmaxFunction.run(
+        ctx, operands, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad
+    )
+    _record(timers, "stop_fprop")
+    return out
+
+
+def _backward(ctx: Any, grad: Tensor, arguments: int) -> tuple[Tensor | None, ...]:
+    _record(ctx.timers, "start_dgrad")
+    grad_input, grad_mask = _softmax_ops.gradients(ctx, grad)
+    _record(ctx.timers, "stop_dgrad")
+    return (
+        grad_input,
+        None if grad_mask is None else grad_mask.reshape(ctx.mask_shape),
+        *[None] * (arguments - 2),
+    )
+
+
+class FastSoftmaxFunction(SoftmaxFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        dim: int | None,
+        batch: int,
+        seqlen: Lengths,
+        heads: int,
+        stream: bool,
+        sync: bool,
+        timers: Timers,
+    ) -> Tensor:
+        return _forward(ctx, input, None, batch, seqlen, heads, timers, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, grad, 8)
+
+
+class FastMaskSoftmaxFunction(SoftmaxFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        mask: Tensor,
+        dim: int | None,
+        batch: int,
+        seqlen: Lengths,
+        heads: int,
+        stream: bool,
+        sync: bool,
+        timers: Timers,
+    ) -> Tensor:
+        return _forward(ctx, input, mask, batch, seqlen, heads, timers, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, grad, 9)
+
+
+class FastMaskSoftmaxDropoutFunction(SoftmaxFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        mask: Tensor,
+        dim: int | None,
+        batch: int,
+        seqlen: Lengths,
+        heads: int,
+        dropout_prob: float | None,
+        stream: bool,
+        sync: bool,
+        timers: Timers,
+        is_training: bool,
+    ) -> Tensor:
+        dropout_p = (dropout_prob or 0.0) if is_training else 0.0
+        return _forward(ctx, input, mask, batch, seqlen, heads, timers, dropout_p)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, grad, 11)
+
+
+class _Timed(torch.nn.Module):
+    def __init__(
+        self, dim: int | None = None, stream: bool = True, sync: bool = True, timer: bool = False
+    ) -> None:
+        super().__init__()
+        if timer and not torch.cuda.is_available():
+            raise RuntimeError(
+                "timer=True records CUDA events, but CUDA is not available; pass timer=False"
+            )
+        self.dim, self.stream, self.sync = dim, stream, sync
+        names = ("start_fprop", "stop_fprop", "start_dgrad", "stop_dgrad")
+        self.timers = (
+            {name: torch.cuda.Event(enable_timing=True) for name in names} if timer else None
+        )
+
+
+class FastSoftmax(_Timed):
+    def forward(self, input: Tensor, batch: int, seqlen: Lengths, heads: int) -> Tensor:
+        return FastSoftmaxFunction.apply(
+            input, self.dim, batch, seqlen, heads, self.stream, self.sync, self.timers
+        )
+
+
+class FastMaskSoftmax(_Timed):
+    def forward(
+        self, input: Tensor, mask: Tensor, batch: int, seqlen: Lengths, heads: int
+    ) -> Tensor:
+        """`mask` is added to the scores: one value per key."""
+        return FastMaskSoftmaxFunction.apply(
+            input, mask, self.dim, batch, seqlen, heads, self.stream, self.sync, self.timers
+        )
+
+
+class FastMaskSoftmaxDropout(_Timed):
+    def __init__(
+        self,
+        dim: int | None = None,
+        dropout_prob: float | None = None,
+        stream: bool = True,
+        sync: bool = True,
+        timer: bool = False,
+    ) -> None:
+        super().__init__(dim, stream, sync, timer)
+        self.dropout_prob = dropout_prob
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: Tensor,
+        batch: int,
+        seqlen: Lengths,
+        heads: int,
+        is_training: bool,
+    ) -> Tensor:
+        """`mask` is added to the scores: one value per key."""
+        return FastMaskSoftmaxDropoutFunction.apply(
+            input,
+            mask,
+            self.dim,
+            batch,
+            seqlen,
+            heads,
+            self.dropout_prob,
+            self.stream,
+            self.sync,
+            self.timers,
+            is_training,
+        )

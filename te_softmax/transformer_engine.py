@@ -1,0 +1,262 @@
+"""Drop-ins for Transformer Engine 1.x's fused softmax. Here a mask's true means hidden.
+
+docs/migrating.md lists the deliberate differences.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import FLOAT
+from te_softmax import _arguments, _softmax_ops, _unfused
+from te_softmax._arguments import Band
+from te_softmax._function import SoftmaxFunction
+from te_softmax.exporting import translations
+from te_softmax.exporting.torchscript import TorchScriptGraph
+from te_softmax.functional import fused_softmax
+
+_CAUSAL, _CAUSAL_TOP_LEFT = Band(right=0), Band(right=0, top_left=True)
+
+# Mask type -> (is causal, uses the mask)
+_MASK_TYPES = {
+    "no_mask": (False, False),
+    "padding": (False, True),
+    "arbitrary": (False, True),
+    "causal": (True, False),
+    "causal_bottom_right": (True, False),
+    "padding_causal": (True, True),
+    "padding_causal_bottom_right": (True, True),
+}
+
+_export_mode: ContextVar[bool] = ContextVar("te_softmax_onnx_export", default=False)
+
+
+@contextlib.contextmanager
+def onnx_export(enabled: bool = False) -> Iterator[None]:
+    """Sets what `is_in_onnx_export_mode` returns. Export itself does not need it."""
+    token = _export_mode.set(enabled)
+    try:
+        yield
+    finally:
+        _export_mode.reset(token)
+
+
+def is_in_onnx_export_mode() -> bool:
+    return _export_mode.get()
+
+
+def fp32_compute(symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `symbolic(g, input, ...)` in casts of its input to float32 and of its result back."""
+
+    @functools.wraps(symbolic)
+    def in_float32(g: Any, inp: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = TorchScriptGraph(g)
+        return graph.cast_like(symbolic(g, graph.cast(inp, FLOAT), *args, **kwargs), inp)
+
+    return in_float32
+
+
+def attention_mask_func(attention_scores: Tensor, attention_mask: Tensor) -> Tensor:
+    """The scores with -inf where the mask is true."""
+    return attention_scores.masked_fill(attention_mask.bool(), -math.inf)
+
+
+def _operands(inputs: Any, mask: Any, scale: float, band: Band) -> tuple[Any, ...]:
+    return inputs, mask, None, None, scale, *band, 1, True
+
+
+class _Scaled(SoftmaxFunction):
+    @classmethod
+    def apply(cls, *arguments: Any) -> Tensor:
+        # A scale computed from a size must be a constant by the time `symbolic` sees it.
+        return super().apply(*arguments[:-1], _arguments.number("scale", arguments[-1]))
+
+
+def _symbolic(g: Any, *operands: Any) -> Any:
+    return translations.softmax(TorchScriptGraph(g), *_operands(*operands))[0]
+
+
+class ScaledSoftmax(_Scaled):
+    """`apply(inputs, scale)`"""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, Band()))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _softmax_ops.gradients(ctx, grad)[0], None
+
+    @staticmethod
+    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
+        return _symbolic(g, inputs, None, scale, Band())
+
+
+class ScaledMaskedSoftmax(_Scaled):
+    """`apply(inputs, mask, scale)`"""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float) -> Tensor:
+        return SoftmaxFunction.run(ctx, _operands(inputs, mask, scale, Band()))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _softmax_ops.gradients(ctx, grad)[0], None, None
+
+    @staticmethod
+    def symbolic(g: Any, inputs: Any, mask: Any, scale: float) -> Any:
+        return _symbolic(g, inputs, mask, scale, Band())
+
+
+class ScaledUpperTriangMaskedSoftmax(ScaledSoftmax):
+    """`apply(inputs, scale)`: causal, with the first query at the first key."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, _CAUSAL_TOP_LEFT))
+
+    @staticmethod
+    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
+        return _symbolic(g, inputs, None, scale, _CAUSAL_TOP_LEFT)
+
+
+class ScaledAlignedCausalMaskedSoftmax(ScaledSoftmax):
+    """`apply(inputs, scale)`: causal, with the last query at the last key."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, _CAUSAL))
+
+    @staticmethod
+    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
+        return _symbolic(g, inputs, None, scale, _CAUSAL)
+
+
+_triangles: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _shared_triangle(size: int, device: torch.device) -> Tensor:
+    """One tensor for all layers, so that an export holds one constant."""
+    triangle = _triangles.get((size, device))
+    if triangle is None:
+        with torch.inference_mode(False):
+            triangle = _triangles[size, device] = torch.ones(
+                size, size, dtype=torch.bool, device=device
+            ).triu(1)
+    return triangle
+
+
+def _integer_variable(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else default
+    except ValueError:
+        raise ValueError(f"{name} is {text!r}; expected a whole number") from None
+
+
+class FusedScaleMaskSoftmax(torch.nn.Module):
+    """Scale, mask and softmax over `[batch, heads, queries, keys]`.
+
+    Args:
+        mask_func: `(scores, mask) -> scores`, used for an "arbitrary" or floating-point mask.
+        softmax_in_fp32: accepted for compatibility. The softmax is always computed in float32.
+    """
+
+    onnx_causal_mask: Tensor
+
+    def __init__(self, mask_func: _unfused.MaskFunc, softmax_in_fp32: bool = True) -> None:
+        super().__init__()
+        self.mask_func = mask_func
+        self.softmax_in_fp32 = softmax_in_fp32
+        self.attn_mask_type = "no_mask"
+        self.scaled_masked_softmax_fusion = bool(_integer_variable("NVTE_MASKED_SOFTMAX_FUSION", 1))
+        self.kvcache_max_seq = _integer_variable("NVTE_ONNX_KVCACHE_MAX_SEQ_LEN", -1)
+        self._share_triangle(torch.get_default_device())
+
+    def forward(
+        self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None
+    ) -> Tensor:
+        _unfused.check_four_axes(inp)
+        if attn_mask_type not in _MASK_TYPES:
+            raise ValueError(
+                f"attn_mask_type is {attn_mask_type!r}; expected one of {', '.join(_MASK_TYPES)}"
+            )
+        self.attn_mask_type = attn_mask_type
+        if self.scaled_masked_softmax_fusion:
+            return self.forward_fused_softmax(inp, mask, scale)
+        return self.forward_torch_softmax(inp, mask, scale)
+
+    def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
+        """Whether one kernel does all the work. No shape is ruled out."""
+        return self.scaled_masked_softmax_fusion and not self._needs_mask_func(mask)
+
+    def forward_fused_softmax(
+        self, inp: Tensor, mask: Tensor | None, scale: float | None = None
+    ) -> Tensor:
+        """Our kernel, with the mask type of the last call."""
+        scores, mask, scale, band = self._operands(inp, mask, scale)
+        return fused_softmax(scores, mask, None, None, scale, band, mask_hides=True).to(inp.dtype)
+
+    def forward_torch_softmax(
+        self, inp: Tensor, mask: Tensor | None, scale: float | None = None
+    ) -> Tensor:
+        """Plain PyTorch with the same meaning, with the mask type of the last call."""
+        return _unfused.softmax(*self._operands(inp, mask, scale)).to(inp.dtype)
+
+    @staticmethod
+    def get_batch_per_block(key_seq_len: int) -> int:
+        """The rows per block of the original's kernel. Ours takes any number of rows."""
+        padded = 1 << max(key_seq_len - 1, 0).bit_length()
+        return 128 // min(padded, 32) * (2 if padded <= 128 else 1)
+
+    def _needs_mask_func(self, mask: Tensor | None) -> bool:
+        if mask is None or not _MASK_TYPES[self.attn_mask_type][1]:
+            return False
+        return self.attn_mask_type == "arbitrary" or mask.is_floating_point()
+
+    def _operands(
+        self, inp: Tensor, mask: Tensor | None, scale: float | None
+    ) -> tuple[Tensor, Tensor | None, float, Band]:
+        causal, uses_mask = _MASK_TYPES[self.attn_mask_type]
+        scale = 1.0 if scale is None else _arguments.number("scale", scale)
+        if mask is not None and self._needs_mask_func(mask):
+            inp, mask, scale = (
+                _unfused.through_mask_func(self.mask_func, inp, mask, scale),
+                None,
+                1.0,
+            )
+        mask = mask if uses_mask else None
+        if causal and self.kvcache_max_seq > 0 and torch.onnx.is_in_onnx_export():
+            future = _softmax_ops.triangle_slice(self.onnx_causal_mask, inp.detach())
+            return inp, future if mask is None else future | mask.bool(), scale, Band()
+        return inp, mask, scale, _CAUSAL if causal else Band()
+
+    def _share_triangle(self, device: torch.device) -> None:
+        if self.kvcache_max_seq > 0:
+            self.register_buffer(
+                "onnx_causal_mask", _shared_triangle(self.kvcache_max_seq, device), persistent=False
+            )
+
+    # Moving or copying a module would otherwise give it a triangle of its own.
+    def _apply(
+        self, fn: Callable[[Tensor], Tensor], recurse: bool = True
+    ) -> "FusedScaleMaskSoftmax":
+        super()._apply(fn, recurse)
+        if self.kvcache_max_seq > 0:
+            self._share_triangle(self.onnx_causal_mask.device)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.kvcache_max_seq > 0:
+            self._share_triangle(self.onnx_causal_mask.device)
