@@ -1,0 +1,47 @@
+"""distilgpt2 in fp32 on the CPU, with our library and in stock ONNX Runtime, in microseconds."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import onnxruntime as ort
+
+import onnx_ops
+import te_softmax
+from harness import Call, Report, wall_us
+from onnx_ops import native
+
+PROMPT, CAPACITY = list(range(1000, 1960)), 1024
+
+
+def runs(folder: Path, fused: bool, prompt: list[int], capacity: int) -> tuple[Call, Call]:
+    options = ort.SessionOptions()
+    # Two sessions take turns here, and the idle one's threads must not spin against the other's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    batch = onnx_ops.Generator(folder, device="cpu", fused=fused, options=options).new_batch(
+        1, capacity
+    )
+
+    def step() -> object:
+        batch.filled = len(prompt)
+        return batch.step([13])
+
+    return lambda: batch.start([prompt]), step
+
+
+def main() -> None:
+    report = Report(__doc__, f"{os.cpu_count()} CPU threads, {native.cpu_instructions()}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = te_softmax.export_pretrained("distilbert/distilgpt2", scratch)
+        for prompt, capacity in ((PROMPT, CAPACITY), (PROMPT[:100], 128)):
+            library, stock = (runs(folder, fused, prompt, capacity) for fused in (True, False))
+            for index, (case, repeats) in enumerate(
+                (("prompt of", 10), ("decode step after", 200))
+            ):
+                times = wall_us({"library": library[index], "stock": stock[index]}, repeats)
+                report.add(f"{case} {len(prompt)} tokens", times)
+                print(f"  speed over stock: {times['stock'] / times['library']:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Timing and reporting that the benchmarks share."""
+
+import argparse
+import csv
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Call = Callable[[], object]
+_ONNX_TYPES = {
+    torch.float16: onnx.TensorProto.FLOAT16,
+    torch.bfloat16: onnx.TensorProto.BFLOAT16,
+    torch.float32: onnx.TensorProto.FLOAT,
+    torch.int64: onnx.TensorProto.INT64,
+    torch.bool: onnx.TensorProto.BOOL,
+}
+
+
+@functools.cache
+def _flush_buffer() -> torch.Tensor:
+    return torch.zeros(2**15, 2**12, dtype=torch.uint8, device="cuda")
+
+
+def device_us(calls: Mapping[str, Call], repeats: int = 10) -> dict[str, float]:
+    """Each call's median GPU time: the sum of its kernels and copies, from the profiler.
+
+    The calls take turns, so clock drift hits all alike. Before each, one kernel reads 128 MB,
+    which empties the L2 cache and marks the boundary in the trace.
+    """
+    buffer = _flush_buffer()
+    for call in [*calls.values()] * 2:
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for call in [*calls.values()] * repeats:
+            buffer.amax(1)
+            torch.cuda.synchronize()
+            call()
+            torch.cuda.synchronize()
+    events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    times: list[float] = []
+    for event in sorted(events, key=lambda e: e.time_range.start):
+        if "reduce_kernel" in event.name and "unsigned char" in event.name:
+            times.append(0.0)
+        else:
+            times[-1] += event.device_time
+    if len(times) != len(calls) * repeats:
+        raise RuntimeError(f"the trace holds {len(times)} calls, not {len(calls) * repeats}")
+    return {name: statistics.median(times[i :: len(calls)]) for i, name in enumerate(calls)}
+
+
+def wall_us(calls: Mapping[str, Call], repeats: int) -> dict[str, float]:
+    """Each call's median wall-clock time, over five turns. A call must finish its own work."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * 5:
+        call()
+        for _ in range(max(repeats // 5, 1)):
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e6 * statistics.median(samples) for name, samples in times.items()}
+
+
+def bound_run(
+    session: ort.InferenceSession,
+    inputs: Mapping[str, torch.Tensor],
+    outputs: Mapping[str, torch.Tensor],
+) -> Call:
+    """Runs a CUDA session on tensors that stay on the GPU."""
+    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, t in tensors.items():
+            bind(name, "cuda", 0, _ONNX_TYPES[t.dtype], list(t.shape), t.data_ptr())
+    torch.cuda.synchronize()
+    return lambda: (session.run_with_iobinding(binding), inputs, outputs)
+
+
+class Report:
+    """Prints rows of times, and writes them as CSV if asked to on the command line."""
+
+    def __init__(self, description: str | None, machine: str) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--csv", type=Path, help="also write every time to this file")
+        self._path = parser.parse_args().csv
+        self._machine = f"{machine}; torch {torch.__version__}; onnxruntime {ort.__version__}"
+        self._rows: list[dict[str, Any]] = []
+        print(self._machine)
+
+    def add(self, case: str, times: Mapping[str, float]) -> None:
+        print(
+            f"{case:<38}" + "  ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True
+        )
+        self._rows += [
+            {"case": case, "what": name, "microseconds": round(us, 2), "machine": self._machine}
+            for name, us in times.items()
+        ]
+        if self._path:
+            with self._path.open("w", newline="") as file:
+                writer = csv.DictWriter(file, list(self._rows[0]), lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(self._rows)

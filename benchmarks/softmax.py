@@ -1,0 +1,153 @@
+"""Softmax beside a plain copy of the same tensor, of 256 MB or more. Times are in microseconds."""
+
+import io
+import math
+import random
+from statistics import geometric_mean
+
+import onnx
+import torch
+from onnx import helper
+
+import onnx_ops
+import te_softmax
+from harness import Call, Report, bound_run, device_us
+
+WIDTHS = (128, 197, 256, 512, 1001, 1024, 2048, 3000, 4096, 8192, 16384)
+ELEMENTS = 2**27
+SCALE = 0.125
+
+
+class Causal(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return te_softmax.softmax(x, scale=SCALE, causal=True)
+
+
+def shortest_graph(exported: onnx.ModelProto, width: int) -> bytes:
+    """The least that standard operators can do: a constant mask, and no care for empty rows."""
+    graph = exported.graph
+    nodes = [
+        helper.make_node("Cast", ["x"], ["wide"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Mul", ["wide", "scale"], ["scaled"]),
+        helper.make_node("Where", ["future", "hidden", "scaled"], ["masked"]),
+        helper.make_node("Softmax", ["masked"], ["weights"]),
+        helper.make_node("Cast", ["weights"], ["y"], to=graph.input[0].type.tensor_type.elem_type),
+    ]
+    constants = {
+        "scale": torch.tensor(SCALE),
+        "hidden": torch.tensor(-math.inf),
+        "future": torch.ones(width, width, dtype=torch.bool).triu(1),
+    }
+    initializers = [onnx.numpy_helper.from_array(t.numpy(), name) for name, t in constants.items()]
+    short = helper.make_graph(nodes, "shortest", graph.input, graph.output, initializers)
+    return helper.make_model(
+        short, ir_version=10, opset_imports=[helper.make_opsetid("", 18)]
+    ).SerializeToString()
+
+
+def in_ort(x: torch.Tensor, y: torch.Tensor) -> dict[str, Call]:
+    file = io.BytesIO()
+    te_softmax.export(
+        Causal().eval(),
+        (x[:1, :1, :2, :2].cpu(),),
+        file,
+        dynamo=False,
+        input_names=["x"],
+        output_names=["y"],
+        dynamic_axes={name: dict(enumerate("bhqk")) for name in "xy"},
+    )
+    model = file.getvalue()
+    sessions = {
+        "ort-causal": onnx_ops.session(model, device="cuda"),
+        "ort-standard": onnx_ops.session(model, device="cuda", fused=False),
+        "ort-shortest": onnx_ops.session(
+            shortest_graph(onnx.load_from_string(model), x.shape[-1]), device="cuda", fused=False
+        ),
+    }
+    return {name: bound_run(session, {"x": x}, {"y": y}) for name, session in sessions.items()}
+
+
+def backward(x: torch.Tensor, grad: torch.Tensor, causal: bool) -> Call:
+    x = x.detach().requires_grad_()
+    out = te_softmax.softmax(x, scale=SCALE, causal=causal)
+    return lambda: torch.autograd.grad(out, x, grad, retain_graph=True)
+
+
+def heads_for(width: int) -> int:
+    return min(max(ELEMENTS // (8 * width**2), 1), 16)
+
+
+def dense(width: int, dtype: torch.dtype, with_ort: bool = True) -> dict[str, float]:
+    heads = heads_for(width)
+    batch = math.ceil(ELEMENTS / (heads * width**2))
+    x = torch.randn(batch, heads, width, width, dtype=dtype, device="cuda")
+    y, grad = torch.empty_like(x), torch.randn_like(x)
+    mask = torch.arange(width, device="cuda") < torch.randint(
+        width // 2, width, (batch, 1, 1, 1), device="cuda"
+    )
+    calls: dict[str, Call] = {
+        "copy": lambda: y.copy_(x),
+        "forward": lambda: te_softmax.softmax(x, scale=SCALE),
+        "masked": lambda: te_softmax.softmax(x, mask, scale=SCALE),
+        "causal": lambda: te_softmax.softmax(x, scale=SCALE, causal=True),
+        "dropout": lambda: te_softmax.softmax(x, scale=SCALE, dropout_p=0.1),
+        "backward": backward(x, grad, causal=False),
+        "causal-backward": backward(x, grad, causal=True),
+        "torch": lambda: x.softmax(-1),
+    }
+    return device_us(calls | (in_ort(x, y) if with_ort else {}), repeats=7)
+
+
+def packed(width: int, dtype: torch.dtype) -> dict[str, float]:
+    """Lengths are drawn evenly from a quarter of the width to all of it."""
+    heads, draw, lengths = heads_for(width), random.Random(width), [width]
+    while heads * sum(n * n for n in lengths) < ELEMENTS or len(lengths) < 3:
+        lengths.append(draw.randint(width // 4, width))
+    x = torch.randn(
+        heads * sum(n * n for n in lengths), dtype=dtype, device="cuda", requires_grad=True
+    )
+    y, grad, seqlens = (
+        torch.empty_like(x),
+        torch.randn_like(x),
+        torch.tensor(lengths, device="cuda"),
+    )
+    key_bias = torch.randn(sum(lengths), dtype=dtype, device="cuda")
+    out = te_softmax.packed_softmax(x, seqlens, heads, scale=SCALE)
+    calls: dict[str, Call] = {
+        "copy": lambda: y.copy_(x.detach()),
+        "packed": lambda: te_softmax.packed_softmax(x, seqlens, heads, scale=SCALE),
+        "packed-biased": lambda: te_softmax.packed_softmax(
+            x, seqlens, heads, key_bias, scale=SCALE
+        ),
+        "packed-backward": lambda: torch.autograd.grad(out, x, grad, retain_graph=True),
+    }
+    return device_us(calls, repeats=7)
+
+
+def summarise(rows: list[dict[str, float]]) -> None:
+    def show(label: str, ratios: list[float]) -> None:
+        print(f"  {label:<36}mean {geometric_mean(ratios):5.2f}  least {min(ratios):5.2f}")
+
+    for name in rows[0]:
+        if name in ("ort-standard", "ort-shortest"):
+            show(f"ort-causal over {name}", [t[name] / t["ort-causal"] for t in rows])
+        elif name != "copy":
+            passes = 3 if name.endswith("backward") else 2  # a copy makes two
+            show(f"{name} over copy", [t["copy"] * passes / 2 / t[name] for t in rows])
+
+
+def main() -> None:
+    report = Report(__doc__, torch.cuda.get_device_name())
+    for dtype in (torch.float16, torch.bfloat16):
+        for measure in (dense, packed):
+            rows = []
+            for width in WIDTHS:
+                rows.append(measure(width, dtype))
+                report.add(
+                    f"{measure.__name__} {str(dtype).removeprefix('torch.')} {width}", rows[-1]
+                )
+            summarise(rows)
+
+
+if __name__ == "__main__":
+    main()

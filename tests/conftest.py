@@ -1,0 +1,56 @@
+import functools
+import os
+
+import onnxruntime
+import pytest
+import torch
+
+from onnx_ops import runtime
+from paths import DEVICES, PATHS
+
+onnxruntime.set_default_logger_severity(4)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail the GPU tests that would skip"
+    )
+
+
+@functools.cache
+def gpu_problem():
+    return runtime.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (problem := gpu_problem()):
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(
+            f"no GPU: {problem}"
+        )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["torchscript", "dynamo"])
+def dynamo(request):
+    return request.param

@@ -1,0 +1,137 @@
+"""Every path against float64, and our kernel in PyTorch against itself in ONNX Runtime."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import onnx_ops
+import reference
+import te_softmax
+from paths import Path, as_tuple
+from problems import PROBLEMS, SOFTMAX
+
+
+def expected(problem, inputs, device):
+    """Plain PyTorch's outputs, and the true ones."""
+    function = problem.function(reference)
+    copies = [t.to(device, copy=True) for t in inputs]
+    return as_tuple(function(*copies)), as_tuple(function(*reference.in_float64(copies)))
+
+
+def check(outputs, plain, truth):
+    reference.assert_accurate(outputs[0], plain[0], truth[0])
+    for cache, wanted in zip(outputs[1:], plain[1:], strict=True):
+        torch.testing.assert_close(cache, wanted.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_torch(name, dtype, device):
+    problem = PROBLEMS[name]
+    inputs = problem.inputs(dtype)
+    check(
+        as_tuple(Path("torch", device)(problem.function(te_softmax), *inputs)),
+        *expected(problem, inputs, device),
+    )
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_ort_kernel_gives_torchs_bits(name, dtype, device):
+    function, inputs = PROBLEMS[name].function(te_softmax), PROBLEMS[name].inputs(dtype)
+    in_torch, in_ort = (
+        as_tuple(Path(kind, device)(function, *inputs)) for kind in ("torch", "kernel")
+    )
+    for a, b in zip(in_torch, in_ort, strict=True):
+        reference.assert_same_bits(a, b)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_without_our_kernels(name, dtype, device):
+    problem = PROBLEMS[name]
+    inputs = problem.inputs(dtype)
+    wanted = expected(problem, inputs, device)
+    for kind in ("standard", "fallback", "plain"):
+        check(as_tuple(Path(kind, device)(problem.function(te_softmax), *inputs)), *wanted)
+
+
+@pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
+@pytest.mark.parametrize(
+    "name", [name for name, p in PROBLEMS.items() if p.operator != "cached_attention"]
+)
+def test_gradients(name, dtype, device):
+    problem = PROBLEMS[name]
+    inputs = [t.to(device) for t in problem.inputs(dtype)]
+    incoming = torch.randn_like(problem.function(te_softmax)(*inputs))
+
+    def gradients(module, tensors):
+        tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+        out = problem.function(module)(*tensors)
+        return torch.autograd.grad(
+            out, [t for t in tensors if t.requires_grad], incoming.to(out.dtype)
+        )
+
+    ours, plain = gradients(te_softmax, inputs), gradients(reference, inputs)
+    for results in zip(
+        ours, plain, gradients(reference, reference.in_float64(inputs)), strict=True
+    ):
+        # A float64 bias beside float32 scores has a float32 gradient's precision.
+        narrowed = [t.float() if t.dtype == torch.float64 else t for t in results[:2]]
+        reference.assert_accurate(*narrowed, results[2], factor=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("size", range(8, 257, 8))
+def test_every_tensor_core_head_size(size, queries, half):
+    inputs = [torch.randn(2, 2, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
+    kernel = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill"
+    before = onnx_ops.kernel_launches()[kernel]
+    out = te_softmax.attention(*inputs, causal=True)
+    assert onnx_ops.kernel_launches()[kernel] == before + (
+        torch.cuda.get_device_capability() >= (8, 0)
+    )
+    truth = reference.attention(*reference.in_float64(inputs), causal=True)
+    reference.assert_accurate(out, reference.attention(*inputs, causal=True), truth)
+
+
+@pytest.mark.gpu
+def test_packed_sequence_too_long_for_registers(dtype):
+    lengths = torch.tensor([3, 16411, 9], device="cuda")
+    scores = torch.randn(int((lengths**2).sum()), dtype=dtype, device="cuda", requires_grad=True)
+    out = te_softmax.packed_softmax(scores, lengths, 1)
+    (grad,) = torch.autograd.grad(out, scores, scores.detach())
+    rows = [t.detach()[9:-81].view(16411, 16411)[::1000] for t in (scores, out, grad)]
+    for actual, index in ((rows[1], 0), (rows[2], 1)):
+        results = []
+        for x in (rows[0].clone().requires_grad_(), rows[0].double().requires_grad_()):
+            y = x.softmax(-1)
+            results.append((y.detach(), torch.autograd.grad(y, x, x.detach())[0])[index])
+        reference.assert_accurate(actual, *results, factor=2 + index)
+    torch.testing.assert_close(out[-81:].view(9, 9), scores[-81:].view(9, 9).softmax(-1))
+
+
+@pytest.mark.parametrize("name", SOFTMAX)
+def test_threads_do_not_change_the_bits(name):
+    function, inputs = SOFTMAX[name].function(te_softmax), SOFTMAX[name].inputs(torch.float32)
+    threads, threaded = torch.get_num_threads(), function(*inputs)
+    torch.set_num_threads(1)
+    try:
+        reference.assert_same_bits(function(*inputs), threaded)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("isa", ["baseline", "avx2"])
+def test_narrower_instruction_sets(isa):
+    widest = onnx_ops.native.cpu_instructions()
+    if widest in (isa, "baseline"):
+        pytest.skip(f"the other tests already run {widest}")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu"]
+    command += [f"{__file__}::test_torch", f"{__file__}::test_gradients"]
+    result = subprocess.run(
+        command, env={**os.environ, "TE_SOFTMAX_CPU_ISA": isa}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:]

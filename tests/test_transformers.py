@@ -1,0 +1,106 @@
+"""`attn_implementation="te_softmax"` against transformers' eager attention."""
+
+import pytest
+import torch
+import transformers
+
+import onnx_ops
+import te_softmax
+from models import greedy, tiny_gpt2
+from paths import Wrapped, export, open_session
+
+SIZES = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "initializer_range": 0.3}
+DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+MODELS = {
+    "gpt2": lambda: tiny_gpt2(attn_pdrop=0.0, scale_attn_by_inverse_layer_idx=True),
+    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)),
+    "mistral": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**DECODER, sliding_window=4)
+    ),
+    "gemma2": lambda: transformers.Gemma2ForCausalLM(
+        transformers.Gemma2Config(**DECODER, sliding_window=4, attn_logit_softcapping=0.5)
+    ),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
+}
+
+
+def both(model, run):
+    te_softmax.register_transformers()
+    results = []
+    for name in ("eager", "te_softmax"):
+        model.set_attn_implementation(name)
+        before = onnx_ops.kernel_launches()
+        results.append(run(model.eval()))
+        assert (onnx_ops.kernel_launches() != before) == (name == "te_softmax")
+    return results
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(name, padding, device):
+    tokens = torch.randint(99, (2, 11), device=device)
+    real = torch.ones_like(tokens)
+    real[0, {None: slice(0), "left": slice(4), "right": slice(7, None)}[padding]] = 0
+    mask = real if padding else None
+    results = both(
+        MODELS[name]().to(device),
+        lambda model: model(tokens, attention_mask=mask).logits[real == 1],
+    )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral"])
+def test_generation(name, cache):
+    prompts = [[3, 4, 5], list(range(20, 29))]
+    eager, ours = both(
+        MODELS[name](), lambda model: greedy(model, prompts, 8, cache_implementation=cache)
+    )
+    assert eager == ours
+
+
+def test_packed_sequences_do_not_see_each_other():
+    tokens, positions = torch.randint(99, (1, 7)), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
+    model = MODELS["llama"]()
+    _, packed = both(
+        model, lambda model: model(tokens, position_ids=positions, use_cache=False).logits
+    )
+    torch.testing.assert_close(packed[:, 3:], model(tokens[:, 3:]).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_additive_mask_of_four_axes():
+    tokens, mask = torch.randint(99, (2, 6)), torch.randn(2, 1, 6, 6)
+    results = both(MODELS["llama"](), lambda model: model(tokens, attention_mask=mask).logits)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
+def test_gradients():
+    tokens = torch.randint(99, (2, 11))
+    results = both(
+        MODELS["gpt2"](),
+        lambda model: torch.autograd.grad(model(tokens, labels=tokens).loss, model.parameters()),
+    )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_export(name, dynamo):
+    te_softmax.register_transformers()
+    model = MODELS[name]().eval()
+    model.set_attn_implementation("te_softmax")
+    logits = Wrapped(
+        lambda tokens, mask: model(tokens, attention_mask=mask, use_cache=False).logits
+    )
+    logits.model = model
+    example = [torch.randint(99, (2, 5)), torch.ones(2, 5, dtype=torch.int64)]
+    file = export(
+        logits, example, fused=True, dynamo=dynamo, dynamic=[{0: "batch", 1: "length"}] * 2
+    )
+    assert b"MaskedAttention" in file
+    tokens, mask = torch.randint(99, (3, 9)), (torch.rand(3, 9) < 0.8).long()
+    (out,) = open_session(file, "cpu", library=True).run(
+        None, {"x0": tokens.numpy(), "x1": mask.numpy()}
+    )
+    torch.testing.assert_close(torch.from_numpy(out), logits(tokens, mask), atol=1e-4, rtol=1e-4)
