@@ -1,8 +1,9 @@
 """One GPT-2 small fp16 decode step with 1000 cached tokens in ONNX Runtime, in microseconds.
 
 The peer is the same model exported by `torch.onnx.export` at opset 23, where its attention becomes
-ONNX's Attention operator. It gets no mask, and all its inputs and outputs stay on the GPU. Ours is
-the step that `Generator` runs, which also uploads the token and downloads the logits.
+ONNX's Attention operator. It is timed as exported, and with the mask that one token does not need
+cut out. All its inputs and outputs stay on the GPU. Ours is the step that `Generator` runs, which
+also uploads the token and downloads the logits.
 """
 
 import tempfile
@@ -11,8 +12,10 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir
 import torch
 import transformers
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import onnx_ops
 import te_softmax
@@ -45,8 +48,18 @@ def export_peer(model: Any, path: Path) -> None:
         verbose=False,
         dynamic_shapes=({0: "batch"}, tuple({0: "batch", 2: "past"} for _ in past)),
     )
-    nodes = onnx.load(path, load_external_data=False).graph.node
-    assert sum(node.op_type == "Attention" for node in nodes) == config.n_layer
+
+
+def without_masks(path: Path) -> Path:
+    model = onnx.load(path, load_external_data=False)
+    nodes = [node for node in model.graph.node if node.op_type == "Attention"]
+    assert nodes
+    for node in nodes:
+        del node.input[3:]
+    bare = onnx_ir.from_proto(model)
+    RemoveUnusedNodesPass()(bare)
+    onnx.save(onnx_ir.to_proto(bare), path.with_stem("unmasked"))
+    return path.with_stem("unmasked")
 
 
 def peer_step(model: Any, path: Path, tokens: torch.Tensor) -> tuple[Call, torch.Tensor]:
@@ -86,22 +99,26 @@ def main() -> None:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).half().eval()
     with tempfile.TemporaryDirectory() as scratch:
         folder = te_softmax.export_pretrained(model, Path(scratch, "ours"), dtype=torch.float16)
-        export_peer(model, Path(scratch, "peer.onnx"))
+        peer = Path(scratch, "peer.onnx")
+        export_peer(model, peer)
+        peers = {"opset-23": peer, "opset-23-unmasked": without_masks(peer)}
         model.cuda()
         for batch in (1, 32):
             tokens = torch.randint(model.config.vocab_size, (batch, CACHED + 1), device="cuda")
-            peer, peer_logits = peer_step(model, Path(scratch, "peer.onnx"), tokens)
             calls = {
                 "ours": our_step(folder, tokens, True),
                 "ours-no-graph": our_step(folder, tokens, False),
-                "opset-23": peer,
             }
+            for name, path in peers.items():
+                calls[name], logits = peer_step(model, path, tokens)
+                calls[name]()
+                np.testing.assert_allclose(
+                    np.asarray(calls["ours"]()), logits[:, 0].cpu(), atol=0.02
+                )
             times = wall_us(calls, repeats=200)
-            np.testing.assert_allclose(
-                np.asarray(calls["ours"]()), peer_logits[:, 0].cpu(), atol=0.02
-            )
             report.add(f"batch {batch}", times)
-            print(f"  speed over opset-23: {times['opset-23'] / times['ours']:.2f}")
+            for name in peers:
+                print(f"  speed over {name}: {times[name] / times['ours']:.2f}")
 
 
 if __name__ == "__main__":

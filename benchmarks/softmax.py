@@ -13,7 +13,7 @@ import onnx_ops
 import te_softmax
 from harness import Call, Report, bound_run, device_us
 
-WIDTHS = (128, 197, 256, 512, 1001, 1024, 2048, 3000, 4096, 8192, 16384)
+WIDTHS = (128, 129, 197, 256, 512, 520, 1001, 1024, 1025, 2048, 3000, 4096, 8192, 16384)
 ELEMENTS = 2**27
 SCALE = 0.125
 

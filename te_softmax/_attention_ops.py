@@ -81,6 +81,8 @@ def attention_backward(run: bool, grad: Tensor, *arguments: Any) -> tuple[Tensor
         )
         for result, value in zip(results[: 3 if bias is None else 4], grads, strict=False):
             result.copy_(value.sum_to_size(result.shape))
+        if bias is not None and bias.shape[-1:] in ((), (1,)):
+            results[3].zero_()  # softmax ignores what is added to a whole row
     return results
 
 

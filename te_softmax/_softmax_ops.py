@@ -116,13 +116,23 @@ def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     """The gradients of the scores and the bias."""
     probabilities, seqlens, seed = ctx.saved_tensors
     shape, dtype = ctx.bias_type or (None, None)
+    # Softmax ignores what is added to a whole row, so summing would give only rounding noise.
+    per_row = shape is not None and seqlens is None and (not shape or shape[-1] == 1)
     # Unscaled, the scores' gradient is the bias's too, and no float32 copy need be written.
     shared = dtype == probabilities.dtype and ctx.options[0] == 1 and seqlens is None
     grad_scores, grad_bias = softmax_backward(
-        probabilities, grad, seqlens, seed, None if shared else shape, *ctx.options, ctx.dropout_p
+        probabilities,
+        grad,
+        seqlens,
+        seed,
+        None if shared or per_row else shape,
+        *ctx.options,
+        ctx.dropout_p,
     )
     if shape is None:
         return grad_scores, None
+    if per_row:
+        return grad_scores, grad_scores.new_zeros(shape, dtype=dtype)
     return grad_scores, grad_scores.sum_to_size(shape) if shared else grad_bias.to(dtype)
 
 

@@ -1,16 +1,19 @@
 // One checked softmax call, forward or backward, as every softmax kernel receives it.
 #pragma once
 
+#include <type_traits>
+
 #include "core/dropout.h"
 #include "core/dtype.h"
 #include "core/mask_rule.h"
 
 namespace ts {
 
-// Division of a number below 2^63 by a fixed one, as a multiply and a shift.
+// Division of a non-negative number by a fixed one, as a multiply and a shift.
 struct Divisor {
   int64_t value = 1;
   uint64_t multiplier = 1;
+  uint32_t short_multiplier = 1;
   int shift = 0;
 
   Divisor() = default;
@@ -22,6 +25,10 @@ struct Divisor {
 #else
     return (uint64_t(static_cast<unsigned __int128>(n) * multiplier >> 64) + n) >> shift;
 #endif
+  }
+
+  TS_INLINE int quotient(int n) const {
+    return (uint32_t(uint64_t{uint32_t(n)} * short_multiplier >> 32) + uint32_t(n)) >> shift;
   }
 };
 
@@ -35,17 +42,19 @@ struct Rows {
   Divisor sizes[TS_MAX_RANK - 2];  // innermost first
   int64_t strides[TS_MAX_RANK - 2];
 
-  TS_INLINE const char* at(int64_t row) const {
+  template <class Index>
+  TS_INLINE const char* at(Index row) const {
+    using Unsigned = std::make_unsigned_t<Index>;
     const char* start = data;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < inner_axes; ++axis) {
-      const int64_t rest = sizes[axis].quotient(row);
-      start += (row - rest * sizes[axis].value) * strides[axis];
+      const Index rest = sizes[axis].quotient(row);
+      start += int64_t(Unsigned(row - rest * Index(sizes[axis].value))) * strides[axis];
       row = rest;
     }
-    return start + row * outer_stride;
+    return start + int64_t(Unsigned(row)) * outer_stride;
   }
 };
 
@@ -83,17 +92,17 @@ struct SoftmaxProblem {
   int64_t heads, key_count;
   bool seqlens_on_host;
 
-  TS_INLINE Row dense_row(int64_t r) const {
-    Span visible{0, width};
+  // `Index` may be int if there are fewer than kShortLength rows and keys.
+  template <class Index = int64_t>
+  TS_INLINE Row dense_row(std::common_type_t<Index> r) const {
+    SpanOf<Index> visible{0, Index(width)};
     if (band.hides_any()) {
-      visible = band.keys_of(r - queries.quotient(r) * queries.value, queries.value, width);
+      visible =
+          band.keys_of<Index>(r - queries.quotient(r) * Index(queries.value), queries.value, width);
     }
-    return {r * width,
-            width,
-            visible,
-            input.at(r),
-            mask.data ? mask.at(r) : nullptr,
-            addend.data ? addend.at(r) : nullptr};
+    return {int64_t{r} * Index(width),        width,
+            {visible.begin, visible.end},     input.at(r),
+            mask.data ? mask.at(r) : nullptr, addend.data ? addend.at(r) : nullptr};
   }
 
   TS_INLINE Row packed_row(const Sequence& s, int64_t r) const {

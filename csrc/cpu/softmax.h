@@ -59,10 +59,12 @@ inline void softmax_backward_row(const SoftmaxProblem& p, const Row& row) {
   if (p.dropout.seed) drop(p.dropout, grad, row.start + begin, n);
 
   // A key of weight 0 neither takes nor gives gradient, whatever arrives for it.
-  const float mean = row_sum(padded, [=](int64_t i) {
+  const float weighted = row_sum(padded, [=](int64_t i) {
     const Vec weight = load(y + i);
     return weight == 0.f ? Vec{} : weight * load(grad + i);
   });
+  // The weights sum to 1 but for their rounding. Dividing keeps the gradient summing to 0.
+  const float mean = weighted / row_sum(padded, [=](int64_t i) { return load(y + i); });
   for (int64_t i = 0; i < n; ++i) grad[i] = y[i] == 0.f ? 0.f : y[i] * (grad[i] - mean);
   fill(whole, 0, begin, 0.f);
   fill(whole, end, row.width, 0.f);

@@ -7,28 +7,18 @@
 // exponentials.
 #include "cuda/warp_attention.cuh"
 
-#ifndef TUNE_MIN64
-#define TUNE_MIN64 2
-#endif
-#ifndef TUNE_QREG
-#define TUNE_QREG 1
-#endif
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 2
-#endif
 namespace ts::cuda {
 namespace {
 
 // kAdjusted: scores need more than a folded scale and a per-key mask, and registers to do it with.
 template <int kDim, bool kAdjusted>
 struct Shape {
-  static constexpr int kBlocks = kDim > 128 || kAdjusted ? 1 : kDim <= 64 ? TUNE_BLOCKS : 2;
+  static constexpr int kBlocks = kDim > 128 || kAdjusted ? 1 : 2;
   static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
                        kKeys = kDim > 128 ? 32 : 64;
   static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
                        kQBytes = kRows * Tile<kDim>::kPitch;
   static constexpr int kSharedBytes = kQBytes + 4 * kTileBytes;
-  static constexpr bool kQInRegisters = kDim <= 64 && TUNE_QREG;
 };
 
 // Heads go in batches whose K and V fit the L2 cache. Within a batch the last queries, which see
@@ -48,7 +38,7 @@ struct Schedule {
 };
 
 template <class T, int kDim, bool kAdjusted>
-__global__ __launch_bounds__(kTileThreads, kDim <= 64 ? TUNE_MIN64 : 2) void prefill(
+__global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 3 : 2) void prefill(
     const __grid_constant__ AttentionProblem p, Schedule schedule) {
 #if __CUDA_ARCH__ >= 800
   using S = Shape<kDim, kAdjusted>;
@@ -96,20 +86,8 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? TUNE_MIN64 : 2) void pre
   wait();
 
   const uint32_t q_lane = q_tile + warp_offset * Layout::kPitch + Warp::operand_offset();
-  uint32_t q_held[S::kBlocks][kDim / 16][4];
-  if constexpr (S::kQInRegisters) {
-#pragma unroll
-    for (int i = 0; i < S::kBlocks * kDim / 16; ++i) {
-      load_matrices(q_held[i % S::kBlocks][i / S::kBlocks],
-                    Layout::block(q_lane, i % S::kBlocks, i / S::kBlocks));
-    }
-  }
   const auto load_q = [&](uint32_t (&q)[4], int block, int step) {
-    if constexpr (S::kQInRegisters) {
-      memcpy(q, q_held[block][step], sizeof q);
-    } else {
-      load_matrices(q, Layout::block(q_lane, block, step));
-    }
+    load_matrices(q, Layout::block(q_lane, block, step));
   };
   const auto query_row = [&](int r) {
     return QueryRow{b, head, min(warp_row + Warp::row(r), queries - 1)};

@@ -1,4 +1,5 @@
 // Eight neighbouring elements in registers, moved with the widest accesses their address allows.
+// A `part` of a chunk has bit i set for element i; its higher bits are ignored.
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -6,45 +7,34 @@
 namespace ts::cuda {
 
 constexpr int kChunk = 8;
+constexpr uint32_t kWholeChunk = 0xFF;
 
-// The elements [begin, end) of a chunk. Either end may lie outside it.
-struct Part {
-  int begin, end;
-
-  TS_DEVICE bool any() const { return end > 0 && begin < kChunk; }
-  TS_DEVICE bool all() const { return begin <= 0 && end >= kChunk; }
-  TS_DEVICE bool has(int i) const { return i >= begin && i < end; }
-  TS_DEVICE uint32_t bits() const {
-    return (1 << clamp(end, 0, kChunk)) - (1 << clamp(begin, 0, kChunk));
-  }
-};
+TS_DEVICE bool is_empty(uint32_t part) { return (part & kWholeChunk) == 0; }
+TS_DEVICE bool is_whole(uint32_t part) { return (~part & kWholeChunk) == 0; }
 
 template <class E>
 struct Chunk {
   static constexpr int kSize = sizeof(E), kWords = 2 * kSize, kAccess = kSize == 1 ? 8 : 16;
   uint32_t words[kWords];
 
-  static TS_DEVICE bool is_aligned(const void* first) {
-    return reinterpret_cast<uintptr_t>(first) % kAccess == 0;
+  static TS_DEVICE int misalignment(const void* first) {
+    return reinterpret_cast<uintptr_t>(first) % kAccess;
   }
 
   // Only `part` is defined afterwards. An aligned access is made only if it holds an element of
   // `part`, so it cannot cross into a page that the tensor does not touch.
-  TS_DEVICE void load_aligned(const char* first, Part part) { read(words, first, 0, part); }
+  TS_DEVICE void load_aligned(const char* first, uint32_t part) { read(words, first, part); }
 
-  // Reads the aligned accesses around the chunk and shifts it out of them.
-  TS_DEVICE void load_unaligned(const char* first, Part part) {
-    const int shift = reinterpret_cast<uintptr_t>(first) % kAccess;
+  // For a chunk that starts `shift` bytes past `aligned`: reads around it and shifts it out.
+  TS_DEVICE void load_shifted(const char* aligned, int shift, uint32_t part) {
     uint32_t around[kWords + kAccess / 4];
-    // An empty part must not look as if it reached into the extra access.
-    read(around, first - shift, shift / kSize,
-         part.any() ? Part{max(part.begin, 0), min(part.end, kChunk)} : Part{2 * kChunk, 0});
+    read(around, aligned, (part & kWholeChunk) << shift / kSize);
+    if constexpr (kAccess == 16) {
 #pragma unroll
-    for (int step = kAccess / 8; step > 0; step /= 2) {
-#pragma unroll
-      for (int w = 0; w < kWords + step; ++w)
-        around[w] = select(shift & 4 * step, around[w + step], around[w]);
+      for (int w = 0; w < kWords + 2; ++w) around[w] = shift & 8 ? around[w + 2] : around[w];
     }
+#pragma unroll
+    for (int w = 0; w < kWords + 1; ++w) around[w] = shift & 4 ? around[w + 1] : around[w];
 #pragma unroll
     for (int w = 0; w < kWords; ++w)
       words[w] = kSize == 4 ? around[w] : __funnelshift_r(around[w], around[w + 1], 8 * shift);
@@ -66,16 +56,19 @@ struct Chunk {
     }
   }
 
-  // For a chunk of bytes: bit i says whether byte i is non-zero.
-  TS_DEVICE uint32_t nonzero_bits() const {
-    const auto four = [](uint32_t w) {
-      const uint32_t top_bits = (((w & 0x7F7F7F7F) + 0x7F7F7F7F) | w) & 0x80808080;
-      return top_bits * 0x00204081 >> 28;  // the product lines them up in the top four bits
+  // For a chunk of bytes: the part that is not zero.
+  TS_DEVICE uint32_t nonzero() const {
+    const auto top_bits = [](uint32_t w) {
+      return (((w & 0x7F7F7F7F) + 0x7F7F7F7F) | w) & 0x80808080;
     };
-    return four(words[0]) | four(words[1]) << 4;
+    // The product lines all eight up in its top byte.
+    return (top_bits(words[0]) >> 4 | top_bits(words[1])) * 0x00204081 >> 24;
   }
 
-  TS_DEVICE void zero_unless(int i, bool keep) { words[i * kSize / 4] &= keep ? ~0u : ~bits_of(i); }
+  TS_DEVICE void zero_unless(int i, bool keep) {
+    const uint32_t bits = ~0u >> (32 - 8 * kSize) << i * kSize % 4 * 8;
+    if (!keep) words[i * kSize / 4] &= ~bits;
+  }
 
   // Makes the compiler convert the elements again rather than keep twice the registers alive.
   TS_DEVICE void forget_conversions() {
@@ -84,7 +77,7 @@ struct Chunk {
   }
 
   // Rounds x to E and writes `part` of it.
-  static TS_DEVICE void store(char* first, Part part, const float (&x)[kChunk]) {
+  static TS_DEVICE void store(char* first, uint32_t part, const float (&x)[kChunk]) {
     uint32_t w[kWords];
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -94,15 +87,18 @@ struct Chunk {
         w[i] = pack<E>(x[2 * i], x[2 * i + 1]);
       }
     }
-    if (part.all()) {
+    if (is_whole(part)) {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4)
         reinterpret_cast<uint4*>(first)[i / 4] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
       return;
     }
+#ifdef TUNE_NOPART
+    return;
+#endif
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      if (!part.has(i)) continue;
+      if (!(part >> i & 1)) continue;
       if constexpr (kSize == 4) {
         reinterpret_cast<uint32_t*>(first)[i] = w[i];
       } else {
@@ -112,20 +108,15 @@ struct Chunk {
   }
 
  private:
-  static TS_DEVICE constexpr uint32_t bits_of(int i) {
-    return ~0u >> (32 - 8 * kSize) << i * kSize % 4 * 8;
-  }
-
-  // `aligned` lies `lead` elements before the chunk.
   template <int kCount>
-  static TS_DEVICE void read(uint32_t (&to)[kCount], const char* aligned, int lead, Part part) {
+  static TS_DEVICE void read(uint32_t (&to)[kCount], const char* aligned, uint32_t wanted) {
     constexpr int kElements = kAccess / kSize;
     using Access = std::conditional_t<kAccess == 8, uint2, uint4>;
 #pragma unroll
     for (int a = 0; a < kCount * 4 / kAccess; ++a) {
-      const bool wanted =
-          part.end + lead > a * kElements && part.begin + lead < (a + 1) * kElements;
-      const Access access = wanted ? __ldg(reinterpret_cast<const Access*>(aligned) + a) : Access{};
+      Access access{};
+      if (wanted >> a * kElements & ((1 << kElements) - 1))
+        access = __ldg(reinterpret_cast<const Access*>(aligned) + a);
       memcpy(to + a * kAccess / 4, &access, kAccess);
     }
   }

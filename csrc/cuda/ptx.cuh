@@ -26,21 +26,20 @@ TS_DEVICE float fast_exp2(float x) {
 
 TS_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 
-// c ? a : b on values. Written in C++, a choice between array elements becomes an indexed load.
-TS_DEVICE uint32_t select(int c, uint32_t a, uint32_t b) {
-  asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; selp.b32 %0, %1, %2, p; }"
-      : "=r"(a)
-      : "r"(a), "r"(b), "r"(c));
-  return a;
-}
-
 // Waits for `threads` threads that name the same barrier.
 TS_DEVICE void sync_group(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-TS_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Starts moving the whole 16-byte pieces of [begin, end) into the L2 cache. Does nothing before
+// sm_90.
+TS_DEVICE void prefetch_to_l2(const char* begin, const char* end) {
+#if __CUDA_ARCH__ >= 900
+  const uint64_t first = round_up(reinterpret_cast<uint64_t>(begin), 16);
+  const int bytes = int(reinterpret_cast<uint64_t>(end) - first) & ~15;
+  if (bytes > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
 }
 
 // Starts a 16-byte copy to shared memory. If not `valid`, reads nothing and writes zeros.

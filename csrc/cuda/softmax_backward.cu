@@ -10,53 +10,63 @@
 namespace ts::cuda {
 namespace {
 
-// The one statistic, x, is the sum of y * g.
-template <class T>
+// Statistics are the sum of y * g, x, and the sum of y, y. The second is 1 but for the rounding of
+// the probabilities; dividing by it keeps each row's gradient summing to 0.
+template <class T, bool kPlain>
 struct Backward {
   using Element = T;
+  using General = Backward<T, false>;
   static constexpr int kChunks = kChunksPerThread<T>;
   Chunk<T> y[kChunks], g[kChunks];
 
   static TS_DEVICE float2 neutral() { return {}; }
-  static TS_DEVICE float2 join(float2 a, float2 b) { return {a.x + b.x, 0.f}; }
+  static TS_DEVICE float2 join(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
   static TS_DEVICE float2 across_lanes(float2 stats, int lanes) {
-    return {sum_over_lanes(stats.x, lanes), 0.f};
+    return {sum_over_lanes(stats.x, lanes), sum_over_lanes(stats.y, lanes)};
   }
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
-    stretch.load(y, row.input, p.input.column);
-    stretch.load(g, row.addend, p.addend.column);
-    float sum = 0.f;
+    stretch.template load<kPlain>(y, row.input, p.input.column);
+    stretch.template load<kPlain>(g, row.addend, p.addend.column);
+    float2 sums{};
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      const Part visible = stretch.visible(c);
-      if (!visible.all()) {
+      const uint32_t part = stretch.part(stretch.visible, c);
+      if (is_empty(part)) continue;
+      if (!is_whole(part)) {
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) y[c].zero_unless(i, visible.has(i));
+        for (int i = 0; i < kChunk; ++i) y[c].zero_unless(i, part >> i & 1);
       }
-      if (p.dropout.seed && visible.any()) {
+      if (!kPlain && p.dropout.seed) {
         float factors[kChunk];
         stretch.draw(p.dropout, c, factors);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) g[c].zero_unless(i, factors[i] != 0.f);
       }
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) sum = y[c][i] == 0.f ? sum : fmaf(y[c][i], g[c][i], sum);
+      for (int i = 0; i < kChunk; ++i) {
+        if (y[c][i] != 0.f) sums.x = fmaf(y[c][i], g[c][i], sums.x);
+        sums.y += y[c][i];
+      }
     }
-    return {sum, 0.f};
+    return sums;
   }
 
   TS_DEVICE void store(const SoftmaxProblem& p, const Stretch<T>& stretch, float2, float2 total) {
+    const float mean = total.x / total.y;  // unused if every y is 0
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (!stretch.in_row(c).any()) continue;
+      if (is_empty(stretch.part(stretch.in_row, c))) continue;
       y[c].forget_conversions();
       g[c].forget_conversions();
-      float grad[kChunk];
+      float grad[kChunk] = {};
+      if (!is_empty(stretch.part(stretch.visible, c))) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i)
-        grad[i] = y[c][i] == 0.f ? 0.f : y[c][i] * (g[c][i] - total.x) * p.dropout.gain;
-      if (p.extra) stretch.template store<float>(p.extra, c, grad);
+        for (int i = 0; i < kChunk; ++i)
+          grad[i] =
+              y[c][i] == 0.f ? 0.f : y[c][i] * (g[c][i] - mean) * (kPlain ? 1.f : p.dropout.gain);
+      }
+      if (!kPlain && p.extra) stretch.template store<float>(p.extra, c, grad);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) grad[i] *= p.scale;
       stretch.template store<T>(p.out, c, grad);
@@ -71,7 +81,7 @@ __global__ __launch_bounds__(kPackedThreads) void sum_per_key(
   constexpr int kWarps = kPackedThreads / 32;
   __shared__ float sums[kWarps][32];
   const int64_t first = int64_t{blockIdx.x} * 32, key = first + lane_id();
-  Cursor cursor = find_sequence(p, lengths, [&](const Cursor& c) { return c.end_key() > first; });
+  Cursor cursor = find_sequence(p, lengths, [&](const Sequence& s) { return s.first_key > first; });
   while (cursor.index < lengths.count() && cursor.end_key() <= key) cursor.advance(p, lengths);
 
   float sum = kNaN;
@@ -94,13 +104,19 @@ __global__ __launch_bounds__(kPackedThreads) void sum_per_key(
 }  // namespace
 
 void softmax_backward(const SoftmaxProblem& p, const Launcher& launch) {
-  with_element_type(p.input.dtype, [&](auto element) {
-    using Pass = Backward<decltype(element)>;
+  const auto run = [&](auto pass) {
+    using Pass = decltype(pass);
     if (!p.packed) return launch_dense<Pass>(p, launch);
     const Lengths lengths(p, launch);
     launch_packed<Pass>(p, lengths, launch);
     if (p.grad_key_bias)
       launch(sum_per_key, ceil_div(p.key_count, 32), kPackedThreads, 0, p, lengths);
+  };
+  const bool plain =
+      !p.dropout.seed && !p.extra && is_on_grid(p.input, p) && is_on_grid(p.addend, p);
+  with_element_type(p.input.dtype, [&](auto element) {
+    using T = decltype(element);
+    plain ? run(Backward<T, true>{}) : run(Backward<T, false>{});
   });
 }
 

@@ -4,12 +4,9 @@
 #include "cuda/launch.h"
 #include "cuda/softmax_row.cuh"
 
-#ifndef TUNE_DENSE
-#define TUNE_DENSE 128
-#endif
 namespace ts::cuda {
 
-constexpr int kWidestTeam = 1024, kNarrowBlock = TUNE_DENSE;
+constexpr int kWidestTeam = 1024, kNarrowBlock = 128;
 
 template <class Pass>
 __global__ __launch_bounds__(kWidestTeam) void dense_softmax(
@@ -17,7 +14,8 @@ __global__ __launch_bounds__(kWidestTeam) void dense_softmax(
   __shared__ float2 exchange[kWidestTeam / 32];
   const int shift = team_size > 32 ? 10 : __ffs(team_size) - 1;  // narrow teams are powers of two
   const int64_t index = int64_t{blockIdx.x} * teams_per_block + (threadIdx.x >> shift);
-  Row row = p.dense_row(lesser(index, p.rows - 1));
+  Row row = p.rows < kShortLength ? p.dense_row<int>(min(int(index), int(p.rows) - 1))
+                                  : p.dense_row(lesser(index, p.rows - 1));
   // A team past the last row still takes part in its warp's shuffles.
   if (index >= p.rows) row.start = row.width = row.visible.begin = row.visible.end = 0;
   resident_row<Pass>(p, row,
@@ -33,8 +31,9 @@ __global__ __launch_bounds__(kWidestTeam) void wide_softmax(
 
 template <class Pass>
 void launch_dense(const SoftmaxProblem& p, const Launcher& launch) {
-  const int64_t team = threads_for_row<typename Pass::Element>(p.width, p.width % kChunk == 0);
-  if (team > kWidestTeam) return launch(wide_softmax<Pass>, p.rows, kWidestTeam, 0, p);
+  const int64_t team = threads_for_row<typename Pass::Element>(p.width);
+  if (team > kWidestTeam)
+    return launch(wide_softmax<typename Pass::General>, p.rows, kWidestTeam, 0, p);
   const int teams = team > 32 ? 1 : kNarrowBlock / team;
   launch(dense_softmax<Pass>, ceil_div(p.rows, teams), teams * team, 0, p, int(team), teams);
 }

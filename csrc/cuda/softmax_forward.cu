@@ -11,9 +11,10 @@ namespace ts::cuda {
 namespace {
 
 // Statistics are a maximum, x, and the sum of e^(score - maximum), y.
-template <class T>
+template <class T, bool kPlain>
 struct Forward {
   using Element = T;
+  using General = Forward<T, false>;
   static constexpr int kChunks = kChunksPerThread<T>;
   float weights[kChunks][kChunk];
 
@@ -33,40 +34,47 @@ struct Forward {
   }
 
   template <class E>
-  TS_DEVICE void apply_bias(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
+  TS_DEVICE void apply_bias(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch,
+                            int c) {
+    Chunk<E> bias[1];
+    stretch.load(bias, row.addend, p.addend.column, c);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      Chunk<E> bias[1];
-      stretch.load(bias, row.addend, p.addend.column, c);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) weights[c][i] = add_bias(weights[c][i], bias[0][i]);
-    }
+    for (int i = 0; i < kChunk; ++i) weights[c][i] = add_bias(weights[c][i], bias[0][i]);
   }
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
     Chunk<T> scores[kChunks];
-    stretch.load(scores, row.input, p.input.column);
-    uint32_t visible = stretch.visible_bits();
+    stretch.template load<kPlain>(scores, row.input, p.input.column);
+    uint32_t visible = stretch.visible;
     if (row.mask) {
       Chunk<uint8_t> mask[kChunks];
       stretch.load(mask, row.mask, p.mask.column);
       uint32_t set = 0;
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) set |= mask[c].nonzero_bits() << kChunk * c;
+      for (int c = 0; c < kChunks; ++c) set += mask[c].nonzero() << kChunk * c;
       visible &= p.mask_hides ? ~set : set;
-    }
-    for_each([&](float& x, int c, int i) { x = __fmul_rn(scores[c][i], p.scale); });
-    if (p.addend.data) {
-      const bool own_type = sizeof(T) == 4 || p.addend.dtype != TS_FLOAT32;
-      own_type ? apply_bias<T>(p, row, stretch) : apply_bias<float>(p, row, stretch);
-    }
-    if (visible != Stretch<T>::kAllBits) {
-      for_each([&](float& x, int c, int i) { x = visible >> (kChunk * c + i) & 1 ? x : -kInf; });
     }
 
     float most = -kInf, sum = 0.f;
-    for_each([&](float& x, int, int) { most = fmaxf(most, x); });
-    for_each([&](float& x, int, int) { sum += x = fast_exp(x - pivot(most)); });
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const uint32_t part = stretch.part(visible, c);
+      if (is_empty(part)) {
+        for_each(c, [](float& x, int) { x = 0.f; });
+        continue;
+      }
+      for_each(c, [&](float& x, int i) { x = __fmul_rn(scores[c][i], p.scale); });
+      if (!kPlain && p.addend.data) {
+        const bool own_type = sizeof(T) == 4 || p.addend.dtype != TS_FLOAT32;
+        own_type ? apply_bias<T>(p, row, stretch, c) : apply_bias<float>(p, row, stretch, c);
+      }
+      for_each(c, [&](float& x, int i) { most = fmaxf(most, x = part >> i & 1 ? x : -kInf); });
+    }
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (is_empty(stretch.part(visible, c))) continue;
+      for_each(c, [&](float& x, int) { sum += x = fast_exp(x - pivot(most)); });
+    }
     return {most, sum};
   }
 
@@ -75,35 +83,38 @@ struct Forward {
     const float factor = fast_exp(own.x - pivot(total.x)) * normaliser(total.y);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (!stretch.in_row(c).any()) continue;
-      float (&y)[kChunk] = weights[c];
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) y[i] *= factor;
-      if (p.extra) stretch.template store<T>(p.extra, c, y);
-      if (p.dropout.seed && stretch.visible(c).any()) {
-        float factors[kChunk];
-        stretch.draw(p.dropout, c, factors);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) y[i] *= factors[i];
+      if (is_empty(stretch.part(stretch.in_row, c))) continue;
+      for_each(c, [&](float& y, int) { y *= factor; });
+      if constexpr (!kPlain) {
+        if (p.extra) stretch.template store<T>(p.extra, c, weights[c]);
+        if (p.dropout.seed && !is_empty(stretch.part(stretch.visible, c))) {
+          float factors[kChunk];
+          stretch.draw(p.dropout, c, factors);
+          for_each(c, [&](float& y, int i) { y *= factors[i]; });
+        }
       }
-      stretch.template store<T>(p.out, c, y);
+      stretch.template store<T>(p.out, c, weights[c]);
     }
   }
 
   template <class Visit>
-  TS_DEVICE void for_each(Visit visit) {
+  TS_DEVICE void for_each(int c, Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kChunks * kChunk; ++n)
-      visit(weights[n / kChunk][n % kChunk], n / kChunk, n % kChunk);
+    for (int i = 0; i < kChunk; ++i) visit(weights[c][i], i);
   }
 };
 
 }  // namespace
 
 void softmax_forward(const SoftmaxProblem& p, const Launcher& launch) {
-  with_element_type(p.input.dtype, [&](auto element) {
-    using Pass = Forward<decltype(element)>;
+  const auto run = [&](auto pass) {
+    using Pass = decltype(pass);
     p.packed ? launch_packed<Pass>(p, Lengths(p, launch), launch) : launch_dense<Pass>(p, launch);
+  };
+  const bool plain = !p.addend.data && !p.dropout.seed && !p.extra && is_on_grid(p.input, p);
+  with_element_type(p.input.dtype, [&](auto element) {
+    using T = decltype(element);
+    plain ? run(Forward<T, true>{}) : run(Forward<T, false>{});
   });
 }
 

@@ -1,16 +1,14 @@
 // Softmax over a packed batch in one launch, without the host knowing any length.
 //
 // The flat tensor is cut into equal shares, and a thread block takes the rows that start in its
-// share. It finds its first sequence with a scan over the lengths, then forms teams to fit each
-// sequence it meets. Elements that the lengths do not describe become NaN.
+// share. Its first warp finds the sequences there and, for each, plans teams to fit the length.
+// While the teams work on one turn of rows, the next is fetched into the L2 cache. Elements that
+// the lengths do not describe become NaN.
 #pragma once
 
-#include <cmath>
 #include <cstdlib>
-#include <cub/block/block_scan.cuh>
-#include <vector>
 
-#include "cuda/launch.h"
+#include "cuda/sequences.cuh"
 #include "cuda/softmax_row.cuh"
 
 #ifndef TUNE_PACKED
@@ -21,127 +19,110 @@
 #endif
 namespace ts::cuda {
 
-constexpr int kPackedThreads = TUNE_PACKED;
+constexpr int kPackedThreads = TUNE_PACKED, kPackedBlocksPerSm = TUNE_PMIN;
 
-// The sequences' lengths. Those from the host travel in the launch's own parameters if they fit.
-struct Lengths {
-  static constexpr int kInline = 640;
-  Integers on_device;  // null data: use `values`
-  int64_t longest;     // no longer sequence fits the tensor
-  int32_t values[kInline];
+// The rows of one sequence that lie in a block's share. Kept in shared memory, not in registers.
+struct Plan {
+  Cursor cursor;
+  Sequence rows_from;  // the sequence, starting at the first of those rows
+  int rows;            // 0 once there are no more
+  int team_size, teams;
+  unsigned team_multiplier;  // thread * team_multiplier >> 20 is the thread's team
+  bool streamed;
 
-  Lengths(const SoftmaxProblem& p, const Launcher& launch)
-      : on_device(p.seqlens),
-        longest(int64_t(std::sqrt(double(p.elements / p.heads))) + 1),
-        values{} {
-    if (!p.seqlens_on_host) return;
-    const int64_t count = p.seqlens.count;
-    std::vector<int32_t> all(count > kInline ? count : 0);
-    for (int64_t b = 0; b < count; ++b) (all.empty() ? values : all.data())[b] = p.seqlens[b];
-    on_device = {all.empty() ? nullptr : launch.upload(all.data(), 4 * count), count, 1, false};
-  }
-
-  TS_DEVICE int64_t count() const { return on_device.count; }
-
-  TS_DEVICE int64_t operator[](int64_t b) const {
-    return b >= count() ? 0 : clamp<int64_t>(on_device.data ? on_device[b] : values[b], 0, longest);
-  }
-};
-
-// Walks the sequences in order.
-struct Cursor {
-  int64_t index;
-  Sequence sequence;
-
-  TS_DEVICE int64_t end(const SoftmaxProblem& p) const {
-    return sequence.start + p.heads * sequence.length * sequence.length;
-  }
-  TS_DEVICE int64_t end_key() const { return sequence.first_key + sequence.length; }
-
-  TS_DEVICE bool is_valid(const SoftmaxProblem& p, const Lengths& lengths) const {
-    return index < lengths.count() && end(p) <= p.elements &&
-           (p.key_count < 0 || end_key() <= p.key_count);
-  }
-
-  TS_DEVICE void advance(const SoftmaxProblem& p, const Lengths& lengths) {
-    sequence = {lengths[++index], end(p), end_key()};
+  // Moves on from `next` to a sequence that has rows starting in [begin, end).
+  template <class T>
+  TS_DEVICE void make(const SoftmaxProblem& p, const Lengths& lengths, Cursor next, int64_t begin,
+                      int64_t end) {
+    for (rows = 0; next.sequence.start < end && next.is_valid(p, lengths);
+         next.advance(p, lengths)) {
+      Sequence s = next.sequence;
+      if (s.length == 0) continue;
+      if (s.start < begin) s.start += round_up(begin - s.start, s.length);
+      const int span = lesser(end, next.end(p)) - s.start;
+      if (span <= 0) continue;
+      const int wanted = threads_for_row<T>(s.length, s.start);
+      rows_from = s;
+      rows = ceil_div(span, int(s.length));
+      streamed = wanted > kPackedThreads;
+      team_size = min(wanted, kPackedThreads);
+      teams = kPackedThreads / team_size;
+      team_multiplier = ceil_div(1 << 20, team_size);
+      break;
+    }
+    cursor = next;
   }
 };
 
-// The whole block finds the first sequence for which reaches(cursor) holds, or else the end.
-template <class Reaches>
-TS_DEVICE Cursor find_sequence(const SoftmaxProblem& p, const Lengths& lengths, Reaches reaches) {
-  using Scan = cub::BlockScan<longlong2, kPackedThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage storage;
-  __shared__ Cursor found;
-  const auto add = [](longlong2 a, longlong2 b) { return longlong2{a.x + b.x, a.y + b.y}; };
-  longlong2 before{0, 0};  // elements and keys
-  for (int64_t first = 0; first < lengths.count(); first += kPackedThreads) {
-    const int64_t index = first + threadIdx.x, length = lengths[index];
-    longlong2 own, all;
-    Scan(storage).ExclusiveScan(longlong2{p.heads * length * length, length}, own, before, add,
-                                all);
-    const Cursor cursor{index, {length, own.x, own.y}}, previous{index, {0, own.x, own.y}};
-    const bool is_first = reaches(cursor) && !reaches(previous);
-    if (is_first) found = cursor;
-    if (__syncthreads_or(is_first)) return found;
-    before = add(before, all);
-  }
-  return {lengths.count(), {0, before.x, before.y}};
+TS_DEVICE void prefetch_elements(const SoftmaxProblem& p, int64_t begin, int64_t end) {
+  const auto prefetch = [&](const Rows& tensor) {
+    prefetch_to_l2(tensor.data + begin * tensor.column,
+                   tensor.data + lesser(end, p.elements) * tensor.column);
+  };
+  prefetch(p.input);
+  if (p.backward) prefetch(p.addend);
 }
 
-// The whole block takes `rows` rows of one sequence; `s.start` is where the first of them starts.
 template <class Pass>
-__device__ __noinline__ void sequence_rows(const SoftmaxProblem& p, Sequence s, int rows,
-                                           int tune_prefetch) {
-  using T = typename Pass::Element;
+TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, int tune) {
   __shared__ float2 exchange[2][kPackedThreads / 32];
-  const int length = s.length;
-  const int64_t wanted = threads_for_row<T>(length, (length | s.start) % kChunk == 0);
-  if (wanted > kPackedThreads) {
-    for (int r = 0; r < rows; ++r) {
-      streamed_row<Pass>(p, p.packed_row(s, r), {int(threadIdx.x), kPackedThreads, 0, exchange[0]});
+  if (plan.streamed) {
+    for (int r = 0; r < plan.rows; ++r) {
+      streamed_row<Pass>(p, p.packed_row(plan.rows_from, r),
+                         {int(threadIdx.x), kPackedThreads, 0, exchange[0]});
       __syncthreads();
     }
     return;
   }
-
-  const int size = wanted, teams = kPackedThreads / size, team = threadIdx.x / size;
-  Team<false> mates{int(threadIdx.x) - team * size, size, 1 + team, nullptr};
-  // Teams within one warp shuffle together, so they go round until the first of them is done.
-  const int end = team < teams ? rows + lane_id() / size : 0;
-  for (int r = team, turn = 0; r < end; r += teams, turn ^= 1) {
-    Row row = p.packed_row({length, s.start, s.first_key}, min(r, rows - 1));
-    if (r >= rows) row.start = row.width = row.visible.end = 0;
-    if ((tune_prefetch & 2) && r + teams < rows && mates.rank * 64 < length * int{sizeof(T)}) {
-      prefetch_to_l2(row.input + teams * length * int(p.input.column) + mates.rank * 64);
+  for (int first = 0, turn = 0;; first += plan.teams, turn ^= 1) {
+    asm volatile("" ::: "memory");  // read the plan again rather than hold it in registers
+    // Teams within one warp shuffle together, so they go round until the first of them is done.
+    const int team = threadIdx.x * plan.team_multiplier >> 20,
+              warps_first_team = threadIdx.x / 32 * 32 * plan.team_multiplier >> 20;
+    if (warps_first_team >= min(plan.teams, plan.rows - first)) return;
+    Row row = p.packed_row(plan.rows_from, min(first + team, plan.rows - 1));
+    if ((tune & 2) && threadIdx.x == 0 && first + plan.teams < plan.rows) {
+      const int length = row.width;
+      prefetch_elements(p, row.start + plan.teams * length,
+                        row.start + min(2 * plan.teams, plan.rows - first) * length);
     }
-    mates.exchange = exchange[turn] + (threadIdx.x - mates.rank) / 32;
-    resident_row<Pass>(p, row, mates);
+    if (first + team >= plan.rows) row.width = row.visible.end = 0;
+    const int leader = team * plan.team_size;
+    resident_row<Pass>(p, row,
+                       Team<false>{int(threadIdx.x) - leader, plan.team_size, 1 + team,
+                                   exchange[turn] + leader / 32});
   }
-  if (size > 32) __syncthreads();  // before the barriers and slots are dealt out anew
 }
 
 template <class Pass>
-__global__ __launch_bounds__(kPackedThreads, TUNE_PMIN) void packed_softmax(
+__global__ __launch_bounds__(kPackedThreads, kPackedBlocksPerSm) void packed_softmax(
     const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Lengths lengths, int share,
-    int tune_prefetch) {
+    int tune) {
   using T = typename Pass::Element;
+  __shared__ Plan plan;
   const int64_t begin = int64_t{blockIdx.x} * share, end = lesser(begin + share, p.elements);
-  if (const int64_t i = begin + threadIdx.x * (64 / sizeof(T)); (tune_prefetch & 1) && i < end) {
-    prefetch_to_l2(p.input.data + i * p.input.column);
+  if ((tune & 1) && threadIdx.x == 32)
+    prefetch_elements(p, begin, begin + kPackedThreads * kChunk * kChunksPerThread<T>);
+  if (threadIdx.x < 32) {
+    const Cursor first =
+        find_sequence(p, lengths, [&](const Sequence& s) { return s.start > begin; });
+    if (threadIdx.x == 0) plan.make<T>(p, lengths, first, begin, end);
+  }
+  for (__syncthreads(); plan.rows > 0; __syncthreads()) {
+    planned_rows<Pass>(p, plan, tune);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      Cursor next = plan.cursor;
+      next.advance(p, lengths);
+      if (tune & 1)
+        prefetch_elements(
+            p, next.sequence.start,
+            lesser(end, next.sequence.start + kPackedThreads * kChunk * kChunksPerThread<T>));
+      plan.make<T>(p, lengths, next, begin, end);
+    }
   }
 
-  Cursor cursor = find_sequence(p, lengths, [&](const Cursor& c) { return c.end(p) > begin; });
-  for (; cursor.sequence.start < end && cursor.is_valid(p, lengths); cursor.advance(p, lengths)) {
-    Sequence s = cursor.sequence;
-    if (s.length == 0) continue;
-    if (s.start < begin) s.start += round_up(begin - s.start, s.length);
-    const int span = lesser(end, cursor.end(p)) - s.start;
-    if (span > 0) sequence_rows<Pass>(p, s, ceil_div(span, int(s.length)), tune_prefetch);
-  }
-
-  for (int64_t i = greater(begin, cursor.sequence.start) + threadIdx.x; i < end;
+  for (int64_t i = greater(begin, plan.cursor.sequence.start) + threadIdx.x; i < end;
        i += kPackedThreads) {
     reinterpret_cast<T*>(p.out)[i] = kNaN;
   }
@@ -149,13 +130,12 @@ __global__ __launch_bounds__(kPackedThreads, TUNE_PMIN) void packed_softmax(
 
 template <class Pass>
 void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launcher& launch) {
-  constexpr int64_t kOneTurn = kPackedThreads * 64 / sizeof(typename Pass::Element);
   const char* a = getenv("TUNE_TURNS");
   const char* b = getenv("TUNE_PREFETCH");
-  const int share = clamp<int64_t>(p.elements / (8 * launch.gpu().multiprocessors), kOneTurn / 4,
-                                   (a ? atoi(a) : 4) * kOneTurn);
+  const int64_t blocks = (a ? atoi(a) : 4) * kPackedBlocksPerSm * launch.gpu().multiprocessors;
+  const int share = clamp<int64_t>(ceil_div(p.elements, blocks), 1 << 13, 1 << 24);
   launch(packed_softmax<Pass>, ceil_div(p.elements, share), kPackedThreads, 0, p, lengths, share,
-         b ? atoi(b) : 0);
+         b ? atoi(b) : 3);
 }
 
 }  // namespace ts::cuda

@@ -17,8 +17,10 @@ static_assert(kChunk == Dropout::kGroup);
 
 // How many threads hold a row: a power of two up to a warp, then whole warps.
 template <class T>
-TS_INLINE int64_t threads_for_row(int64_t width, bool on_grid) {
-  const int64_t needed = ceil_div(width + (on_grid ? 0 : kChunk - 1), kChunk * kChunksPerThread<T>);
+TS_INLINE int64_t threads_for_row(int64_t width, int64_t start = 0) {
+  // Rows start on multiples of `grain`, so at most kChunk - grain elements into a chunk.
+  const int64_t low_bits = width | start | kChunk, grain = low_bits & -low_bits;
+  const int64_t needed = ceil_div(width + kChunk - grain, kChunk * kChunksPerThread<T>);
   if (needed > 16) return round_up(needed, 32);
   return needed > 8 ? 16 : needed > 4 ? 8 : needed > 2 ? 4 : needed;
 }
@@ -40,69 +42,84 @@ struct Team {
   }
 };
 
-// One thread's chunks within a row that its team can hold.
+// One thread's chunks within a row that its team can hold. Byte c of a set of elements is a part of
+// chunk c.
 template <class T>
 struct Stretch {
   static constexpr int kChunks = kChunksPerThread<T>;
-  static constexpr uint32_t kAllBits = ~0u >> (32 - kChunk * kChunks);
   int column, step;  // where chunk 0 starts in the row, and the distance to the next
   int64_t element;   // where chunk 0 starts in the output
-  Part visible_from_first, row_from_first;
+  uint32_t in_row, visible;
 
   TS_DEVICE Stretch(const Row& row, int rank, int threads)
       : column(rank * kChunk - int(row.start & (kChunk - 1))),
         step(threads * kChunk),
-        element(row.start + column),
-        visible_from_first{int(row.visible.begin) - column, int(row.visible.end) - column},
-        row_from_first{-column, int(row.width) - column} {}
-
-  TS_DEVICE Part visible(int c) const {
-    return {visible_from_first.begin - c * step, visible_from_first.end - c * step};
-  }
-  TS_DEVICE Part in_row(int c) const {
-    return {row_from_first.begin - c * step, row_from_first.end - c * step};
+        element(row.start + column) {
+    visible = in_row = before(row.width) & ~0u << max(-column, 0);
+    if (int(row.visible.end) != int(row.width)) visible &= before(row.visible.end);
+    if (int(row.visible.begin) != 0) visible &= ~before(row.visible.begin);
   }
 
-  // Bit kChunk * c + i says whether element i of chunk c is visible.
-  TS_DEVICE uint32_t visible_bits() const {
-    if (visible(0).all() && visible(kChunks - 1).all()) return kAllBits;
-    uint32_t bits = 0;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) bits |= visible(c).bits() << kChunk * c;
-    return bits;
-  }
+  static TS_DEVICE uint32_t part(uint32_t elements, int c) { return elements >> kChunk * c; }
 
-  // Loads the visible parts of chunks first, first + 1, ... of a row whose stride is one element or
-  // 0.
-  template <class E, int kCount>
+  // Loads the visible parts of chunks first, first + 1, ... of a row whose stride is one element
+  // or 0. kOnGrid: the row is known to be contiguous and aligned like the output.
+  template <bool kOnGrid = false, class E, int kCount>
   TS_DEVICE void load(Chunk<E> (&chunks)[kCount], const char* row, int64_t stride,
                       int first = 0) const {
-    const char* const start = row + (column + first * step) * int{sizeof(E)};
-    if (stride == 0) {
+    const char* start = row + (column + first * step) * int{sizeof(E)};
+    const int shift = kOnGrid ? 0 : Chunk<E>::misalignment(start);
+    start -= shift;
+    if (!kOnGrid && int(stride) == 0) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) chunks[c].load_repeated(row);
-    } else if (Chunk<E>::is_aligned(start)) {
+    } else if (kOnGrid || (kCount > 1 && !__any_sync(kFullWarp, shift))) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
-        chunks[c].load_aligned(start + c * step * int{sizeof(E)}, visible(first + c));
+        chunks[c].load_aligned(chunk_at<E>(start, c), part(visible, first + c));
     } else {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
-        chunks[c].load_unaligned(start + c * step * int{sizeof(E)}, visible(first + c));
+        chunks[c].load_shifted(chunk_at<E>(start, c), shift, part(visible, first + c));
     }
   }
 
   template <class E>
   TS_DEVICE void store(char* tensor, int c, const float (&x)[kChunk]) const {
-    Chunk<E>::store(tensor + (element + c * step) * int{sizeof(E)}, in_row(c), x);
+    Chunk<E>::store(chunk_at<E>(tensor + element * int{sizeof(E)}, c), part(in_row, c), x);
   }
 
   TS_DEVICE void draw(const Dropout& dropout, int c, float (&factors)[kChunk]) const {
     dropout.draw(*dropout.seed, uint64_t(element + c * step) / kChunk, factors);
   }
+
+ private:
+  template <class E, class Byte>
+  TS_DEVICE Byte* chunk_at(Byte* first, int c) const {
+    return first + uint64_t{unsigned(step)} * unsigned(c * sizeof(E));
+  }
+
+  // This thread's elements whose column is below `end`.
+  TS_DEVICE uint32_t before(int end) const {
+    uint32_t elements = 0;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c)
+      elements += ((1u << clamp(end - column - c * step, 0, kChunk)) - 1) << kChunk * c;
+    return elements;
+  }
 };
 
+// Whether a tensor's rows lie as the output's do.
+inline bool is_on_grid(const Rows& t, const SoftmaxProblem& p) {
+  const bool rows_follow =
+      p.packed || p.rows == 1 || (t.inner_axes == 0 && t.outer_stride == p.width * t.column);
+  return rows_follow && t.column == size_of(t.dtype) &&
+         reinterpret_cast<uintptr_t>(t.data) % 16 == 0;
+}
+
 // A Pass loads a stretch and returns its statistics, reduces statistics, and stores the stretch.
+// Each has a kPlain form, with no bias, no dropout and inputs on the grid, that needs fewer
+// instructions and registers. Both forms give the same bits.
 template <class Pass, bool kWholeBlock>
 TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row,
                             const Team<kWholeBlock>& team) {

@@ -47,7 +47,9 @@ def packed_softmax(g: Graph, inputs: Mapping[str, Value], attributes: Attributes
     longest = g.op("ReduceMax", g.op("Concat", lengths, g.constant([0]), axis=0), keepdims=0)
 
     def compress(grid: Value, keep: Value) -> Value:
-        return g.op("Compress", g.op("Reshape", grid, flat), g.op("Reshape", keep, flat), axis=0)
+        """Compress itself fails on an empty tensor in ONNX Runtime's CUDA provider."""
+        kept = g.op("Squeeze", g.op("NonZero", g.op("Reshape", keep, flat)), g.constant([0]))
+        return g.op("Gather", g.op("Reshape", grid, flat), kept)
 
     def starts(sizes: Value) -> Value:
         return g.unsqueeze(g.op("CumSum", sizes, zero, exclusive=1), 1)
