@@ -10,7 +10,8 @@
 namespace ts::cuda {
 namespace {
 
-constexpr int kStages = 3, kWarps = kTileThreads / 32, kSlice = 16;
+constexpr int kStages = 3, kWarps = kTileThreads / 32;
+[[maybe_unused]] constexpr int kSlice = 16;  // the kernel is empty before sm_80
 
 template <int kDim>
 struct Shape {
