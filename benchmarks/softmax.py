@@ -13,7 +13,7 @@ import onnx_ops
 import te_softmax
 from harness import Call, Report, bound_run, device_us
 
-WIDTHS = (128, 129, 197, 256, 512, 520, 1001, 1024, 1025, 2048, 3000, 4096, 8192, 16384)
+WIDTHS = (128, 129, 161, 256, 512, 1001, 1024, 1281, 2048, 3000, 4096, 8192, 16384)
 ELEMENTS = 2**27
 SCALE = 0.125
 
@@ -138,7 +138,7 @@ def summarise(rows: list[dict[str, float]]) -> None:
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
-    for dtype in (torch.float16, torch.bfloat16):
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for measure in (dense, packed):
             rows = []
             for width in WIDTHS:

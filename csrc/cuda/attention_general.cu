@@ -104,7 +104,7 @@ __global__ __launch_bounds__(kThreads, kValueSlabs <= 2 ? 3 : 2) void general(
         scores[r][i] = in_band && (!p.mask.data || row.in(p.mask)[j * p.mask.column]) ? s : -kInf;
         most = fmaxf(most, scores[r][i]);
       }
-      most = max_over_lanes(most, 16);
+      most = max_over_lanes<16>(most);
       decay[r] = fast_exp(reference[r] - pivot(most));
       reference[r] = most;
       float added = 0.f;
@@ -143,7 +143,7 @@ __global__ __launch_bounds__(kThreads, kValueSlabs <= 2 ? 3 : 2) void general(
   __shared__ float2 stats[kGeneralRows];
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
-    const float total = sum_over_lanes(sum[r], 16);
+    const float total = sum_over_lanes<16>(sum[r]);
     if (x == 0) stats[y + r] = {reference[r], total};
   }
 #pragma unroll

@@ -30,11 +30,13 @@ struct Schedule {
     unsigned head, row_block;
   };
 
-  [[maybe_unused]] TS_DEVICE Place place(unsigned block) const {
+#if __CUDA_ARCH__ >= 800
+  TS_DEVICE Place place(unsigned block) const {
     const unsigned first = block / (heads_per_batch * row_blocks) * heads_per_batch;
     const unsigned count = min(heads_per_batch, heads - first), index = block - first * row_blocks;
     return {first + index % count, row_blocks - 1 - index / count};
   }
+#endif
 };
 
 template <class T, int kDim, bool kAdjusted>

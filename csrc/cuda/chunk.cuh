@@ -76,8 +76,9 @@ struct Chunk {
     for (int w = 0; w < kWords; ++w) asm volatile("" : "+r"(words[w]));
   }
 
-  // Rounds x to E and writes `part` of it.
-  static TS_DEVICE void store(char* first, uint32_t part, const float (&x)[kChunk]) {
+  // Rounds x to E and writes `part` of it, which is one run of elements.
+  static TS_DEVICE void store(char* first, uint32_t part, bool may_start_late,
+                              const float (&x)[kChunk]) {
     uint32_t w[kWords];
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -91,23 +92,36 @@ struct Chunk {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4)
         reinterpret_cast<uint4*>(first)[i / 4] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
-      return;
-    }
-#ifdef TUNE_NOPART
-    return;
-#endif
+    } else if (kSize == 2 && (!may_start_late || part & 1)) {
+      store_front(first, __popc(part & kWholeChunk), w);
+    } else if (kSize == 2 && part & 0x80) {
+      store_back(first + 16, __popc(part & kWholeChunk), w);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (!(part >> i & 1)) continue;
-      if constexpr (kSize == 4) {
-        reinterpret_cast<uint32_t*>(first)[i] = w[i];
-      } else {
-        reinterpret_cast<uint16_t*>(first)[i] = w[i / 2] >> i % 2 * 16;
+      for (int i = 0; i < kChunk; ++i) {
+        if (part >> i & 1) reinterpret_cast<E*>(first)[i] = x[i];
       }
     }
   }
 
  private:
+  // Each store to part of a sector is costly, so `count` 16-bit elements leave in at most three.
+  static TS_DEVICE void store_front(char* first, int count, const uint32_t* w) {
+    const uint2 rest = count & 4 ? uint2{w[2], w[3]} : uint2{w[0], w[1]};
+    if (count & 4) *reinterpret_cast<uint2*>(first) = {w[0], w[1]};
+    if (count & 2) *reinterpret_cast<uint32_t*>(first + 2 * (count & 4)) = rest.x;
+    if (count & 1)
+      *reinterpret_cast<uint16_t*>(first + 2 * (count & 6)) = count & 2 ? rest.y : rest.x;
+  }
+
+  static TS_DEVICE void store_back(char* end, int count, const uint32_t* w) {
+    const uint2 rest = count & 4 ? uint2{w[0], w[1]} : uint2{w[2], w[3]};
+    if (count & 4) *reinterpret_cast<uint2*>(end - 8) = {w[2], w[3]};
+    if (count & 2) *reinterpret_cast<uint32_t*>(end - 2 * (count & 6)) = rest.y;
+    if (count & 1)
+      *reinterpret_cast<uint16_t*>(end - 2 * count) = (count & 2 ? rest.x : rest.y) >> 16;
+  }
+
   template <int kCount>
   static TS_DEVICE void read(uint32_t (&to)[kCount], const char* aligned, uint32_t wanted) {
     constexpr int kElements = kAccess / kSize;

@@ -15,11 +15,11 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits,
 
   float most = -kInf, sum = 0.f;
   for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, stats[s].x);
-  const float offset = pivot(max_over_lanes(most, 32));
+  const float offset = pivot(max_over_lanes(most));
   weights[thread] = fast_exp2((stats[thread].x - offset) * to_log2);
   __syncthreads();
   for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * stats[s].y;
-  sum = sum_over_lanes(sum, 32);
+  sum = sum_over_lanes(sum);
 
   const unsigned queries = p.queries, heads = p.q_heads(), head = blockIdx.x / queries;
   char* const out = p.out.at(head / heads, head % heads, blockIdx.x % queries);

@@ -134,19 +134,24 @@ TS_DEVICE void store_float(char* at, int dtype, float x) {
   }
 }
 
-// Reductions over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.
-TS_DEVICE float max_over_lanes(float x, int lanes) {
+// Reductions over aligned groups of `lanes` lanes, a power of two up to kMost. Every lane gets the
+// result. Shuffling in vain is cheaper than branching on a run-time `lanes`.
+template <int kMost = 32>
+TS_DEVICE float max_over_lanes(float x, int lanes = kMost) {
 #pragma unroll
-  for (int step = 16; step > 0; step /= 2) {
-    if (step < lanes) x = fmaxf(x, __shfl_xor_sync(kFullWarp, x, step));
+  for (int step = kMost / 2; step > 0; step /= 2) {
+    const float other = __shfl_xor_sync(kFullWarp, x, step);
+    if (step < lanes) x = fmaxf(x, other);
   }
   return x;
 }
 
-TS_DEVICE float sum_over_lanes(float x, int lanes) {
+template <int kMost = 32>
+TS_DEVICE float sum_over_lanes(float x, int lanes = kMost) {
 #pragma unroll
-  for (int step = 16; step > 0; step /= 2) {
-    if (step < lanes) x += __shfl_xor_sync(kFullWarp, x, step);
+  for (int step = kMost / 2; step > 0; step /= 2) {
+    const float other = __shfl_xor_sync(kFullWarp, x, step);
+    if (step < lanes) x += other;
   }
   return x;
 }

@@ -15,6 +15,7 @@ namespace {
 template <class T, bool kPlain>
 struct Backward {
   using Element = T;
+  static constexpr bool kIsPlain = kPlain;
   using General = Backward<T, false>;
   static constexpr int kChunks = kChunksPerThread<T>;
   Chunk<T> y[kChunks], g[kChunks];
@@ -26,8 +27,8 @@ struct Backward {
   }
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
-    stretch.template load<kPlain>(y, row.input, p.input.column);
-    stretch.template load<kPlain>(g, row.addend, p.addend.column);
+    stretch.template load_input<kPlain>(y, p.input, row.input);
+    stretch.template load_input<kPlain>(g, p.addend, row.addend);
     float2 sums{};
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {

@@ -6,10 +6,11 @@
 
 namespace ts::cuda {
 
-constexpr int kWidestTeam = 1024, kNarrowBlock = 128;
+// The widest team holds 32768 halves and leaves each thread 72 registers. Plain passes keep to 64.
+constexpr int kWidestTeam = 832, kNarrowBlock = 128;
 
 template <class Pass>
-__global__ __launch_bounds__(kWidestTeam) void dense_softmax(
+__global__ __launch_bounds__(Pass::kIsPlain ? 1024 : kWidestTeam) void dense_softmax(
     const __grid_constant__ SoftmaxProblem p, int team_size, int teams_per_block) {
   __shared__ float2 exchange[kWidestTeam / 32];
   const int shift = team_size > 32 ? 10 : __ffs(team_size) - 1;  // narrow teams are powers of two

@@ -14,6 +14,7 @@ namespace {
 template <class T, bool kPlain>
 struct Forward {
   using Element = T;
+  static constexpr bool kIsPlain = kPlain;
   using General = Forward<T, false>;
   static constexpr int kChunks = kChunksPerThread<T>;
   float weights[kChunks][kChunk];
@@ -44,14 +45,14 @@ struct Forward {
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
     Chunk<T> scores[kChunks];
-    stretch.template load<kPlain>(scores, row.input, p.input.column);
-    uint32_t visible = stretch.visible;
+    stretch.template load_input<kPlain>(scores, p.input, row.input);
+    Elements visible = stretch.visible;
     if (row.mask) {
       Chunk<uint8_t> mask[kChunks];
       stretch.load(mask, row.mask, p.mask.column);
-      uint32_t set = 0;
+      Elements set = 0;
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) set += mask[c].nonzero() << kChunk * c;
+      for (int c = 0; c < kChunks; ++c) set |= Elements{mask[c].nonzero()} << kChunk * c;
       visible &= p.mask_hides ? ~set : set;
     }
 

@@ -2,8 +2,7 @@
 //
 // The flat tensor is cut into equal shares, and a thread block takes the rows that start in its
 // share. Its first warp finds the sequences there and, for each, plans teams to fit the length.
-// While the teams work on one turn of rows, the next is fetched into the L2 cache. Elements that
-// the lengths do not describe become NaN.
+// Elements that the lengths do not describe become NaN.
 #pragma once
 
 #include <cstdlib>
@@ -12,7 +11,7 @@
 #include "cuda/softmax_row.cuh"
 
 #ifndef TUNE_PACKED
-#define TUNE_PACKED 512
+#define TUNE_PACKED 448
 #endif
 #ifndef TUNE_PMIN
 #define TUNE_PMIN 2
@@ -64,7 +63,7 @@ TS_DEVICE void prefetch_elements(const SoftmaxProblem& p, int64_t begin, int64_t
 }
 
 template <class Pass>
-TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, int tune) {
+TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan) {
   __shared__ float2 exchange[2][kPackedThreads / 32];
   if (plan.streamed) {
     for (int r = 0; r < plan.rows; ++r) {
@@ -81,11 +80,6 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, int tune)
               warps_first_team = threadIdx.x / 32 * 32 * plan.team_multiplier >> 20;
     if (warps_first_team >= min(plan.teams, plan.rows - first)) return;
     Row row = p.packed_row(plan.rows_from, min(first + team, plan.rows - 1));
-    if ((tune & 2) && threadIdx.x == 0 && first + plan.teams < plan.rows) {
-      const int length = row.width;
-      prefetch_elements(p, row.start + plan.teams * length,
-                        row.start + min(2 * plan.teams, plan.rows - first) * length);
-    }
     if (first + team >= plan.rows) row.width = row.visible.end = 0;
     const int leader = team * plan.team_size;
     resident_row<Pass>(p, row,
@@ -109,15 +103,11 @@ __global__ __launch_bounds__(kPackedThreads, kPackedBlocksPerSm) void packed_sof
     if (threadIdx.x == 0) plan.make<T>(p, lengths, first, begin, end);
   }
   for (__syncthreads(); plan.rows > 0; __syncthreads()) {
-    planned_rows<Pass>(p, plan, tune);
+    planned_rows<Pass>(p, plan);
     __syncthreads();
     if (threadIdx.x == 0) {
       Cursor next = plan.cursor;
       next.advance(p, lengths);
-      if (tune & 1)
-        prefetch_elements(
-            p, next.sequence.start,
-            lesser(end, next.sequence.start + kPackedThreads * kChunk * kChunksPerThread<T>));
       plan.make<T>(p, lengths, next, begin, end);
     }
   }
@@ -132,10 +122,10 @@ template <class Pass>
 void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launcher& launch) {
   const char* a = getenv("TUNE_TURNS");
   const char* b = getenv("TUNE_PREFETCH");
-  const int64_t blocks = (a ? atoi(a) : 4) * kPackedBlocksPerSm * launch.gpu().multiprocessors;
+  const int64_t blocks = (a ? atoi(a) : 8) * kPackedBlocksPerSm * launch.gpu().multiprocessors;
   const int share = clamp<int64_t>(ceil_div(p.elements, blocks), 1 << 13, 1 << 24);
   launch(packed_softmax<Pass>, ceil_div(p.elements, share), kPackedThreads, 0, p, lengths, share,
-         b ? atoi(b) : 3);
+         b ? atoi(b) : 0);
 }
 
 }  // namespace ts::cuda

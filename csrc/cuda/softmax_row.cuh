@@ -1,9 +1,9 @@
 // How threads share one softmax row, for both passes and both layouts.
 //
-// Each thread holds 64 bytes of the row in registers, so a row of up to 1024 threads' worth is read
-// once. The number of threads is a run-time value fitted to the width. Chunks follow the 16-byte
-// grid of the contiguous output rather than the row's start: at an odd width only the two chunks
-// at a row's ends are partial, and a chunk is exactly one dropout draw.
+// Each thread holds a few chunks of the row in registers, so the row is read once. The number of
+// threads is a run-time value fitted to the width. Chunks follow the grid of the contiguous output
+// rather than the row's start: at an odd width only the two at a row's ends are partial, and a
+// chunk is exactly one dropout draw.
 #pragma once
 
 #include "core/softmax_problem.h"
@@ -11,18 +11,23 @@
 
 namespace ts::cuda {
 
+// Five rather than four, so that a width just over a power of two does not need twice the threads.
 template <class T>
-constexpr int kChunksPerThread = 64 / (kChunk * sizeof(T));
+constexpr int kChunksPerThread = sizeof(T) == 2 ? 5 : 2;
 static_assert(kChunk == Dropout::kGroup);
+
+// A team's accesses start on a 32-byte sector, since the L2 cache is slow to write part of one.
+template <class T>
+constexpr int kSector = 32 / sizeof(T);
 
 // How many threads hold a row: a power of two up to a warp, then whole warps.
 template <class T>
 TS_INLINE int64_t threads_for_row(int64_t width, int64_t start = 0) {
-  // Rows start on multiples of `grain`, so at most kChunk - grain elements into a chunk.
-  const int64_t low_bits = width | start | kChunk, grain = low_bits & -low_bits;
-  const int64_t needed = ceil_div(width + kChunk - grain, kChunk * kChunksPerThread<T>);
+  // Rows start on multiples of `grain`, so at most kSector - grain elements into a sector.
+  const int64_t low_bits = width | start | kSector<T>, grain = low_bits & -low_bits;
+  const int64_t needed = ceil_div(width + kSector<T> - grain, kChunk * kChunksPerThread<T>);
   if (needed > 16) return round_up(needed, 32);
-  return needed > 8 ? 16 : needed > 4 ? 8 : needed > 2 ? 4 : needed;
+  return needed > 8 ? 16 : needed > 4 ? 8 : needed > 2 ? 4 : 2;
 }
 
 // The threads that share a row. kWholeBlock: a team wider than a warp is the whole thread block.
@@ -42,6 +47,8 @@ struct Team {
   }
 };
 
+using Elements = uint64_t;
+
 // One thread's chunks within a row that its team can hold. Byte c of a set of elements is a part of
 // chunk c.
 template <class T>
@@ -49,31 +56,45 @@ struct Stretch {
   static constexpr int kChunks = kChunksPerThread<T>;
   int column, step;  // where chunk 0 starts in the row, and the distance to the next
   int64_t element;   // where chunk 0 starts in the output
-  uint32_t in_row, visible;
+  Elements in_row, visible;
 
   TS_DEVICE Stretch(const Row& row, int rank, int threads)
-      : column(rank * kChunk - int(row.start & (kChunk - 1))),
+      : column(rank * kChunk - int(row.start & (kSector<T> - 1))),
         step(threads * kChunk),
         element(row.start + column) {
-    visible = in_row = before(row.width) & ~0u << max(-column, 0);
+    visible = in_row = before(row.width) & ~Elements{(1u << clamp(-column, 0, kChunk)) - 1};
     if (int(row.visible.end) != int(row.width)) visible &= before(row.visible.end);
     if (int(row.visible.begin) != 0) visible &= ~before(row.visible.begin);
   }
 
-  static TS_DEVICE uint32_t part(uint32_t elements, int c) { return elements >> kChunk * c; }
+  static TS_DEVICE uint32_t part(Elements elements, int c) { return elements >> kChunk * c; }
+
+  // Loads the visible parts of an input. kOnGrid: it is known to lie as the output does.
+  template <bool kOnGrid>
+  TS_DEVICE void load_input(Chunk<T> (&chunks)[kChunks], const Rows& tensor,
+                            const char* row) const {
+    if constexpr (kOnGrid) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c)
+        chunks[c].load_aligned(chunk_at<T>(tensor.data + element * int{sizeof(T)}, c),
+                               part(visible, c));
+    } else {
+      load(chunks, row, tensor.column);
+    }
+  }
 
   // Loads the visible parts of chunks first, first + 1, ... of a row whose stride is one element
-  // or 0. kOnGrid: the row is known to be contiguous and aligned like the output.
-  template <bool kOnGrid = false, class E, int kCount>
+  // or 0.
+  template <class E, int kCount>
   TS_DEVICE void load(Chunk<E> (&chunks)[kCount], const char* row, int64_t stride,
                       int first = 0) const {
     const char* start = row + (column + first * step) * int{sizeof(E)};
-    const int shift = kOnGrid ? 0 : Chunk<E>::misalignment(start);
+    const int shift = Chunk<E>::misalignment(start);
     start -= shift;
-    if (!kOnGrid && int(stride) == 0) {
+    if (int(stride) == 0) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) chunks[c].load_repeated(row);
-    } else if (kOnGrid || (kCount > 1 && !__any_sync(kFullWarp, shift))) {
+    } else if (kCount > 1 && !__any_sync(kFullWarp, shift)) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
         chunks[c].load_aligned(chunk_at<E>(start, c), part(visible, first + c));
@@ -86,7 +107,7 @@ struct Stretch {
 
   template <class E>
   TS_DEVICE void store(char* tensor, int c, const float (&x)[kChunk]) const {
-    Chunk<E>::store(chunk_at<E>(tensor + element * int{sizeof(E)}, c), part(in_row, c), x);
+    Chunk<E>::store(chunk_at<E>(tensor + element * int{sizeof(E)}, c), part(in_row, c), c == 0, x);
   }
 
   TS_DEVICE void draw(const Dropout& dropout, int c, float (&factors)[kChunk]) const {
@@ -100,11 +121,11 @@ struct Stretch {
   }
 
   // This thread's elements whose column is below `end`.
-  TS_DEVICE uint32_t before(int end) const {
-    uint32_t elements = 0;
+  TS_DEVICE Elements before(int end) const {
+    Elements elements = 0;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      elements += ((1u << clamp(end - column - c * step, 0, kChunk)) - 1) << kChunk * c;
+      elements |= Elements{(1u << clamp(end - column - c * step, 0, kChunk)) - 1} << kChunk * c;
     return elements;
   }
 };
@@ -147,7 +168,7 @@ TS_DEVICE Row piece_of(const SoftmaxProblem& p, const Row& row, int64_t begin, i
 template <class Pass>
 __device__ __noinline__ void streamed_row(const SoftmaxProblem& p, Row row, Team<false> team) {
   using T = typename Pass::Element;
-  const int held = team.size * kChunk * kChunksPerThread<T>, lead = row.start & (kChunk - 1);
+  const int held = team.size * kChunk * kChunksPerThread<T>, lead = row.start & (kSector<T> - 1);
   const int64_t last = (lead + row.width - 1) / held;
   float2 total = Pass::neutral();
   for (int64_t turn = -last; turn <= last; ++turn) {

@@ -122,7 +122,7 @@ struct WarpAttention {
       float most = score(r, 0);
 #pragma unroll
       for (int i = 1; i < kScores; ++i) most = fmaxf(most, score(r, i));
-      most = max_over_lanes(most, 4);
+      most = max_over_lanes<4>(most);
       next[r] = (most - reference[r]) * to_log2 > kSlack ? most : reference[r];
       offset[r] = pivot(next[r]) * to_log2;
       special |= next[r] != reference[r] || fabsf(offset[r]) > kLargestOffset;
@@ -173,7 +173,7 @@ struct WarpAttention {
     }
   }
 
-  TS_DEVICE float row_sum(int r) const { return sum_over_lanes(sum[r], 4); }
+  TS_DEVICE float row_sum(int r) const { return sum_over_lanes<4>(sum[r]); }
 
  private:
   template <class Visit>
