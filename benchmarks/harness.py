@@ -14,6 +14,8 @@ import onnxruntime as ort
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+ort.set_default_logger_severity(3)
+
 Call = Callable[[], object]
 _ONNX_TYPES = {
     torch.float16: onnx.TensorProto.FLOAT16,

@@ -77,7 +77,7 @@ def heads_for(width: int) -> int:
     return min(max(ELEMENTS // (8 * width**2), 1), 16)
 
 
-def dense(width: int, dtype: torch.dtype, with_ort: bool = True) -> dict[str, float]:
+def dense(width: int, dtype: torch.dtype) -> dict[str, float]:
     heads = heads_for(width)
     batch = math.ceil(ELEMENTS / (heads * width**2))
     x = torch.randn(batch, heads, width, width, dtype=dtype, device="cuda")
@@ -95,7 +95,7 @@ def dense(width: int, dtype: torch.dtype, with_ort: bool = True) -> dict[str, fl
         "causal-backward": backward(x, grad, causal=True),
         "torch": lambda: x.softmax(-1),
     }
-    return device_us(calls | (in_ort(x, y) if with_ort else {}), repeats=7)
+    return device_us(calls | ({} if dtype == torch.float32 else in_ort(x, y)), repeats=7)
 
 
 def packed(width: int, dtype: torch.dtype) -> dict[str, float]:

@@ -225,6 +225,8 @@ class Generator:
                 raise ValueError(
                     "this folder has no tokenizer; pass token ids, or export with tokenizer="
                 )
+            if prompt.encode(errors="replace").decode() != prompt:
+                raise ValueError(f"prompt {number} is not valid Unicode; pass it as UTF-8")
             ids = self.tokenizer.encode(prompt).ids
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)

@@ -214,6 +214,7 @@ def test_limits_can_be_reached(folder):
     [
         ("text", {}, "pass a list"),
         ([1, 2], {}, "prompt 0 is 1"),
+        (["caf\udce9"], {}, "not valid Unicode"),
         ([[257]], {}, "ids from 0 to 256"),
         ([[-1]], {}, "ids from 0"),
         ([[1.5]], {}, "ids from 0"),
