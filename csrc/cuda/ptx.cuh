@@ -31,17 +31,6 @@ TS_DEVICE void sync_group(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Starts moving the whole 16-byte pieces of [begin, end) into the L2 cache. Does nothing before
-// sm_90.
-TS_DEVICE void prefetch_to_l2(const char* begin, const char* end) {
-#if __CUDA_ARCH__ >= 900
-  const uint64_t first = round_up(reinterpret_cast<uint64_t>(begin), 16);
-  const int bytes = int(reinterpret_cast<uint64_t>(end) - first) & ~15;
-  if (bytes > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#endif
-}
-
 // Starts a 16-byte copy to shared memory. If not `valid`, reads nothing and writes zeros.
 TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

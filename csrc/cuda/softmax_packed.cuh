@@ -5,20 +5,12 @@
 // Elements that the lengths do not describe become NaN.
 #pragma once
 
-#include <cstdlib>
-
 #include "cuda/sequences.cuh"
 #include "cuda/softmax_row.cuh"
 
-#ifndef TUNE_PACKED
-#define TUNE_PACKED 448
-#endif
-#ifndef TUNE_PMIN
-#define TUNE_PMIN 2
-#endif
 namespace ts::cuda {
 
-constexpr int kPackedThreads = TUNE_PACKED, kPackedBlocksPerSm = TUNE_PMIN;
+constexpr int kPackedThreads = 448, kPackedBlocksPerSm = 2;
 
 // The rows of one sequence that lie in a block's share. Kept in shared memory, not in registers.
 struct Plan {
@@ -53,15 +45,6 @@ struct Plan {
   }
 };
 
-TS_DEVICE void prefetch_elements(const SoftmaxProblem& p, int64_t begin, int64_t end) {
-  const auto prefetch = [&](const Rows& tensor) {
-    prefetch_to_l2(tensor.data + begin * tensor.column,
-                   tensor.data + lesser(end, p.elements) * tensor.column);
-  };
-  prefetch(p.input);
-  if (p.backward) prefetch(p.addend);
-}
-
 template <class Pass>
 TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan) {
   __shared__ float2 exchange[2][kPackedThreads / 32];
@@ -90,13 +73,10 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan) {
 
 template <class Pass>
 __global__ __launch_bounds__(kPackedThreads, kPackedBlocksPerSm) void packed_softmax(
-    const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Lengths lengths, int share,
-    int tune) {
+    const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Lengths lengths, int share) {
   using T = typename Pass::Element;
   __shared__ Plan plan;
   const int64_t begin = int64_t{blockIdx.x} * share, end = lesser(begin + share, p.elements);
-  if ((tune & 1) && threadIdx.x == 32)
-    prefetch_elements(p, begin, begin + kPackedThreads * kChunk * kChunksPerThread<T>);
   if (threadIdx.x < 32) {
     const Cursor first =
         find_sequence(p, lengths, [&](const Sequence& s) { return s.start > begin; });
@@ -120,12 +100,12 @@ __global__ __launch_bounds__(kPackedThreads, kPackedBlocksPerSm) void packed_sof
 
 template <class Pass>
 void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launcher& launch) {
-  const char* a = getenv("TUNE_TURNS");
-  const char* b = getenv("TUNE_PREFETCH");
-  const int64_t blocks = (a ? atoi(a) : 8) * kPackedBlocksPerSm * launch.gpu().multiprocessors;
+  // Fewer, larger shares spread the cost of the search; more let all multiprocessors finish
+  // together.
+  constexpr int kRounds = 8;
+  const int64_t blocks = kRounds * kPackedBlocksPerSm * launch.gpu().multiprocessors;
   const int share = clamp<int64_t>(ceil_div(p.elements, blocks), 1 << 13, 1 << 24);
-  launch(packed_softmax<Pass>, ceil_div(p.elements, share), kPackedThreads, 0, p, lengths, share,
-         b ? atoi(b) : 0);
+  launch(packed_softmax<Pass>, ceil_div(p.elements, share), kPackedThreads, 0, p, lengths, share);
 }
 
 }  // namespace ts::cuda
