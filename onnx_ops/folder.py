@@ -47,6 +47,8 @@ class Manifest:
         try:
             fields = json.loads(path.read_bytes())
             version = fields["format_version"]
+            if type(version) is not int:
+                raise ValueError(f"format_version is {version!r}, not an integer")
             if version == FORMAT_VERSION:
                 manifest = cls(
                     **{field.name: fields[field.name] for field in dataclasses.fields(cls)}

@@ -235,6 +235,7 @@ def test_bad_requests_fail_before_streaming(prompts, options, message, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"format_version": "1"}, "damaged.*not an integer"),
         ({"format_version": 2}, "version 2.*upgrade"),
         ({"layers": "2"}, "damaged.*layers is '2'"),
         ({"dtype": "int8"}, "damaged"),
