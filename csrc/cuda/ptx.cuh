@@ -31,6 +31,16 @@ TS_DEVICE void sync_group(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Asks for up to `bytes` bytes to be brought into the L2 cache. Does nothing before sm_90.
+TS_DEVICE void prefetch([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes < 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   reinterpret_cast<uintptr_t>(first) & ~uintptr_t{15}),
+               "r"(bytes & ~15));
+#endif
+}
+
 // Starts a 16-byte copy to shared memory. If not `valid`, reads nothing and writes zeros.
 TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -39,7 +39,7 @@ struct Lengths {
   }
 };
 
-// Walks the sequences in order.
+// A sequence and its number.
 struct Cursor {
   int64_t index;
   Sequence sequence;
@@ -54,8 +54,9 @@ struct Cursor {
            (p.key_count < 0 || end_key() <= p.key_count);
   }
 
-  TS_DEVICE void advance(const SoftmaxProblem& p, const Lengths& lengths) {
-    sequence = {lengths[++index], end(p), end_key()};
+  // The next one, with its length still to be read.
+  TS_DEVICE Cursor next(const SoftmaxProblem& p) const {
+    return {index + 1, {0, end(p), end_key()}};
   }
 };
 
@@ -70,32 +71,50 @@ TS_DEVICE int64_t sum_before_lane(int64_t x) {
   return sum - x;
 }
 
-// One warp finds the last sequence that does not start too late, counting the batch's end as an
-// empty one. Each round, the lanes add up 32 slices of the candidates and keep one slice.
+// The whole thread block moves `found`, which is in shared memory, to at most 24 sequences before
+// the first that starts too late. Each round, the threads add up a slice of the candidates each and
+// keep one slice. The result is ready after the caller's next barrier, and has no length yet.
 template <class StartsTooLate>
-TS_DEVICE Cursor find_sequence(const SoftmaxProblem& p, const Lengths& lengths,
-                               StartsTooLate starts_too_late) {
-  Cursor found{};
-  for (int64_t candidates = lengths.count() + 1; candidates > 1;) {
-    const int64_t slice = ceil_div(candidates, 32), first = found.index + lane_id() * slice;
-    int64_t squares = 0, keys = 0;
-#pragma unroll 8
-    for (int64_t b = first; b < first + slice; ++b) {
-      const int length = lengths[b];
-      squares += int64_t{length} * length;
-      keys += length;
+TS_DEVICE void approach(Cursor& found, const SoftmaxProblem& p, const Lengths& lengths,
+                        StartsTooLate starts_too_late) {
+  __shared__ Sequence warp_totals[32];
+  const int warp = threadIdx.x / 32;
+  if (threadIdx.x == 0) found = {};
+  for (int64_t candidates = lengths.count(); candidates > 24;) {
+    const int64_t slice = greater<int64_t>(ceil_div(candidates, blockDim.x), 4);
+    const int64_t first = threadIdx.x * slice;
+    const bool warp_has_any = warp * 32 * slice < candidates;
+    __syncthreads();
+    const int64_t index = found.index + first;
+    Sequence begin = found.sequence;
+    int64_t elements = 0, keys = 0;
+    if (warp_has_any) {
+#pragma unroll 4
+      for (int64_t b = index; b < index + slice; ++b) {
+        const int length = lengths[b];
+        elements += int64_t{length} * length;
+        keys += length;
+      }
+      elements *= p.heads;
+      const int64_t elements_before = sum_before_lane(elements),
+                    keys_before = sum_before_lane(keys);
+      if (lane_id() == 31) warp_totals[warp] = {0, elements_before + elements, keys_before + keys};
+      begin.start += elements_before;
+      begin.first_key += keys_before;
     }
-    const Sequence own{0, found.sequence.start + p.heads * sum_before_lane(squares),
-                       found.sequence.first_key + sum_before_lane(keys)};
-    const bool possible = first <= lengths.count() && !starts_too_late(own);
-    const int lane = 31 - __clz(__ballot_sync(kFullWarp, possible));
-    found = {
-        found.index + lane * slice,
-        {0, __shfl_sync(kFullWarp, own.start, lane), __shfl_sync(kFullWarp, own.first_key, lane)}};
+    __syncthreads();
+    if (first < candidates) {
+#pragma unroll 1
+      for (int w = 0; w < warp; ++w) {
+        begin.start += warp_totals[w].start;
+        begin.first_key += warp_totals[w].first_key;
+      }
+      const Sequence end{0, begin.start + elements, begin.first_key + keys};
+      if (!starts_too_late(begin) && (starts_too_late(end) || first + slice >= candidates))
+        found = {index, begin};
+    }
     candidates = slice;
   }
-  found.sequence.length = lengths[found.index];
-  return found;
 }
 
 }  // namespace ts::cuda

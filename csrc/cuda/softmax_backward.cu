@@ -82,8 +82,14 @@ __global__ __launch_bounds__(kPackedThreads) void sum_per_key(
   constexpr int kWarps = kPackedThreads / 32;
   __shared__ float sums[kWarps][32];
   const int64_t first = int64_t{blockIdx.x} * 32, key = first + lane_id();
-  Cursor cursor = find_sequence(p, lengths, [&](const Sequence& s) { return s.first_key > first; });
-  while (cursor.index < lengths.count() && cursor.end_key() <= key) cursor.advance(p, lengths);
+  __shared__ Cursor near;
+  approach(near, p, lengths, [&](const Sequence& s) { return s.first_key > first; });
+  __syncthreads();
+  Cursor cursor = near;
+  for (; cursor.index < lengths.count(); cursor = cursor.next(p)) {
+    cursor.sequence.length = lengths[cursor.index];
+    if (cursor.end_key() > key) break;
+  }
 
   float sum = kNaN;
   if (cursor.is_valid(p, lengths)) {

@@ -1,8 +1,8 @@
 // Softmax over a packed batch in one launch, without the host knowing any length.
 //
-// The flat tensor is cut into equal shares, and a thread block takes the rows that start in its
-// share. Its first warp finds the sequences there and, for each, plans teams to fit the length.
-// Elements that the lengths do not describe become NaN.
+// The flat tensor is cut into shares, and a thread block takes the rows that start in its share.
+// It asks for them to be brought into the L2 cache at once, and meanwhile finds the sequences there
+// and plans teams to fit each length. Elements that the lengths do not describe become NaN.
 #pragma once
 
 #include "cuda/sequences.cuh"
@@ -10,48 +10,64 @@
 
 namespace ts::cuda {
 
-constexpr int kPackedThreads = 448, kPackedBlocksPerSm = 2;
+// Two such blocks fill a multiprocessor, or four of half the size.
+constexpr int kPackedThreads = 448;
 
-// The rows of one sequence that lie in a block's share. Kept in shared memory, not in registers.
-struct Plan {
-  Cursor cursor;
-  Sequence rows_from;  // the sequence, starting at the first of those rows
-  int rows;            // 0 once there are no more
-  int team_size, teams;
-  unsigned team_multiplier;  // thread * team_multiplier >> 20 is the thread's team
-  bool streamed;
+// Large shares spread the cost of the search. Small ones come last, so that all multiprocessors
+// finish together. A block prefetches one small share ahead of itself.
+struct Shares {
+  int large, small, large_count;
 
-  // Moves on from `next` to a sequence that has rows starting in [begin, end).
-  template <class T>
-  TS_DEVICE void make(const SoftmaxProblem& p, const Lengths& lengths, Cursor next, int64_t begin,
-                      int64_t end) {
-    for (rows = 0; next.sequence.start < end && next.is_valid(p, lengths);
-         next.advance(p, lengths)) {
-      Sequence s = next.sequence;
-      if (s.length == 0) continue;
-      if (s.start < begin) s.start += round_up(begin - s.start, s.length);
-      const int span = lesser(end, next.end(p)) - s.start;
-      if (span <= 0) continue;
-      const int wanted = threads_for_row<T>(s.length, s.start);
-      rows_from = s;
-      rows = ceil_div(span, int(s.length));
-      streamed = wanted > kPackedThreads;
-      team_size = min(wanted, kPackedThreads);
-      teams = kPackedThreads / team_size;
-      team_multiplier = ceil_div(1 << 20, team_size);
-      break;
-    }
-    cursor = next;
+  TS_DEVICE Span of(int block, int64_t elements) const {
+    const int before = min(block, large_count);
+    const int64_t begin = int64_t{before} * large + int64_t{block - before} * small;
+    return {begin, lesser(begin + (block < large_count ? large : small), elements)};
   }
 };
 
+// The rows of one sequence that lie in a block's share. Kept in shared memory, not in registers.
+struct Plan {
+  int64_t start, first_key;  // of the first of those rows
+  int length, rows;
+  int team_size, teams;
+  unsigned team_multiplier;  // thread * team_multiplier >> 20 is the thread's team
+  int share_left;            // elements from `start` to the share's end
+  bool streamed;
+
+  // False if there are no such rows.
+  template <class T>
+  TS_DEVICE bool make(const SoftmaxProblem& p, const Cursor& cursor, Span share) {
+    const Sequence& s = cursor.sequence;
+    if (s.length == 0 || s.start >= share.end || cursor.end(p) <= share.begin) return false;
+    start = s.start + round_up(greater<int64_t>(share.begin - s.start, 0), s.length);
+    first_key = s.first_key;
+    length = s.length;
+    rows = ceil_div(int(lesser(share.end, cursor.end(p)) - start), length);
+    share_left = share.end - start;
+    const unsigned wanted = threads_for_row<T>(length, s.start), size = min(wanted, blockDim.x);
+    streamed = wanted > size;
+    team_size = size;
+    teams = blockDim.x / size;
+    team_multiplier = ceil_div(1u << 20, size);
+    return rows > 0;
+  }
+
+  TS_DEVICE Row row(const SoftmaxProblem& p, int r) const {
+    return p.packed_row({length, start, first_key}, r);
+  }
+};
+
+TS_DEVICE void prefetch_inputs(const SoftmaxProblem& p, int64_t first, int count) {
+  prefetch(p.input.data + first * p.input.column, count * int(p.input.column));
+  if (p.backward) prefetch(p.addend.data + first * p.addend.column, count * int(p.addend.column));
+}
+
 template <class Pass>
-TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan) {
+TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, const Shares& shares) {
   __shared__ float2 exchange[2][kPackedThreads / 32];
   if (plan.streamed) {
     for (int r = 0; r < plan.rows; ++r) {
-      streamed_row<Pass>(p, p.packed_row(plan.rows_from, r),
-                         {int(threadIdx.x), kPackedThreads, 0, exchange[0]});
+      streamed_row<Pass>(p, plan.row(p, r), {int(threadIdx.x), int(blockDim.x), 0, exchange[0]});
       __syncthreads();
     }
     return;
@@ -61,51 +77,80 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan) {
     // Teams within one warp shuffle together, so they go round until the first of them is done.
     const int team = threadIdx.x * plan.team_multiplier >> 20,
               warps_first_team = threadIdx.x / 32 * 32 * plan.team_multiplier >> 20;
-    if (warps_first_team >= min(plan.teams, plan.rows - first)) return;
-    Row row = p.packed_row(plan.rows_from, min(first + team, plan.rows - 1));
+    if (warps_first_team >= min(plan.teams, plan.rows - first)) break;
+    if (threadIdx.x == 0) {
+      const int ahead = first * plan.length + shares.small;
+      if (ahead < plan.share_left)
+        prefetch_inputs(p, plan.start + ahead,
+                        min(plan.teams * plan.length, plan.share_left - ahead));
+    }
+    Row row = plan.row(p, min(first + team, plan.rows - 1));
     if (first + team >= plan.rows) row.width = row.visible.end = 0;
     const int leader = team * plan.team_size;
     resident_row<Pass>(p, row,
                        Team<false>{int(threadIdx.x) - leader, plan.team_size, 1 + team,
                                    exchange[turn] + leader / 32});
   }
+  if (plan.team_size > 32) __syncthreads();  // the next plan deals out barriers and slots anew
 }
 
 template <class Pass>
-__global__ __launch_bounds__(kPackedThreads, kPackedBlocksPerSm) void packed_softmax(
-    const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Lengths lengths, int share) {
+__global__ __launch_bounds__(kPackedThreads,
+                             2) void packed_softmax(const __grid_constant__ SoftmaxProblem p,
+                                                    const __grid_constant__ Lengths lengths,
+                                                    const __grid_constant__ Shares shares) {
   using T = typename Pass::Element;
-  __shared__ Plan plan;
-  const int64_t begin = int64_t{blockIdx.x} * share, end = lesser(begin + share, p.elements);
-  if (threadIdx.x < 32) {
-    const Cursor first =
-        find_sequence(p, lengths, [&](const Sequence& s) { return s.start > begin; });
-    if (threadIdx.x == 0) plan.make<T>(p, lengths, first, begin, end);
+  __shared__ Plan plans[32];
+  __shared__ Cursor unplanned;
+  __shared__ unsigned planned;  // bit i: plans[i] has rows
+  __shared__ bool more;
+  __shared__ Span share;
+  const Span own_share = shares.of(blockIdx.x, p.elements);
+  if (threadIdx.x == blockDim.x - 1) {
+    prefetch_inputs(p, own_share.begin, min(int(own_share.end - own_share.begin), shares.small));
+    share = own_share;
   }
-  for (__syncthreads(); plan.rows > 0; __syncthreads()) {
-    planned_rows<Pass>(p, plan);
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      Cursor next = plan.cursor;
-      next.advance(p, lengths);
-      plan.make<T>(p, lengths, next, begin, end);
-    }
-  }
+  approach(unplanned, p, lengths, [&](const Sequence& s) { return s.start > own_share.begin; });
 
-  for (int64_t i = greater(begin, plan.cursor.sequence.start) + threadIdx.x; i < end;
-       i += kPackedThreads) {
+  do {
+    __syncthreads();
+    if (threadIdx.x < 32) {  // each lane plans one sequence
+      Cursor cursor = unplanned;
+      cursor.index += lane_id();
+      const int length = cursor.sequence.length = lengths[cursor.index];
+      cursor.sequence.start += p.heads * sum_before_lane(int64_t{length} * length);
+      cursor.sequence.first_key += sum_before_lane(length);
+      const bool valid = cursor.is_valid(p, lengths);
+      const unsigned with_rows =
+          __ballot_sync(kFullWarp, valid && plans[lane_id()].make<T>(p, cursor, share));
+      if (lane_id() == min(__popc(__ballot_sync(kFullWarp, valid)), 31)) {
+        planned = with_rows;
+        more = valid && cursor.end(p) < share.end;
+        unplanned = valid ? cursor.next(p) : cursor;
+      }
+    }
+    __syncthreads();
+    for (unsigned left = planned; left; left &= left - 1)
+      planned_rows<Pass>(p, plans[__ffs(left) - 1], shares);
+  } while (more);
+
+  for (int64_t i = greater(share.begin, unplanned.sequence.start) + threadIdx.x; i < share.end;
+       i += blockDim.x) {
     reinterpret_cast<T*>(p.out)[i] = kNaN;
   }
 }
 
 template <class Pass>
 void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launcher& launch) {
-  // Fewer, larger shares spread the cost of the search; more let all multiprocessors finish
-  // together.
-  constexpr int kRounds = 8;
-  const int64_t blocks = kRounds * kPackedBlocksPerSm * launch.gpu().multiprocessors;
-  const int share = clamp<int64_t>(ceil_div(p.elements, blocks), 1 << 13, 1 << 24);
-  launch(packed_softmax<Pass>, ceil_div(p.elements, share), kPackedThreads, 0, p, lengths, share);
+  using T = typename Pass::Element;
+  const bool half_is_enough = threads_for_row<T>(lengths.longest | 1) <= kPackedThreads / 2;
+  const int threads = half_is_enough ? kPackedThreads / 2 : kPackedThreads;
+  const int small = threads * 128 / int{sizeof(T)};
+  const int large = small * clamp<int64_t>(p.seqlens.count / 128, 1, 4);
+  const int resident = launch.gpu().multiprocessors * 2 * kPackedThreads / threads;
+  const int large_count = greater<int64_t>(p.elements / large - resident, 0);
+  const int64_t blocks = large_count + ceil_div(p.elements - int64_t{large_count} * large, small);
+  launch(packed_softmax<Pass>, blocks, threads, 0, p, lengths, Shares{large, small, large_count});
 }
 
 }  // namespace ts::cuda
