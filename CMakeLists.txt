@@ -49,10 +49,13 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   string(REGEX REPLACE "([0-9a-z]+)-real" "sm_\\1" architectures "${architectures}")
   string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" architectures "${architectures}")
   target_sources(te_softmax PRIVATE
+    csrc/cuda/attention_backward.cu
     csrc/cuda/attention_decode.cu
     csrc/cuda/attention_general.cu
+    csrc/cuda/attention_general_backward.cu
     csrc/cuda/attention_prefill.cu
     csrc/cuda/copy.cu
+    csrc/cuda/key_mask.cu
     csrc/cuda/launch.cu
     csrc/cuda/merge_splits.cu
     csrc/cuda/run.cpp

@@ -46,12 +46,8 @@ class Operator:
 
 
 _BAND: dict[str, Attribute] = {"window_left": UNBOUNDED, "window_right": UNBOUNDED, "top_left": 0}
-_SCORE: dict[str, Attribute] = {
-    "scale": 1.0,
-    "default_scale": 0,
-    "softcap": 0.0,
-    "perm": attention.HEADS_FIRST,
-}
+_SCORE: dict[str, Attribute] = {"scale": 1.0, "default_scale": 0, "softcap": 0.0}
+_LAYOUT: dict[str, Attribute] = {"perm": attention.HEADS_FIRST}
 
 SOFTMAX = Operator("Softmax", ("scores",), ("out",), {"scale": 1.0, **_BAND}, softmax.softmax)
 PACKED_SOFTMAX = Operator(
@@ -62,14 +58,21 @@ PACKED_SOFTMAX = Operator(
     softmax.packed_softmax,
 )
 ATTENTION = Operator(
-    "Attention", ("q", "k", "v"), ("out",), {**_SCORE, **_BAND}, attention.attention
+    "Attention", ("q", "k", "v"), ("out",), {**_SCORE, **_LAYOUT, **_BAND}, attention.attention
 )
 CACHED_ATTENTION = Operator(
     "CachedAttention",
     ("q", "k", "v", "k_cache", "v_cache", "lengths"),
     ("out", "k_present", "v_present"),
-    {**_SCORE, "window_left": UNBOUNDED},
+    {**_SCORE, **_LAYOUT, "window_left": UNBOUNDED},
     attention.cached_attention,
+)
+PACKED_ATTENTION = Operator(
+    "PackedAttention",
+    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    ("out",),
+    {**_SCORE, "window_left": UNBOUNDED, "window_right": UNBOUNDED},
+    attention.packed_attention,
 )
 
 # Node type -> (operator, masked, biased)
@@ -79,4 +82,4 @@ VARIANTS = {
     for masked in (False, True)
     for biased in (False, True)
     if not (masked and operator is PACKED_SOFTMAX)
-}
+} | {PACKED_ATTENTION.base_name: (PACKED_ATTENTION, False, False)}

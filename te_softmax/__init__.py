@@ -3,7 +3,14 @@
 from onnx_ops import __version__
 from te_softmax import megatron
 from te_softmax.exporting import export
-from te_softmax.functional import attention, cached_attention, packed_softmax, softmax
+from te_softmax.fmha import FMHA, FMHAFun
+from te_softmax.functional import (
+    attention,
+    cached_attention,
+    packed_attention,
+    packed_softmax,
+    softmax,
+)
 from te_softmax.huggingface import export_pretrained, register_transformers
 from te_softmax.mlperf import (
     FastMaskSoftmax,
@@ -26,6 +33,8 @@ from te_softmax.transformer_engine import (
 )
 
 __all__ = [
+    "FMHA",
+    "FMHAFun",
     "FastMaskSoftmax",
     "FastMaskSoftmaxDropout",
     "FastMaskSoftmaxDropoutFunction",
@@ -47,6 +56,7 @@ __all__ = [
     "is_in_onnx_export_mode",
     "megatron",
     "onnx_export",
+    "packed_attention",
     "packed_softmax",
     "register_transformers",
     "softmax",

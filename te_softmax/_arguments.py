@@ -94,6 +94,15 @@ def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
     )
 
 
+def autocast(*operands: Tensor, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    """Under autocast, the operands in `dtype`, or else in autocast's own type."""
+    device = operands[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return operands
+    dtype = dtype or torch.get_autocast_dtype(device)
+    return [t.to(dtype) if t.is_floating_point() else t for t in operands]
+
+
 def on_meta(arguments: Sequence[object]) -> list[object]:
     """Stand-ins without data, on which an operator only checks its arguments."""
     return [torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in arguments]

@@ -1,6 +1,5 @@
-"""Attention, with and without a cache, as torch operators."""
+"""Attention as torch operators, with autograd. With offsets the layout is packed."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,156 +7,122 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from te_softmax import _native, _plain
+from te_softmax import _native
 from te_softmax._arguments import Band
-from te_softmax._registry import NAMESPACE, define, library
-from te_softmax._softmax_ops import refuse_second_derivative
+from te_softmax._registry import define, library, refuse_second_derivative
 
+_TENSORS = ("q", "k", "v", "mask", "bias", "cu_seqlens_q", "cu_seqlens_k", "seed")
 _ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias, "
-    "float? scale, int left, int right, bool top_left, float softcap"
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias, Tensor? cu_seqlens_q, "
+    "Tensor? cu_seqlens_k, Tensor? seed, "
+    "float? scale, int left, int right, bool top_left, float softcap, float dropout_p"
 )
-_CACHED_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor lengths, "
-    "Tensor? mask, Tensor? bias, float? scale, int left, float softcap"
-)
-_IN_PLACE_ARGUMENTS = _CACHED_ARGUMENTS.format("(a!)", "(b!)")
+_RESULTS = "Tensor grad_out, Tensor out, Tensor log_sum_exp"
 
 
-def _empty_output(q: Tensor, v: Tensor) -> Tensor:
-    """Laid out like q, so that the transpose back to `[batch, tokens, heads, size]` is free."""
-    if q.dim() != 4 or v.dim() != 4:
-        return q.new_empty(0)  # the core says what is wrong
-    batch, heads, queries, _ = q.shape
-    size = v.shape[3]
-    if guard_or_false(q.stride(1) < q.stride(2)):
-        strides = (queries * heads * size, size, heads * size, 1)
-        return q.new_empty_strided((batch, heads, queries, size), strides)
-    return q.new_empty((batch, heads, queries, size))
+def empty_like_rows(rows: Tensor, columns: Tensor) -> Tensor:
+    """Like `rows` but for the last axis, so that a transpose back to tokens first is free."""
+    if rows.dim() == 0 or columns.dim() == 0:
+        return rows.new_empty(0)  # the core says what is wrong
+    size = columns.shape[-1]
+    if rows.dim() == 4 and guard_or_false(rows.stride(1) < rows.stride(2)):
+        batch, heads, tokens, _ = rows.shape
+        strides = (tokens * heads * size, size, heads * size, 1)
+        return rows.new_empty_strided((batch, heads, tokens, size), strides)
+    return rows.new_empty((*rows.shape[:-1], size))
 
 
-def _attend(
-    run: bool, inputs: Sequence[Tensor | None], band: Band, scale: float | None, softcap: float
-) -> Tensor:
-    names = ("q", "k", "v", "k_cache", "v_cache", "lengths", "mask", "bias")
-    tensors: dict[str, Any] = dict(zip(names, inputs, strict=True))
-    out = tensors["out"] = _empty_output(tensors["q"], tensors["v"])
-    _native.attention(tensors, band, scale, softcap, run)
-    return out
+def _split(arguments: Sequence[Any]) -> tuple[dict[str, Any], tuple[Band, Any, float, float]]:
+    *tensors, scale, left, right, top_left, softcap, dropout_p = arguments
+    options = Band(left, right, top_left), scale, softcap, dropout_p
+    return dict(zip(_TENSORS, tensors, strict=True)), options
 
 
-@define(f"attention({_ARGUMENTS}) -> Tensor")
-def attention(
-    run: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    scale: float | None,
-    left: int,
-    right: int,
-    top_left: bool,
-    softcap: float,
-) -> Tensor:
-    return _attend(
-        run, (q, k, v, None, None, None, mask, bias), Band(left, right, top_left), scale, softcap
-    )
+@define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)")
+def attention(run: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp that the backward pass needs."""
+    tensors, options = _split(arguments)
+    q = tensors["q"]
+    rows = q.shape[:3] if tensors["cu_seqlens_q"] is None else q.shape[:2][::-1]
+    out = empty_like_rows(q, tensors["v"])
+    log_sum_exp = q.new_empty((*rows, 2), dtype=torch.float32)
+    _native.attention(tensors | {"out": out, "log_sum_exp": log_sum_exp}, *options, run)
+    return out, log_sum_exp
 
 
-@define(f"attention_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
-def attention_backward(run: bool, grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, mask, bias, scale, left, right, top_left, softcap = arguments
-    results = tuple(q.new_empty(0) if t is None else t.new_empty(t.shape) for t in (q, k, v, bias))
-    if run:
-        warnings.warn(
-            "te_softmax.attention has no fused backward kernel: its gradients are computed in "
-            "plain "
-            "PyTorch, which is slower and stores the score matrix",
-            stacklevel=1,
-        )
-        grads = _plain.attention_backward(
-            grad, q, k, v, mask, bias, scale, Band(left, right, top_left), softcap
-        )
-        for result, value in zip(results[: 3 if bias is None else 4], grads, strict=False):
-            result.copy_(value.sum_to_size(result.shape))
-        if bias is not None and bias.shape[-1:] in ((), (1,)):
-            results[3].zero_()  # softmax ignores what is added to a whole row
-    return results
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *grads, grad_bias = attention_backward(grad, *ctx.saved_tensors, *ctx.options)
-    return *grads, None, grad_bias if ctx.needs_input_grad[4] else None, *[None] * len(ctx.options)
-
-
-torch.library.register_autograd(attention, _backward, setup_context=_save, lib=library)
-torch.library.register_autograd(attention_backward, refuse_second_derivative, lib=library)
-
-
-@define(f"cached_attention_kernel({_IN_PLACE_ARGUMENTS}) -> Tensor")
-def cached_attention_kernel(run: bool, *arguments: Any) -> Tensor:
-    *inputs, scale, left, softcap = arguments
-    out = _attend(run, inputs, Band(left, 0), scale, softcap)
-    if run:
-        torch.autograd.graph.increment_version(inputs[3:5])
-    return out
+def _differentiate(
+    results: Sequence[Tensor], arguments: Sequence[Any], gradients: Sequence[Tensor | None]
+) -> None:
+    tensors, options = _split(arguments)
+    names = ("grad_out", "out", "log_sum_exp", "grad_q", "grad_k", "grad_v", "grad_bias")
+    tensors.update(zip(names, (*results, *gradients), strict=True))
+    _native.attention_backward(tensors, *options)
 
 
 @define(
-    f"cached_attention_functional({_CACHED_ARGUMENTS.format('', '')}) -> (Tensor, Tensor, Tensor)"
+    f"attention_backward({_RESULTS}, SymInt[]? bias_shape, {_ARGUMENTS}) -> "
+    "(Tensor, Tensor, Tensor, Tensor)"
 )
-def cached_attention_functional(run: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """What the exporters see, since ONNX has no writes in place: the output and both new caches."""
-    q, k, v, k_cache, v_cache, lengths, mask, bias, scale, left, softcap = arguments
-    caches = [cache.clone(memory_format=torch.contiguous_format) for cache in (k_cache, v_cache)]
-    out = _attend(run, (q, k, v, *caches, lengths, mask, bias), Band(left, 0), scale, softcap)
-    return out, caches[0], caches[1]
+def attention_backward(run: bool, *given: Any) -> tuple[Tensor, ...]:
+    """The gradients of q, k, v, and in float32 of a bias of `bias_shape` (else empty)."""
+    results, bias_shape, arguments = given[:3], given[3], given[4:]
+    gradients = [empty_like_rows(t, t) for t in arguments[:3]]
+    grad_bias = results[2].new_empty(0) if bias_shape is None else results[2].new_zeros(bias_shape)
+    if run:
+        _differentiate(results, arguments, [*gradients, None if bias_shape is None else grad_bias])
+    return *gradients, grad_bias
 
 
-def _cached_attention(*arguments: Any) -> Tensor:
-    """Composite, so that a program captured by `torch.export` can still go to ONNX."""
-    if not torch.onnx.is_in_onnx_export():
-        return cached_attention_kernel(*arguments)
-    out, *presents = cached_attention_functional(*arguments)
-    for cache, present in zip(arguments[3:5], presents, strict=True):
-        cache.copy_(present)
-    return out
+def stacked_arguments(
+    qkv: Tensor, cu_seqlens: Tensor, seed: Tensor | None, dropout_p: float
+) -> tuple[Any, ...]:
+    """`attention`'s arguments for packed `[tokens, 3, heads, size]`."""
+    q, k, v = qkv[:, 0], qkv[:, 1], qkv[:, 2]
+    return q, k, v, None, None, cu_seqlens, cu_seqlens, seed, None, *Band(), 0.0, dropout_p
 
 
-library.define(
-    f"cached_attention({_IN_PLACE_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
+@define(
+    f"stacked_attention_backward({_RESULTS}, Tensor qkv, Tensor cu_seqlens, Tensor? seed, "
+    "float dropout_p) -> Tensor"
 )
-library.impl("cached_attention", _cached_attention, "CompositeImplicitAutograd")
-cached_attention = getattr(torch.ops, NAMESPACE).cached_attention.default
+def stacked_attention_backward(run: bool, *given: Any) -> Tensor:
+    """All three gradients in one tensor like qkv, with no copy."""
+    gradient = given[3].new_empty(given[3].shape)
+    if run:
+        _differentiate(given[:3], stacked_arguments(*given[3:]), [*gradient.unbind(1), None])
+    return gradient
 
 
-def traced_cached_attention(*arguments: Any) -> Tensor:
-    """For the TorchScript exporter, which cannot write to a graph input.
-
-    From here on, the trace takes each cache tensor to mean its updated value.
-    """
-    out, *presents = cached_attention_functional(*arguments)
-    for cache, present in zip(arguments[3:5], presents, strict=True):
-        torch._C._set_value_trace(cache, torch._C._get_value_trace(present))  # type: ignore[attr-defined]
-    return out
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *inputs[: len(_TENSORS)])
+    ctx.options = inputs[len(_TENSORS) :]
 
 
-class InferenceOnly(torch.autograd.Function):
-    """Makes a backward pass through `cached_attention` an error rather than a missing gradient."""
+def _shape_to_sum_into(bias: Tensor, q: Tensor) -> Sequence[int] | None:
+    if bias.dim() == 0 or bias.shape[-1] == 1:
+        return None  # softmax ignores what is added to a whole row
+    if bias.dim() == 1 or bias.shape[-2] == 1:
+        return (*q.shape[:2], 1, bias.shape[-1])  # small enough for each head to have its own
+    return bias.shape
 
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
-        ctx.mark_dirty(out)
-        return out
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(
-            "cached_attention is for inference only; train with te_softmax.attention"
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if grad is None:
+        return tuple(gradients)
+    out, log_sum_exp, *tensors = ctx.saved_tensors
+    bias = tensors[4] if ctx.needs_input_grad[4] else None
+    shape = None if bias is None else _shape_to_sum_into(bias, tensors[0])
+    *gradients[:3], sums = attention_backward(grad, out, log_sum_exp, shape, *tensors, *ctx.options)
+    if bias is not None:
+        gradients[4] = (
+            torch.zeros_like(bias) if shape is None else sums.sum_to_size(bias.shape).to(bias.dtype)
         )
+    return tuple(gradients)
+
+
+torch.library.register_autograd(attention, _backward, setup_context=_save, lib=library)
+for _operator in (attention_backward, stacked_attention_backward):
+    torch.library.register_autograd(_operator, refuse_second_derivative, lib=library)

@@ -7,15 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _softmax_ops, functional
+from te_softmax import _sharding, _softmax_ops, functional
 from te_softmax._arguments import Band
+from te_softmax._registry import draw_seed
+
+
+def has_own_autograd(tensor: Tensor) -> bool:
+    """True where `functional` does more than call one operator: plain PyTorch, and DTensors."""
+    return not functional.has_kernels(tensor) or _sharding.is_sharded(tensor)
 
 
 class SoftmaxFunction(torch.autograd.Function):
     @classmethod
     def apply(cls, *arguments: Any) -> Tensor:
-        if isinstance(arguments[0], Tensor) and not functional.has_kernels(arguments[0]):
-            return cls.forward(SimpleNamespace(), *arguments)  # plain PyTorch has its own autograd
+        if isinstance(arguments[0], Tensor) and has_own_autograd(arguments[0]):
+            return cls.forward(SimpleNamespace(), *arguments)
         return super().apply(*arguments)
 
     @staticmethod
@@ -24,7 +30,7 @@ class SoftmaxFunction(torch.autograd.Function):
     ) -> Tensor:
         """Runs the softmax operator and saves what `_softmax_ops.gradients` needs."""
         scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = operands
-        if not functional.has_kernels(scores):
+        if has_own_autograd(scores):
             band = Band(left, right, top_left)
             return functional.fused_softmax(
                 scores,
@@ -38,7 +44,7 @@ class SoftmaxFunction(torch.autograd.Function):
                 dropout_p=dropout_p,
             )
         if dropout_p > 0:
-            operands = (*operands, _softmax_ops.draw_seed(scores.device), dropout_p)
+            operands = (*operands, draw_seed(scores.device), dropout_p)
             out, probabilities = _softmax_ops.softmax_dropout(*operands)
         else:
             out = probabilities = _softmax_ops.softmax(*operands)

@@ -37,8 +37,13 @@ _TENSOR_BY_RANK = [
 _ABSENT = bytes(_TENSOR_BY_RANK[0].size)
 _CONTEXT = struct.Struct("iiPPPP")
 _SOFTMAX_OPTIONS = struct.Struct("qqiiqffq")
-_ATTENTION_OPTIONS = struct.Struct("qqiiffq")
+_ATTENTION_OPTIONS = struct.Struct("qqiifffi")
 _FLAG = struct.Struct("q")
+_ATTENTION_TENSORS = (
+    *("q", "k", "v", "k_cache", "v_cache", "lengths", "cu_seqlens_q", "cu_seqlens_k"),
+    *("mask", "bias", "seed", "out", "log_sum_exp"),
+)
+_GRADIENTS = ("grad_out", "grad_q", "grad_k", "grad_v", "grad_bias")
 
 
 class _Scratch:
@@ -150,10 +155,33 @@ def softmax_backward(
     _call("ts_softmax_backward", tensors, options, run=True)
 
 
-def attention(
-    tensors: Mapping[str, Tensor | None], band: Band, scale: float | None, softcap: float, run: bool
-) -> None:
-    options = _ATTENTION_OPTIONS.pack(
-        band.left, band.right, 0, band.top_left, scale or 0.0, softcap, scale is None
+def _attention_options(band: Band, scale: float | None, softcap: float, dropout_p: float) -> bytes:
+    return _ATTENTION_OPTIONS.pack(
+        band.left, band.right, 0, band.top_left, scale or 0.0, softcap, dropout_p, scale is None
     )
-    _call("ts_attention", tensors, options, run)
+
+
+def attention(
+    tensors: Mapping[str, Tensor | None],
+    band: Band,
+    scale: float | None,
+    softcap: float,
+    dropout_p: float,
+    run: bool,
+) -> None:
+    """`tensors` holds those of TsAttention's that are present."""
+    ordered = {name: tensors.get(name) for name in _ATTENTION_TENSORS}
+    _call("ts_attention", ordered, _attention_options(band, scale, softcap, dropout_p), run)
+
+
+def attention_backward(
+    tensors: Mapping[str, Tensor | None],
+    band: Band,
+    scale: float | None,
+    softcap: float,
+    dropout_p: float,
+) -> None:
+    ordered = {name: tensors.get(name) for name in (*_GRADIENTS, *_ATTENTION_TENSORS)}
+    options = _attention_options(band, scale, softcap, dropout_p)
+    options += _FLAG.pack(torch.are_deterministic_algorithms_enabled())
+    _call("ts_attention_backward", ordered, options, run=True)

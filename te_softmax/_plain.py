@@ -1,6 +1,8 @@
 """The operators in plain PyTorch, for devices that have no kernels of ours."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,12 +68,6 @@ def _by_key_head(x: Tensor, kv: Tensor) -> Tensor:
     return x.reshape(batch, kv.shape[1], heads * queries // max(kv.shape[1], 1), size)
 
 
-def _scores(q: Tensor, k: Tensor, scale: float | None, softcap: float) -> tuple[Tensor, float]:
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    scores = (_by_key_head(q.float(), k) @ k.float().mT).reshape(*q.shape[:3], k.shape[2]) * scale
-    return (softcap * torch.tanh(scores / softcap) if softcap else scores), scale
-
-
 def attention(
     q: Tensor,
     k: Tensor,
@@ -81,38 +77,34 @@ def attention(
     scale: float | None,
     band: Band,
     softcap: float,
+    dropout_p: float = 0.0,
 ) -> Tensor:
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     with torch.autocast(q.device.type, enabled=False):
-        weights = normalise(hide(_scores(q, k, scale, softcap)[0], mask, bias, band))
+        dots = _by_key_head(q.float(), k) @ k.float().mT
+        scores = dots.reshape(*q.shape[:3], k.shape[2]) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        weights = torch.nn.functional.dropout(normalise(hide(scores, mask, bias, band)), dropout_p)
         return (_by_key_head(weights, v) @ v.float()).reshape(*q.shape[:3], v.shape[3]).to(q.dtype)
 
 
-def attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    scale: float | None,
-    band: Band,
-    softcap: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Float32 gradients of q, k, v and of the biased scores."""
-    with torch.autocast(q.device.type, enabled=False):
-        scores, scale = _scores(q, k, scale, softcap)
-        weights = normalise(hide(scores, mask, bias, band))
-        grad = _by_key_head(grad.float(), v)
-        grad_weights = (grad @ v.float().mT).reshape(weights.shape)
-        grad_biased = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
-        slope = scale * (1 - (scores / softcap) ** 2) if softcap else scale
-        grad_scores = _by_key_head(grad_biased * slope, k)
-        return (
-            (grad_scores @ k.float()).reshape(q.shape),
-            grad_scores.mT @ _by_key_head(q.float(), k),
-            _by_key_head(weights, v).mT @ grad,
-            grad_biased,
-        )
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *options: Any
+) -> Tensor:
+    """`options` are those of `attention` after the bias."""
+
+    def sequences(tokens: Tensor, offsets: Tensor) -> Sequence[Tensor]:
+        *real, _ = tokens.split([*offsets.diff().tolist(), len(tokens) - int(offsets[-1])])
+        return [sequence.transpose(0, 1)[None] for sequence in real]
+
+    parts = sequences(q, cu_seqlens_q), sequences(k, cu_seqlens_k), sequences(v, cu_seqlens_k)
+    results = [
+        attention(q_part, k_part, v_part, None, None, *options)[0].transpose(0, 1)
+        for q_part, k_part, v_part in zip(*parts, strict=True)
+    ]
+    tail = q.new_zeros(len(q) - int(cu_seqlens_q[-1]), q.shape[1], v.shape[2])
+    return torch.cat([*results, tail])
 
 
 def cached_attention(

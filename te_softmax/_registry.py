@@ -34,3 +34,17 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 def has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or tensor.is_cpu or tensor.is_meta
+
+
+def refuse_second_derivative(*_: Any) -> None:
+    raise NotImplementedError(
+        "te_softmax has no second derivatives; use plain PyTorch for that part of the model"
+    )
+
+
+def draw_seed(device: torch.device, shard: int = 0) -> torch.Tensor:
+    """Drawn on the device by torch's generator, so it follows `torch.manual_seed`, is restored by
+    activation checkpointing and is fresh at each CUDA-graph replay. Shards of one tensor get
+    different seeds from generators in the same state."""
+    seed = torch.randint(2**62, (1,), device=device)
+    return seed + (shard << 40) if shard else seed

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_softmax import _native
 from te_softmax._arguments import Band
-from te_softmax._registry import define, library
+from te_softmax._registry import define, library, refuse_second_derivative
 
 _TENSORS = "Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens"
 _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
@@ -141,12 +141,6 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
     return grad_scores, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-def refuse_second_derivative(*_: Any) -> None:
-    raise NotImplementedError(
-        "te_softmax has no second derivatives; use plain PyTorch for that part of the model"
-    )
-
-
 for _operator in (softmax, softmax_dropout):
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=library)
 torch.library.register_autograd(softmax_backward, refuse_second_derivative, lib=library)
@@ -164,9 +158,3 @@ def triangle_slice(run: bool, triangle: Tensor, scores: Tensor) -> Tensor:
             f"{len(triangle)} needs queries <= keys <= {len(triangle)}; raise it or unset it"
         )
     return triangle[keys - queries : keys, :keys].clone(memory_format=torch.contiguous_format)
-
-
-def draw_seed(device: torch.device) -> Tensor:
-    """Drawn on the device by torch's generator, so it follows `torch.manual_seed`, is restored by
-    activation checkpointing and is fresh at each CUDA-graph replay."""
-    return torch.randint(2**62, (1,), device=device)

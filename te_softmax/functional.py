@@ -1,14 +1,16 @@
 """The operators. docs/operators.md gives their exact meaning."""
 
+import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_softmax import _arguments, _attention_ops, _plain, _softmax_ops
+from te_softmax import _arguments, _attention_ops, _cache_ops, _plain, _sharding, _softmax_ops
 from te_softmax._arguments import Band, Window
-from te_softmax._registry import has_kernels
+from te_softmax._registry import draw_seed, has_kernels
 
 
 def softmax(
@@ -72,10 +74,21 @@ def fused_softmax(
     *,
     mask_hides: bool = False,
     dropout_p: float = 0.0,
+    shard: int = 0,
 ) -> Tensor:
     """Both layouts and both senses of the mask, for the functions above and the drop-in classes."""
     _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
     scale, dropout_p = _arguments.number("scale", scale), _arguments.dropout(dropout_p)
+    if _sharding.is_sharded(scores):
+        run = functools.partial(
+            fused_softmax,
+            scale=scale,
+            band=band,
+            heads=heads,
+            mask_hides=mask_hides,
+            dropout_p=dropout_p,
+        )
+        return _sharding.softmax(run, band != Band(), scores, mask, bias, seqlens)
     arguments = (scores, mask, bias, seqlens, scale, *band, heads, mask_hides)
     if not has_kernels(scores):
         _softmax_ops.softmax(*_arguments.on_meta(arguments))
@@ -90,7 +103,7 @@ def fused_softmax(
         out = _softmax_ops.softmax(*arguments)
     else:
         out, _ = _softmax_ops.softmax_dropout(
-            *arguments, _softmax_ops.draw_seed(scores.device), dropout_p
+            *arguments, draw_seed(scores.device, shard), dropout_p
         )
     return out
 
@@ -117,24 +130,78 @@ def attention(
         v: `[batch, key heads, keys, value size]`.
         scale: defaults to `1 / sqrt(head size)`.
         softcap: replaces a score by `softcap * tanh(score / softcap)` before the bias is added.
-        dropout_p: must be 0; the attention kernels have no dropout.
+        dropout_p: the probability of dropping a weight. Pass 0 in eval mode.
     """
     _arguments.tensors({"q": q, "k": k, "v": v}, mask=mask, bias=bias)
-    if _arguments.dropout(dropout_p) > 0:
-        raise NotImplementedError(
-            f"dropout_p is {dropout_p}, but the attention kernels have no dropout; call eval(), "
-            "set "
-            "the model's attention dropout to 0, or use te_softmax.softmax, which has it"
+    band = _arguments.band(causal, window, align)
+    return _attend(q, k, v, mask, bias, None, None, scale, band, softcap, dropout_p)
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`attention` within each sequence of a batch that has no padding.
+
+    Sequences may be empty. Rows after the last offset give zeros and zero gradients.
+
+    Args:
+        q: `[tokens, heads, head size]`, one sequence after another.
+        k, v: `[key tokens, key heads, size]`, likewise.
+        cu_seqlens_q: `[batch + 1]`, int32 or int64, on the same device: 0, then where each
+            sequence ends.
+        cu_seqlens_k: the same for k and v, if it differs.
+    """
+    _arguments.tensors(
+        {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q}, cu_seqlens_k=cu_seqlens_k
+    )
+    offsets = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    band = _arguments.band(causal, window)
+    return _attend(q, k, v, None, None, *offsets, scale, band, softcap, dropout_p)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    scale: float | None,
+    band: Band,
+    softcap: float | None,
+    dropout_p: float,
+    shard: int = 0,
+) -> Tensor:
+    if _sharding.is_sharded(q):
+        run = functools.partial(
+            _attend, scale=scale, band=band, softcap=softcap, dropout_p=dropout_p
         )
-    band, cap = _arguments.band(causal, window, align), _arguments.softcap(softcap)
+        return _sharding.attention(run, q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k)
+    cap, dropout_p = _arguments.softcap(softcap), _arguments.dropout(dropout_p)
     scale = None if scale is None else _arguments.number("scale", scale)
-    if _is_autocast(q):
-        q, k, v = _cast(torch.get_autocast_dtype(q.device.type), q, k, v)
-    arguments = (q, k, v, mask, bias, scale, *band, cap)
-    if not has_kernels(q):
-        _attention_ops.attention(*_arguments.on_meta(arguments))
-        return _plain.attention(q, k, v, mask, bias, scale, band, cap)
-    return _attention_ops.attention(*arguments)
+    q, k, v = _arguments.autocast(q, k, v)
+    tensors, options = (
+        (q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k),
+        (scale, *band, cap, dropout_p),
+    )
+    if has_kernels(q):
+        seed = draw_seed(q.device, shard) if dropout_p > 0 else None
+        return _attention_ops.attention(*tensors, seed, *options)[0]
+    _attention_ops.attention(*_arguments.on_meta(tensors), None, *options)
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        return _plain.attention(q, k, v, mask, bias, scale, band, cap, dropout_p)
+    return _plain.packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, band, cap, dropout_p)
 
 
 def cached_attention(
@@ -165,33 +232,31 @@ def cached_attention(
     """
     required = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
     _arguments.tensors(required, mask=mask, bias=bias)
+    if _sharding.is_sharded(q):
+
+        def run(*tensors: Any, shard: int) -> Tensor:
+            *rest, bias = tensors
+            return cached_attention(*rest, scale=scale, bias=bias, window=window, softcap=softcap)
+
+        return _sharding.cached_attention(run, q, k, v, k_cache, v_cache, lengths, mask, bias)
     band, cap = _arguments.band(True, window), _arguments.softcap(softcap)
     scale = None if scale is None else _arguments.number("scale", scale)
-    if _is_autocast(q):
-        q, k, v = _cast(k_cache.dtype, q, k, v)
+    q, k, v = _arguments.autocast(q, k, v, dtype=k_cache.dtype)
     arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
     if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        return _attention_ops.traced_cached_attention(*arguments)
+        return _cache_ops.traced_cached_attention(*arguments)
 
     learned = [t for t in (q, k, v, bias) if t is not None and t.requires_grad]
     if learned:
         q, k, v, bias = q.detach(), k.detach(), v.detach(), None if bias is None else bias.detach()
         arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
     if has_kernels(q):
-        out = _attention_ops.cached_attention(*arguments)
+        out = _cache_ops.cached_attention(*arguments)
     else:
-        _attention_ops.cached_attention(*_arguments.on_meta(arguments))
+        _cache_ops.cached_attention(*_arguments.on_meta(arguments))
         out = _plain.cached_attention(
             q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band, cap
         )
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        out = _attention_ops.InferenceOnly.apply(out, *learned)
+        out = _cache_ops.InferenceOnly.apply(out, *learned)
     return out
-
-
-def _is_autocast(q: Tensor) -> bool:
-    return not q.is_meta and torch.is_autocast_enabled(q.device.type)
-
-
-def _cast(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
-    return [t.to(dtype) if t.is_floating_point() else t for t in tensors]

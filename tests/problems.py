@@ -8,8 +8,12 @@ import torch
 
 @dataclass(frozen=True)
 class Problem:
-    """`mask` and `bias` are shapes. The attention shape is (batch, heads, key heads, queries, keys,
-    head size[, value size]); with `lengths`, keys is the capacity."""
+    """`mask` and `bias` are shapes. `padding` lists (batch, first, end) spans that the mask hides.
+
+    The attention shape is (batch, heads, key heads, queries, keys, head size[, value size]); with
+    `lengths`, keys is the capacity. The packed one is (heads, key heads, head size, value size,
+    tail), and then `lengths` holds pairs of queries and keys.
+    """
 
     operator: str
     shape: tuple
@@ -19,6 +23,7 @@ class Problem:
     lengths: tuple | None = None
     bias_dtype: torch.dtype | None = None
     mask_dtype: torch.dtype = torch.bool
+    padding: tuple = ()
 
     def inputs(self, dtype):
         def normal(*shape, spread=1.0):
@@ -29,6 +34,12 @@ class Problem:
         elif self.operator == "packed_softmax":
             size = self.shape[0] * sum(n * n for n in self.lengths)
             tensors = [normal(size, spread=3), torch.tensor(self.lengths, dtype=torch.int32)]
+        elif self.operator == "packed_attention":
+            heads, kv_heads, size, v_size, tail = self.shape
+            cu_q, cu_k = torch.tensor([(0, 0), *self.lengths]).cumsum(0).T.contiguous()
+            tensors = [normal(cu_q[-1] + tail, heads, size, spread=2)]
+            tensors += [normal(cu_k[-1] + 2 * tail, kv_heads, n) for n in (size, v_size)]
+            tensors += [cu_q.int(), cu_k.clone()]
         else:
             batch, heads, kv_heads, queries, keys, size, v_size = (*self.shape, self.shape[-1])[:7]
             new = queries if self.lengths else keys
@@ -44,6 +55,8 @@ class Problem:
                 tensors.append(lengths)
         if self.mask:
             kept = torch.rand(self.mask) < 0.7
+            for b, first, end in self.padding:
+                kept[b, ..., first:end] = False
             tensors.append(
                 kept.to(self.mask_dtype) * 256
                 if self.mask_dtype == torch.int64
@@ -54,11 +67,11 @@ class Problem:
             tensors.append(bias.masked_fill(torch.rand(self.bias) < 0.1, -math.inf))
         return tensors
 
-    def function(self, module):
+    def function(self, module, **more):
         """The problem as a function of its inputs, with `module`'s operator."""
 
         def call(*tensors):
-            tensors, options = list(tensors), dict(self.options)
+            tensors, options = list(tensors), self.options | more
             if self.operator == "packed_softmax":
                 return module.packed_softmax(*tensors[:2], self.shape[0], *tensors[2:], **options)
             if self.bias:
@@ -90,6 +103,12 @@ def _attention(*shape, mask=None, bias=None, lengths=None, types=None, **options
     return Problem(operator, shape, options, mask, bias, lengths, **(types or {}))
 
 
+def _packed_attention(*shape, lengths, tail=0, **options):
+    pairs = tuple(n if isinstance(n, tuple) else (n, n) for n in lengths)
+    return Problem("packed_attention", (*(*shape, shape[-1])[:4], tail), options, lengths=pairs)
+
+
+PADDING = {"padding": ((0, 0, 200), (1, 70, 330), (2, 130, 390), (3, 0, 390))}
 FLOAT_BIAS = {"bias_dtype": torch.float32}
 RARE_TYPES = {"bias_dtype": torch.float64, "mask_dtype": torch.int64}
 
@@ -145,6 +164,31 @@ ATTENTION = {
     "wider-values": _attention(1, 2, 2, 40, 40, 24, 72),
     "odd-size": _attention(2, 2, 1, 37, 150, 13, 7, causal=True, bias=(150,)),
     "size-512": _attention(1, 2, 1, 9, 200, 512, mask=(9, 200)),
+    "hidden-tiles": _attention(4, 2, 1, 140, 390, 64, mask=(4, 1, 1, 390), types=PADDING),
+    "hidden-tiles-128": _attention(
+        4, 1, 1, 390, 390, 128, mask=(4, 1, 1, 390), types=PADDING, causal=True
+    ),
+    "hidden-tiles-bias": _attention(
+        4, 2, 2, 70, 390, 32, mask=(4, 1, 1, 390), bias=(70, 390), types=PADDING
+    ),
+    "hidden-tiles-few": _attention(4, 2, 2, 3, 390, 16, mask=(4, 1, 1, 390), types=PADDING),
+    "shared-bias": _attention(3, 4, 2, 70, 90, 256, bias=(70, 90), causal=True),
+    "bias-per-entry": _attention(2, 6, 3, 40, 130, 128, bias=(2, 1, 40, 130), softcap=4.0),
+    "bias-per-key": _attention(2, 4, 2, 150, 70, 48, bias=(4, 1, 70)),
+    "one-key": _attention(2, 4, 2, 70, 1, 64),
+    "one-key-one-query": _attention(2, 2, 2, 1, 1, 40),
+    "packed": _packed_attention(2, 2, 64, lengths=(130, 0, 1, 257, 64, 31), tail=5),
+    "packed-causal": _packed_attention(4, 2, 128, lengths=(128, 200, 3), causal=True),
+    "packed-cross": _packed_attention(
+        3, 1, 40, 24, lengths=((5, 140), (0, 9), (150, 70), (7, 0)), tail=140, causal=True
+    ),
+    "packed-window": _packed_attention(
+        2, 2, 256, lengths=((90, 130), 70), window=(20, 3), softcap=4.0, scale=0.1
+    ),
+    "packed-odd-size": _packed_attention(
+        2, 1, 13, 150, lengths=(33, 100), window=(40, None), tail=1
+    ),
+    "packed-many": _packed_attention(2, 1, 8, lengths=[n % 7 for n in range(150)]),
     "one-query": _attention(2, 6, 2, 1, 1500, 64, mask=(2, 1, 1, 1500)),
     "decode": _attention(3, 4, 4, 1, 700, 64, lengths=(0, 699, 320), mask=(3, 1, 1, 700)),
     "decode-short": _attention(2, 2, 2, 1, 64, 8, lengths=(63, 5)),

@@ -4,6 +4,7 @@ Each function computes in the type it is given: float64 is the truth, and the te
 the plain PyTorch that sets the tolerance.
 """
 
+import itertools
 import math
 
 import torch
@@ -34,10 +35,26 @@ def softmax(scores, mask=None, *, scale=1.0, bias=None, softcap=None, **band):
     return torch.where(anything, torch.where(visible, x, -math.inf), 0).softmax(-1) * anything
 
 
-def attention(q, k, v, mask=None, *, scale=None, **options):
+def attention(q, k, v, mask=None, *, scale=None, dropout_factors=None, **options):
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    return softmax(q @ k.mT, mask, scale=scale, **options) @ v
+    weights = softmax(q @ k.mT, mask, scale=scale, **options)
+    return (weights if dropout_factors is None else weights * dropout_factors.to(q.dtype)) @ v
+
+
+def packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *, dropout_factors=None, **options):
+    """`dropout_factors` is [tokens, heads, key tokens]."""
+    out = q.new_zeros(*q.shape[:2], v.shape[2])
+    spans = (
+        itertools.starmap(slice, itertools.pairwise(t.tolist()))
+        for t in (cu_seqlens_q, cu_seqlens_k)
+    )
+    for rows, keys in zip(*spans, strict=True):
+        if dropout_factors is not None:
+            options["dropout_factors"] = dropout_factors[rows, :, keys].transpose(0, 1)
+        own = (t.transpose(0, 1)[None] for t in (q[rows], k[keys], v[keys]))
+        out[rows] = attention(*own, **options)[0].transpose(0, 1)
+    return out
 
 
 def cached_attention(q, k, v, k_cache, v_cache, lengths, mask=None, *, bias=None, **options):
@@ -81,6 +98,23 @@ def assert_accurate(actual, plain, truth, factor=2):
     )
     error = (actual - truth).abs().max()
     assert error <= allowed, f"the error is {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def differentiated(function, tensors, incoming):
+    """The result, then the gradient of each floating-point input."""
+    tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+    out = function(*tensors)
+    learned = [t for t in tensors if t.requires_grad]
+    return out.detach(), *torch.autograd.grad(out, learned, incoming.to(out.dtype))
+
+
+def assert_trains_accurately(ours, plain, inputs, incoming):
+    runs = [(ours, inputs), (plain, inputs), (plain, in_float64(inputs))]
+    results = zip(*(differentiated(*run, incoming) for run in runs), strict=True)
+    for index, (*narrow, truth) in enumerate(results):
+        # A float64 bias beside float32 scores has a float32 gradient's precision.
+        narrow = [t.float() if t.dtype == torch.float64 else t for t in narrow]
+        assert_accurate(*narrow, truth, factor=3 if index else 2)
 
 
 def assert_same_bits(a, b):

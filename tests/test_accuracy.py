@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -56,7 +57,6 @@ def test_without_our_kernels(name, dtype, device):
         check(as_tuple(Path(kind, device)(problem.function(te_softmax), *inputs)), *wanted)
 
 
-@pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
 @pytest.mark.parametrize(
     "name", [name for name, p in PROBLEMS.items() if p.operator != "cached_attention"]
 )
@@ -65,20 +65,9 @@ def test_gradients(name, dtype, device):
     inputs = [t.to(device) for t in problem.inputs(dtype)]
     incoming = torch.randn_like(problem.function(te_softmax)(*inputs))
 
-    def gradients(module, tensors):
-        tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
-        out = problem.function(module)(*tensors)
-        return torch.autograd.grad(
-            out, [t for t in tensors if t.requires_grad], incoming.to(out.dtype)
-        )
-
-    ours, plain = gradients(te_softmax, inputs), gradients(reference, inputs)
-    for results in zip(
-        ours, plain, gradients(reference, reference.in_float64(inputs)), strict=True
-    ):
-        # A float64 bias beside float32 scores has a float32 gradient's precision.
-        narrowed = [t.float() if t.dtype == torch.float64 else t for t in results[:2]]
-        reference.assert_accurate(*narrowed, results[2], factor=3)
+    reference.assert_trains_accurately(
+        problem.function(te_softmax), problem.function(reference), inputs, incoming
+    )
 
 
 @pytest.mark.gpu
@@ -86,15 +75,14 @@ def test_gradients(name, dtype, device):
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize("size", range(8, 257, 8))
 def test_every_tensor_core_head_size(size, queries, half):
-    inputs = [torch.randn(2, 2, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
-    kernel = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill"
-    before = onnx_ops.kernel_launches()[kernel]
-    out = te_softmax.attention(*inputs, causal=True)
-    assert onnx_ops.kernel_launches()[kernel] == before + (
-        torch.cuda.get_device_capability() >= (8, 0)
-    )
-    truth = reference.attention(*reference.in_float64(inputs), causal=True)
-    reference.assert_accurate(out, reference.attention(*inputs, causal=True), truth)
+    inputs = [torch.randn(2, 80, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
+    before = onnx_ops.kernel_launches()
+    functions = (partial(module.attention, causal=True) for module in (te_softmax, reference))
+    reference.assert_trains_accurately(*functions, inputs, torch.randn_like(inputs[0]))
+    launched = {name for name, count in onnx_ops.kernel_launches().items() if count > before[name]}
+    if torch.cuda.get_device_capability() >= (8, 0):
+        forward = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill"
+        assert launched == {forward, "cuda_attention_backward"}
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import torch
 
 import reference
 from paths import ORT_PATHS, Path, export, open_session, run_bound
-from te_softmax import attention, cached_attention, packed_softmax, softmax
+from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
 
 NAN, INF = math.nan, math.inf
 
@@ -23,6 +23,10 @@ def values(*per_key, size=8):
 
 def probe(queries, *per_key):
     return [torch.zeros(1, 1, queries, 8), torch.zeros(1, 1, len(per_key), 8), values(*per_key)]
+
+
+def packed(*tensors):
+    return [t[0].transpose(0, 1) for t in tensors]
 
 
 def keep(*flags):
@@ -141,6 +145,29 @@ CASES = {
         [torch.zeros(5), T([0, 2, 0, 1, 0])],
         [0.5, 0.5, 0.5, 0.5, 1],
     ),
+    "empty sequence in attention": (
+        packed_attention,
+        [*packed(*probe(2, 9, 2, 4, 9)), T([0, 0, 2, 2]), T([0, 1, 3, 4])],
+        3,
+    ),
+    "packed tail": (
+        packed_attention,
+        [*packed(*[values(0, 0, 0, 0, NAN, NAN)] * 2, values(1, 3, 5, 7, NAN, NAN)), T([0, 2, 4])],
+        *packed(values(2, 2, 6, 6, 0, 0)),
+    ),
+    "NaN stays in its sequence": (
+        packed_attention,
+        [*packed(*probe(4, NAN, NAN, NAN, 5)), T([0, 3, 4])],
+        *packed(values(NAN, NAN, NAN, 5)),
+    ),
+    "packed causal alignment": (
+        partial(packed_attention, causal=True),
+        [*packed(*probe(4, 0, 2, 4, 2, 4)), T([0, 1, 4]), T([0, 3, 5])],
+        *packed(values(2, 0, 2, 3)),
+    ),
+    "only a tail": (packed_attention, [*packed(*probe(2, 1, 2)), T([0])], 0),
+    "no packed keys": (packed_attention, [*packed(*probe(2)), T([0, 2]), T([0, 0])], 0),
+    "no tokens": (packed_attention, [*packed(*probe(0)), T([0, 0])], 0),
     "no sequences": (lambda x, n: packed_softmax(x, n, 2), [torch.zeros(0), T([0, 0])], 0),
     "packed empty row": (
         lambda x, n, b: packed_softmax(x, n, 1, b),
@@ -259,7 +286,6 @@ def test_large_grid(path, dtype):
 
 
 @pytest.mark.parametrize("queries", [1, 17])
-@pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
 def test_many_heads_with_backward(queries, device, dtype):
     v = values(1, 3).repeat(1, 65537, 1, 1).to(device, dtype).requires_grad_()
     out = attention(v.new_zeros(1, 65537, queries, 8), torch.zeros_like(v), v)
@@ -321,6 +347,72 @@ def test_empty_row_has_no_gradient(device, dtype):
         close(t.grad.cpu(), [[3 / 16, -1 / 16, -1 / 16, -1 / 16], [0, 0, 0, 0]])
 
 
+def gradients(function, inputs, device, dtype):
+    """With an incoming gradient of 1."""
+    inputs = [
+        t.to(device, copy=True).requires_grad_(t.is_floating_point()) for t in typed(inputs, dtype)
+    ]
+    learned = [t for t in inputs if t.requires_grad]
+    return [t.cpu() for t in torch.autograd.grad(function(*inputs).sum(), learned)]
+
+
+# case: the gradient of v. Those of q and k are 0.
+GRADIENTS = {
+    "empty sequence in attention": packed(values(0, 1, 1, 0))[0],
+    "packed tail": packed(values(1, 1, 1, 1, 0, 0))[0],
+    "only a tail": 0,
+    "no packed keys": 0,
+    "no tokens": 0,
+    "left padding": values(0, 1.5, 0.5),
+    "more queries than keys": values(1.5, 0.5),
+    "window edge": values(1.5, 1, 1, 0.5),
+    "mask with holes": values(0, 0.5, 0, 0.5),
+    "head order": 2,
+    "lowest bias is not hidden": 10,
+    "no keys": 0,
+    "no queries": 0,
+    "no batch": 0,
+    "no heads": 0,
+    "no head size": 0.5,
+    "scale of zero": values(1.5, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_case_backward(name, device, dtype):
+    results = gradients(*CASES[name][:2], device, dtype)
+    for actual, wanted in zip(results, [0, 0, GRADIENTS[name]], strict=True):
+        close(actual, wanted)
+
+
+def test_huge_scores_backward(device, dtype):
+    close(gradients(*CASES["huge scores"][:2], device, dtype)[2], values(10, 10, 0, size=64))
+
+
+def test_no_value_size_backward(device, dtype):
+    inputs = [torch.ones(1, 1, 2, 8), torch.ones(1, 1, 3, 8), torch.ones(1, 1, 3, 0)]
+    for gradient in gradients(attention, inputs, device, dtype):
+        close(gradient, 0)
+
+
+def test_large_grid_backward(device, dtype):
+    zeros = torch.zeros(65537, 1, 2, 8)
+    close(gradients(attention, [zeros[:, :, :1], zeros, zeros], device, dtype)[2], 0.5)
+
+
+@pytest.mark.gpu
+def test_bad_offsets_stay_in_bounds(dtype):
+    for offsets in ([0, 900, 4], [-5, 2**62, 300], [200, 100, 0], [7, 7, -(2**62)]):
+        memory = torch.full((3, 900, 2, 8), NAN, dtype=dtype, device="cuda")
+        memory[:, 300:600] = 1
+        q, k, v = memory[:, 300:600].requires_grad_()
+        out = packed_attention(q, k, v, T([0, 100, 300], device="cuda"), T(offsets, device="cuda"))
+        assert out.isfinite().all()
+        assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
+        packed_attention(q, k, v, T(offsets, device="cuda")).sum().backward()
+        torch.cuda.synchronize()
+
+
 def test_shared_gradient(device, dtype):
     x = torch.zeros(1, 2, dtype=dtype, device=device, requires_grad=True)
     grad = T([[1, 0]], dtype=dtype, device=device)
@@ -363,9 +455,12 @@ def test_large_index_attention(queries, size):
     v = torch.zeros(16385, 1, 1025, size, dtype=torch.float16, device="cuda")
     assert v[:-1].numel() > 2**31 * 127 / 128
     v[-1] = 3
-    out = attention(v.new_zeros(16385, 1, queries, size), v, v)
-    close(out[-1].cpu(), 3)
+    out = attention(v.new_zeros(16385, 1, queries, size), v.detach(), v.requires_grad_())
+    close(out[-1].detach().cpu(), 3)
     assert not out[:-1].any()
+    (grad,) = torch.autograd.grad(out, v, out.detach())
+    close(grad[-1].cpu(), 3 * queries / 1025)
+    assert not grad[:-1].any()
 
 
 @pytest.mark.parametrize("path", ORT_PATHS)
@@ -382,6 +477,20 @@ def test_frozen_shape(path, dynamo):
     run = path.prepare(block, inputs(2, 5), dynamo=dynamo, dynamic=dynamic)
     for shape in [(1, 1), (3, 7), (2, 33)]:
         given = inputs(*shape)
+        torch.testing.assert_close(run(*given), block(*given))
+
+
+@pytest.mark.parametrize("path", ORT_PATHS)
+def test_frozen_packing(path, dynamo):
+    def block(x, offsets):
+        return packed_attention(x, x[:, :2], x[:, 2:], offsets, causal=True)
+
+    def inputs(*offsets):
+        return torch.randn(offsets[-1] + 1, 4, 8), T(offsets, dtype=torch.int32)
+
+    run = path.prepare(block, inputs(0, 3), dynamo=dynamo, dynamic=[{0: "tokens"}, {0: "offsets"}])
+    for offsets in [(0,), (0, 1), (0, 40, 40, 47)]:
+        given = inputs(*offsets)
         torch.testing.assert_close(run(*given), block(*given))
 
 

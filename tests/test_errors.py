@@ -11,10 +11,11 @@ from onnx import helper
 import onnx_ops
 from onnx_ops import operators, runtime
 from paths import ONNX_TYPES, open_session, run_bound
-from te_softmax import attention, cached_attention, packed_softmax, softmax
+from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
+TOKENS, OFFSETS = [Z(2, 3, 8)] * 3, torch.tensor([0, 1, 2])
 
 BAD_CALLS = [
     (lambda: softmax(X, Z(8)), TypeError, "mask is float32.*as bias"),
@@ -43,7 +44,20 @@ BAD_CALLS = [
     (lambda: attention(Z(1, 3, 3, 8), X, X), ValueError, "3 heads.*multiple of k's 2"),
     (lambda: attention(*[Z(1, 1, 1, 513)] * 3), ValueError, "513; at most 512"),
     (lambda: attention(X, X, X, softcap=0), ValueError, "softcap is 0"),
-    (lambda: attention(X, X, X, dropout_p=0.1), NotImplementedError, "no dropout"),
+    (lambda: attention(X, X, X, dropout_p=-0.1), ValueError, "dropout_p is -0.1"),
+    (
+        lambda: packed_attention(X, X, X, OFFSETS),
+        ValueError,
+        r"expected \[tokens, heads, head size\]",
+    ),
+    (lambda: packed_attention(*TOKENS, [0, 2]), TypeError, "cu_seqlens_q is a list"),
+    (lambda: packed_attention(*TOKENS, OFFSETS.float()), TypeError, "cu_seqlens_q is float32"),
+    (lambda: packed_attention(*TOKENS, OFFSETS[:0]), ValueError, "cu_seqlens_q is empty"),
+    (lambda: packed_attention(*TOKENS, OFFSETS[None]), ValueError, r"expected \[batch \+ 1\]"),
+    (lambda: packed_attention(*TOKENS, OFFSETS, OFFSETS[:2]), ValueError, "as many offsets"),
+    (lambda: packed_attention(*TOKENS, OFFSETS[1:]), ValueError, r"\[0\] is 1.*not lengths"),
+    (lambda: packed_attention(*TOKENS, OFFSETS[[0, 2, 1]]), ValueError, r"q\[2\] is 1.*never fall"),
+    (lambda: packed_attention(*TOKENS, OFFSETS, 2 * OFFSETS), ValueError, r"k\[2\] is 4.*2 tokens"),
     (lambda: cached_attention(X, X, X, CACHE, CACHE, LENGTH), ValueError, "same memory"),
     (
         lambda: cached_attention(X, CACHE, CACHE, CACHE, CACHE + 0, LENGTH),
@@ -120,6 +134,9 @@ BAD_NODES = [
     ("Attention", [X, X, X], {"softcap": -1.0}, "softcap is -1"),
     ("Attention", [X, X, X], {"perm": (3, 2, 1, 0)}, "perm must be"),
     ("Attention", [X, X, X], {"perm": (0, 1, 2, 3, 4)}, "four integers"),
+    ("PackedAttention", [X, X, X, OFFSETS, OFFSETS], {}, r"expected \[tokens, heads"),
+    ("PackedAttention", [*TOKENS, OFFSETS, LENGTH], {}, "as many offsets"),
+    ("PackedAttention", [*TOKENS, Z(3), OFFSETS], {}, "cu_seqlens_q is float32"),
     ("CachedAttention", [X, X, X, CACHE, X, LENGTH], {}, "v_cache has shape"),
     ("CachedAttention", [X, X, X, CACHE, CACHE, Z(0, dtype=torch.int64)], {}, "lengths has shape"),
 ]
@@ -144,6 +161,8 @@ def test_library_has_every_variant(op_type, device, dtype):
         "bias": Z(1),
         "scores": Z(1),
     }
+    if operator is operators.PACKED_ATTENTION:
+        shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
     inputs = [shaped.get(name, X + 1) for name in operator.input_names(masked, biased)]
     inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
     outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]

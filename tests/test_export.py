@@ -13,7 +13,13 @@ from paths import Path, Wrapped, as_tuple, export, open_session
 from problems import PROBLEMS
 from te_softmax import attention, cached_attention, softmax
 
-SOME = ["softmax-odd", "softmax-packed-bias", "attention-everything", "attention-decode-32-rows"]
+SOME = [
+    "softmax-odd",
+    "softmax-packed-bias",
+    "attention-everything",
+    "attention-decode-32-rows",
+    "attention-packed-window",
+]
 
 
 def load(*arguments, **keywords):
@@ -169,9 +175,14 @@ def test_cache_that_is_not_returned_is_refused(fused, dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_dropout_is_refused(fused, dynamo):
+@pytest.mark.parametrize("name", ["softmax-plain", "attention-plain", "attention-packed"])
+def test_dropout_is_refused(name, fused, dynamo):
+    function, inputs = (
+        PROBLEMS[name].function(te_softmax, dropout_p=0.1),
+        PROBLEMS[name].inputs(torch.float32),
+    )
     with pytest.raises(Exception, match=r"call model.eval\(\)"):
-        export(lambda x: softmax(x, dropout_p=0.1), [torch.zeros(2, 2)], fused=fused, dynamo=dynamo)
+        export(function, inputs, fused=fused, dynamo=dynamo)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -10,12 +10,12 @@ import te_softmax
 from paths import Wrapped, as_tuple, bind, export, open_session
 from problems import PROBLEMS
 
-pytestmark = pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
 OPS = torch.ops.te_softmax_ops
 SOME = [
     "softmax-odd",
     "softmax-packed-bias",
     "attention-everything",
+    "attention-packed-cross",
     "attention-decode",
     "attention-chunk",
 ]
@@ -38,7 +38,25 @@ def operator_calls(device):
     seqlens, lengths = torch.tensor([2, 3], device=device), torch.tensor([1, 0], device=device)
     dense, packed = (0.5, 3, 0, False, 1), (0.5, -1, -1, False, 2)
     q = new(2, 5, 4, 8, grad=False).transpose(1, 2).requires_grad_()
-    attention = (q, new(2, 2, 7, 8), new(2, 2, 7, 4), mask, new(7), None, -1, 0, False, 2.0)
+    options, offsets = (None, -1, 0, False, 2.0, 0.3), torch.tensor([0, 2, 6], device=device)
+    attention = (q, new(2, 2, 7, 8), new(2, 2, 7, 4), mask, new(7), None, None, seed, *options)
+    tokens = (
+        new(7, 4, 8),
+        new(6, 2, 8),
+        new(6, 2, 4),
+        None,
+        None,
+        offsets,
+        offsets,
+        seed,
+        *options,
+    )
+    fixed = [a.detach() if torch.is_tensor(a) else a for a in attention]
+    out, log_sum_exp = OPS.attention(*fixed)
+    qkv = new(7, 3, 2, 8, grad=False)
+    stacked = OPS.attention(
+        *qkv.unbind(1), None, None, offsets, offsets, None, None, -1, -1, False, 0.0, 0.0
+    )
     cached = (
         *(new(2, 2, n, 8, grad=False) for n in (5, 5, 5, 7, 7)),
         lengths,
@@ -56,6 +74,9 @@ def operator_calls(device):
         "softmax_backward": (y, torch.randn_like(y), None, None, [7], *dense, 0.0),
         "triangle_slice": (new(9, 9, grad=False) > 0, y),
         "attention": attention,
+        "attention packed": tokens,
+        "attention_backward": (torch.randn_like(out), out, log_sum_exp, [7], *fixed),
+        "stacked_attention_backward": (new(7, 2, 8, grad=False), *stacked, qkv, offsets, None, 0.0),
         "cached_attention": cached,
         "cached_attention_kernel": cached,
         "cached_attention_functional": cached,
@@ -124,12 +145,12 @@ def test_autocast(device):
     )
     low, lengths = q.bfloat16(), torch.tensor([0], device=device)
     with torch.autocast(device, torch.bfloat16):
-        assert_same(
-            te_softmax.attention(q, low, q),
-            OPS.attention(low, low, low, None, None, None, -1, -1, False, 0.0),
-        )
+        mixed = te_softmax.attention(q, low, q)
+        offsets = torch.tensor([0, 2], device=device)
+        assert te_softmax.packed_attention(q[0], q[0], q[0], offsets).dtype == torch.bfloat16
         assert te_softmax.cached_attention(q, q, q, *caches, lengths).dtype == torch.bfloat16
         assert [te_softmax.softmax(t).dtype for t in (q, low)] == [torch.float32, torch.bfloat16]
+    assert_same(mixed, te_softmax.attention(low, low, low))
     assert_same(caches[0, :, :, :3], low)
 
 
@@ -150,12 +171,6 @@ def test_inputs_are_left_alone_and_a_repeat_changes_nothing(name, device, dtype)
         assert_same(inputs[index], before[index])
 
 
-def test_attention_backward_says_it_is_not_fused():
-    q = torch.randn(1, 1, 2, 8, requires_grad=True)
-    with pytest.warns(UserWarning, match="no fused backward"):
-        te_softmax.attention(q, q, q).sum().backward()
-
-
 def test_cached_attention_has_no_gradient():
     q, caches = (
         torch.randn(1, 1, 2, 8, requires_grad=True),
@@ -167,9 +182,10 @@ def test_cached_attention_has_no_gradient():
         out.sum().backward()
 
 
-def test_second_derivative_is_refused():
-    x = torch.randn(2, 3, requires_grad=True)
-    (grad,) = torch.autograd.grad(te_softmax.softmax(x).square().sum(), x, create_graph=True)
+@pytest.mark.parametrize("function", [te_softmax.softmax, lambda x: te_softmax.attention(x, x, x)])
+def test_second_derivative_is_refused(function):
+    x = torch.randn(1, 1, 2, 3, requires_grad=True)
+    (grad,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         grad.sum().backward()
 

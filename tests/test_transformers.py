@@ -23,6 +23,16 @@ MODELS = {
     ),
     "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
 }
+# Attention's is their only dropout.
+DROPPING = {
+    "gpt2": lambda: tiny_gpt2(attn_pdrop=0.3, embd_pdrop=0.0, resid_pdrop=0.0),
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**DECODER, attention_dropout=0.3)
+    ),
+    "bert": lambda: transformers.BertForMaskedLM(
+        transformers.BertConfig(**SIZES, attention_probs_dropout_prob=0.3, hidden_dropout_prob=0.0)
+    ),
+}
 
 
 def both(model, run):
@@ -75,14 +85,53 @@ def test_additive_mask_of_four_axes():
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:te_softmax.attention has no fused backward")
-def test_gradients():
-    tokens = torch.randint(99, (2, 11))
-    results = both(
-        MODELS["gpt2"](),
-        lambda model: torch.autograd.grad(model(tokens, labels=tokens).loss, model.parameters()),
-    )
+def gradients(model, tokens, real):
+    model.zero_grad()
+    loss = model(tokens, attention_mask=real, labels=tokens.masked_fill(real == 0, -100)).loss
+    loss.backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+
+def right_padded(device):
+    real = torch.arange(11, device=device) < torch.tensor([[7], [11]], device=device)
+    return torch.randint(1, 99, (2, 11), device=device), real.long()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients(name, device):
+    batch = right_padded(device)
+    results = both(MODELS[name]().to(device), lambda model: gradients(model, *batch))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
+def test_training_with_dropout_repeats_under_checkpointing(name, autocast, device):
+    te_softmax.register_transformers()
+    model, batch = DROPPING[name]().to(device).train(), right_padded(device)
+    model.set_attn_implementation("te_softmax")
+
+    def step(seed):
+        torch.manual_seed(seed)
+        # Autocast would cache casts of a checkpoint's inputs, and sum their gradients differently.
+        with torch.autocast(device, torch.bfloat16, enabled=autocast, cache_enabled=False):
+            return gradients(model, *batch)
+
+    wanted = step(1)
+    assert wanted.isfinite().all()
+    assert not torch.allclose(step(2), wanted, atol=1e-2)
+    for reentrant in (False, True):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.testing.assert_close(step(1), wanted)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
+def test_gradients_under_autocast(name, device):
+    model, batch = MODELS[name]().to(device), right_padded(device)
+    truth, _ = both(model, lambda model: gradients(model, *batch))
+    with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+        eager, ours = both(model, lambda model: gradients(model, *batch))
+    assert (ours - truth).norm() <= 3 * (eager - truth).norm()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])

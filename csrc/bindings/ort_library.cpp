@@ -29,9 +29,10 @@ struct Definition : CustomOp {
     const bool cached = variant.op == Operator::kCachedAttention;
     name =
         std::string(variant.masked ? "Masked" : "") + (variant.biased ? "Biased" : "") + base_name;
-    typed_inputs = cached ? 5 : variant.op == Operator::kAttention ? 3 : 1;
-    inputs = typed_inputs + (cached || variant.op == Operator::kPackedSoftmax) + variant.masked +
-             variant.biased;
+    const bool packed = variant.op == Operator::kPackedAttention;
+    typed_inputs = cached ? 5 : packed || variant.op == Operator::kAttention ? 3 : 1;
+    const int integer_inputs = packed ? 2 : cached || variant.op == Operator::kPackedSoftmax;
+    inputs = typed_inputs + integer_inputs + variant.masked + variant.biased;
     outputs = cached ? 3 : 1;
 
     version = kApiVersion;
@@ -85,13 +86,17 @@ struct Registration {
     add("PackedSoftmax", Operator::kPackedSoftmax);
     add("Attention", Operator::kAttention);
     add("CachedAttention", Operator::kCachedAttention);
+    add("PackedAttention", Operator::kPackedAttention);
   }
 
   // Each choice of optional inputs has its own name, since each needs its own function body.
   void add(const char* name, Operator op) {
+    const int choices = op == Operator::kPackedAttention ? 1
+                        : op == Operator::kPackedSoftmax ? 2
+                                                         : 4;
     for (const TsDevice device : {TS_CPU, TS_CUDA}) {
       if (device == TS_CUDA && !*ts_cuda_architectures()) continue;
-      for (int options = 0; options < (op == Operator::kPackedSoftmax ? 2 : 4); ++options) {
+      for (int options = 0; options < choices; ++options) {
         for (const int dtype : {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16}) {
           definitions.emplace_back(api, name, Variant{op, options >= 2, options % 2 == 1, device},
                                    dtype);

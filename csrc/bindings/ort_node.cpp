@@ -143,12 +143,15 @@ Node::Node(const Api& api, Variant variant, const OrtKernelInfo* info)
     return;
   }
   const bool cached = variant.op == Operator::kCachedAttention;
-  band_ = cached ? TsBand{integer("window_left"), 0, 0, 0}
-                 : TsBand{integer("window_left"), integer("window_right"), 0, flag("top_left")};
+  const bool packed = variant.op == Operator::kPackedAttention;
+  band_ = {integer("window_left"), cached ? 0 : integer("window_right"), 0,
+           cached || packed ? 0 : flag("top_left")};
   if (variant.op == Operator::kSoftmax) return;
 
   softcap_ = real("softcap");
   default_scale_ = flag("default_scale");
+  if (packed) return;
+
   using Axes = std::array<int64_t, 4>;
   Axes perm{};
   size_t count = perm.size();
@@ -198,6 +201,9 @@ void Node::attention(Run& run) const {
   if (cached) {
     for (TsTensor* t : {&call.k_cache, &call.v_cache, &call.lengths}) *t = run.next_input();
   }
+  if (variant_.op == Operator::kPackedAttention) {
+    for (TsTensor* t : {&call.cu_seqlens_q, &call.cu_seqlens_k}) *t = run.next_input();
+  }
   if (variant_.masked) call.mask = run.next_input();
   if (variant_.biased) call.bias = run.next_input();
 
@@ -205,7 +211,7 @@ void Node::attention(Run& run) const {
   const TsContext check_only{};
   require(ts_attention(&call, &check_only));
   TsTensor out = call.q;
-  out.shape[3] = call.v.shape[3];
+  out.shape[out.rank - 1] = call.v.shape[out.rank - 1];
   call.out = laid_out(run.next_output(laid_out(out)));
 
   // A present that is not bound to its past starts as a copy of it.

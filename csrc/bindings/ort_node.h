@@ -10,7 +10,7 @@
 
 namespace ts::ort {
 
-enum class Operator { kSoftmax, kPackedSoftmax, kAttention, kCachedAttention };
+enum class Operator { kSoftmax, kPackedSoftmax, kAttention, kCachedAttention, kPackedAttention };
 
 struct Variant {
   Operator op;
@@ -44,7 +44,8 @@ class Node {
   const Variant variant_;
   TsBand band_{-1, -1, 0, 0};
   float scale_ = 1, softcap_ = 0;
-  int64_t default_scale_ = 0, heads_ = 0;
+  int32_t default_scale_ = 0;
+  int64_t heads_ = 0;
   bool tokens_first_ = false;
 
   // GPU scratch memory comes from the session's allocator, which does not know when a stream is

@@ -62,6 +62,10 @@ TsStatus ts_attention(const TsAttention* call, const TsContext* context) {
   return ts::check_and_run(call, context);
 }
 
+TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
 TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context) {
   return ts::guarded([&] {
     if (bytes == 0) return;

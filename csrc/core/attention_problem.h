@@ -1,6 +1,7 @@
 // One checked attention call, as every attention kernel receives it.
 #pragma once
 
+#include "core/dropout.h"
 #include "core/dtype.h"
 #include "core/mask_rule.h"
 
@@ -19,21 +20,50 @@ struct View {
   }
 };
 
+// A query's log-sum-exp in two parts, since one float would lose the sum beside a large score: a
+// score near its largest, in the kernel's own units, and the sum of weights if that one weighs 1.
+struct alignas(8) LogSumExp {
+  float reference, sum;
+};
+
+// Where one sequence lies along the query and key axes.
+struct Extent {
+  int64_t sequence;
+  int64_t first_query, queries, first_key, keys;  // keys < 0: a cache's length is out of range
+  bool is_tail;                                   // the rows after the last offset
+
+  TS_INLINE int64_t seen_keys() const { return is_tail ? 0 : keys; }
+  TS_INLINE int64_t seeing_queries() const { return is_tail ? 0 : queries; }
+};
+
+// What a kernel divides among its blocks. Shared rows are the query rows that read one K/V head:
+// row r is query r / group of that head's query head r % group.
+enum class Rowwise { kQueries, kSharedRows, kKeys };
+
+struct RowBlock {
+  Extent extent;
+  int64_t first, rows;  // its first row within the sequence, and how many follow; may be <= 0
+};
+
+// A packed batch is a batch of one, whose query and key axes the offsets divide into sequences.
 struct AttentionProblem {
-  View q, k, v, out;  // with a cache, k and v are the caches
-  View new_k, new_v;  // what to append to them
-  View mask, bias;    // broadcast to the scores; null when absent
-  Integers lengths;
+  View q, k, v, out;       // with a cache, k and v are the caches
+  View new_k, new_v;       // what to append to them
+  View mask, bias;         // broadcast to the scores; null when absent
+  LogSumExp* log_sum_exp;  // optional, by flat_row
+  Integers lengths, query_offsets, key_offsets;
   Band band;
+  Dropout dropout;
   int64_t batch, kv_heads, group, queries, capacity;
   int dim, v_dim;
   float scale, softcap;
-  bool cached;
+  bool cached, packed;
 
   TS_INLINE int64_t q_heads() const { return kv_heads * group; }
-
-  // The query rows that read one K/V head. Row r is query r / group of its head r % group.
   TS_INLINE int64_t shared_rows() const { return queries * group; }
+  TS_INLINE int64_t flat_row(int64_t b, int64_t head, int64_t query) const {
+    return (b * q_heads() + head) * queries + query;
+  }
 
   // How many keys sequence b has once the new ones are in, or -1 if its length is out of range.
   TS_INLINE int64_t keys(int64_t b) const {
@@ -44,6 +74,92 @@ struct AttentionProblem {
 
   // True when one mask row serves all heads and queries of a sequence, as a padding mask does.
   TS_INLINE bool mask_is_per_key() const { return mask.data && mask.head == 0 && mask.row == 0; }
+
+  TS_INLINE uint64_t dropout_stream(int64_t sequence, int64_t head) const {
+    return *dropout.seed + uint64_t(sequence * q_heads() + head);
+  }
+
+  // The tail of a packed batch counts as its last sequence.
+  TS_INLINE int64_t sequences() const { return packed ? query_offsets.count : batch; }
+
+  // Lies within the tensors whatever the offsets hold.
+  TS_INLINE Extent extent(int64_t sequence) const {
+    if (!packed) return {sequence, 0, queries, 0, keys(sequence), false};
+    const bool is_tail = sequence == sequences() - 1;
+    const int64_t next = sequence + !is_tail;
+    const int64_t first_query = clamp<int64_t>(query_offsets[sequence], 0, queries),
+                  end_query = clamp(query_offsets[next], first_query, queries),
+                  first_key = clamp<int64_t>(key_offsets[sequence], 0, capacity),
+                  end_key = clamp(key_offsets[next], first_key, capacity);
+    return {sequence,
+            first_query,
+            (is_tail ? queries : end_query) - first_query,
+            first_key,
+            (is_tail ? capacity : end_key) - first_key,
+            is_tail};
+  }
+
+  TS_INLINE int64_t rows(Rowwise rowwise, int64_t query_count, int64_t key_count) const {
+    return rowwise == Rowwise::kKeys      ? key_count
+           : rowwise == Rowwise::kQueries ? query_count
+                                          : query_count * group;
+  }
+
+  // Enough blocks of `size` rows for one head of one batch entry. Packed sequence s has those from
+  // s + (rows before it) / size on, which needs no sum over the sequences and wastes at most one.
+  TS_INLINE int64_t row_blocks(Rowwise rowwise, int size) const {
+    const int64_t all = rows(rowwise, queries, capacity);
+    return packed ? all / size + sequences() : ceil_div(all, size);
+  }
+
+  TS_INLINE RowBlock row_block(Rowwise rowwise, int size, int64_t b, int64_t index) const {
+    int64_t sequence = b, first_block = 0;
+    if (packed) {
+      const Integers& offsets = rowwise == Rowwise::kKeys ? key_offsets : query_offsets;
+      for (int64_t end = sequences(); end - sequence > 1;) {
+        const int64_t middle = (sequence + end) / 2, offset = greater<int64_t>(offsets[middle], 0);
+        const int64_t block =
+            middle + rows(rowwise, lesser(offset, queries), lesser(offset, capacity)) / size;
+        if (block > index) {
+          end = middle;
+        } else {
+          sequence = middle, first_block = block;
+        }
+      }
+    }
+    const Extent e = extent(sequence);
+    const int64_t first = (index - first_block) * size;
+    return {e, first, rows(rowwise, e.queries, e.keys) - first};
+  }
+};
+
+// Flat K/V heads first, first + step, ...
+struct Heads {
+  int64_t first, step, count;
+};
+
+struct GradientProblem {
+  AttentionProblem forward;
+  View grad_out, grad_q, grad_k, grad_v;
+  View grad_bias;  // float32, broadcast to the scores and added to; null when absent
+  bool deterministic;
+
+  // Heads that add to the same elements of grad_bias take turns, if their order is to be fixed.
+  TS_INLINE int64_t turns() const { return batch_turns() * head_turns(); }
+  TS_INLINE Heads heads_of_turn(int64_t turn) const {
+    const AttentionProblem& p = forward;
+    return {head_turns() > 1 ? turn : turn * p.kv_heads, head_turns(),
+            p.batch * p.kv_heads / turns()};
+  }
+
+ private:
+  TS_INLINE bool is_ordered() const { return deterministic && grad_bias.data; }
+  TS_INLINE int64_t batch_turns() const {
+    return is_ordered() && grad_bias.batch == 0 ? forward.batch : 1;
+  }
+  TS_INLINE int64_t head_turns() const {
+    return is_ordered() && grad_bias.head == 0 ? forward.kv_heads : 1;
+  }
 };
 
 }  // namespace ts

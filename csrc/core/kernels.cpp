@@ -10,11 +10,14 @@ constexpr const char* kNames[kKernels] = {"cpu_softmax",
                                           "cpu_softmax_backward",
                                           "cpu_attention_prefill",
                                           "cpu_attention_decode",
+                                          "cpu_attention_backward",
                                           "cuda_softmax",
                                           "cuda_softmax_backward",
                                           "cuda_attention_prefill",
                                           "cuda_attention_decode",
-                                          "cuda_attention_general"};
+                                          "cuda_attention_general",
+                                          "cuda_attention_backward",
+                                          "cuda_attention_general_backward"};
 std::atomic<int64_t> launches[kKernels];
 
 bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
@@ -22,21 +25,31 @@ bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
   // These kernels count rows and keys in 32 bits.
   const bool short_enough = greater(p.shared_rows(), p.capacity) < kShortLength;
   return gpu.code_version >= 80 && is_half(p.q.dtype) && fits(p.dim) && fits(p.v_dim) &&
-         short_enough;
+         p.group > 0 && short_enough;
 }
+
+bool can_decode(const AttentionProblem& p) { return !p.packed && !p.dropout.seed; }
 
 }  // namespace
 
 Kernel choose_cpu_attention(const AttentionProblem& p) {
-  return p.shared_rows() < 8 ? Kernel::kCpuAttentionDecode : Kernel::kCpuAttentionPrefill;
+  return can_decode(p) && p.shared_rows() < 8 ? Kernel::kCpuAttentionDecode
+                                              : Kernel::kCpuAttentionPrefill;
 }
 
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu) {
   if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneral;
-  return p.queries <= 16 ? Kernel::kCudaAttentionDecode : Kernel::kCudaAttentionPrefill;
+  return can_decode(p) && p.queries <= 16 ? Kernel::kCudaAttentionDecode
+                                          : Kernel::kCudaAttentionPrefill;
+}
+
+Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu) {
+  return suits_tensor_cores(p, gpu) ? Kernel::kCudaAttentionBackward
+                                    : Kernel::kCudaAttentionGeneralBackward;
 }
 
 int choose_splits(Kernel kernel, const AttentionProblem& p, const Gpu& gpu) {
+  if (p.packed) return 1;
   const bool general = kernel == Kernel::kCudaAttentionGeneral;
   const int64_t blocks =
       p.batch * p.kv_heads * ceil_div(p.shared_rows(), general ? kGeneralRows : kDecodeRows);

@@ -11,11 +11,14 @@ enum class Kernel {
   kCpuSoftmaxBackward,
   kCpuAttentionPrefill,
   kCpuAttentionDecode,
+  kCpuAttentionBackward,
   kCudaSoftmax,
   kCudaSoftmaxBackward,
   kCudaAttentionPrefill,
   kCudaAttentionDecode,
   kCudaAttentionGeneral,
+  kCudaAttentionBackward,
+  kCudaAttentionGeneralBackward,
   kCount,
 };
 
@@ -29,6 +32,7 @@ constexpr int kDecodeRows = 64, kGeneralRows = 32, kSplitKeys = 64, kMaxSplits =
 
 Kernel choose_cpu_attention(const AttentionProblem& p);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);
+Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu);
 // How many thread blocks share the keys of one block of rows.
 int choose_splits(Kernel kernel, const AttentionProblem& p, const Gpu& gpu);
 

@@ -35,6 +35,9 @@ struct Band {
     return {keys_of<Index>(first, queries, keys).begin, keys_of<Index>(last, queries, keys).end};
   }
 
+  // The same band with the roles swapped: its keys_of(key, keys, queries) are the queries that see.
+  TS_INLINE Band transposed() const { return {right, left, top_left}; }
+
   TS_INLINE bool hides_any() const { return left != kUnbounded || right != kUnbounded; }
 };
 

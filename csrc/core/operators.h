@@ -7,16 +7,19 @@
 namespace ts {
 
 void check(const TsAttention& call, TsDevice device);
+void check(const TsAttentionBackward& call, TsDevice device);
 void check(const TsSoftmax& call, TsDevice device);
 void check(const TsSoftmaxBackward& call, TsDevice device);
 
 AttentionProblem describe(const TsAttention& call);
+GradientProblem describe(const TsAttentionBackward& call);
 SoftmaxProblem describe(const TsSoftmax& call);
 SoftmaxProblem describe(const TsSoftmaxBackward& call);
 
 // Each device runs a checked call.
 namespace cpu {
 void run(const TsAttention& call, const TsContext& context);
+void run(const TsAttentionBackward& call, const TsContext& context);
 void run(const TsSoftmax& call, const TsContext& context);
 void run(const TsSoftmaxBackward& call, const TsContext& context);
 const char* instructions();
@@ -24,6 +27,7 @@ const char* instructions();
 
 namespace cuda {
 void run(const TsAttention& call, const TsContext& context);
+void run(const TsAttentionBackward& call, const TsContext& context);
 void run(const TsSoftmax& call, const TsContext& context);
 void run(const TsSoftmaxBackward& call, const TsContext& context);
 void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context);

@@ -40,8 +40,7 @@ Rows rows_of(const TsTensor& tensor, const TsTensor& target) {
 
 void check_output(const char* name, const TsTensor& t, TsTensor like, int dtype) {
   like.dtype = dtype;
-  check_like(name, t, like, "like the input");
-  if (!is_contiguous(t)) fail(TS_BAD_VALUE, name, " must be contiguous");
+  check_contiguous(name, t, like, "like the input");
 }
 
 // Lengths on the GPU cannot be read without synchronising, so there the kernel guards itself.
@@ -70,12 +69,7 @@ void check_packed_sizes(const TsSoftmaxOptions& o, const TsTensor& scores,
 void check_options(const TsSoftmaxOptions& o, const TsTensor& scores, const TsTensor& per_key,
                    TsDevice device) {
   check_scale(o.scale);
-  if (!(o.dropout_p >= 0 && o.dropout_p <= 1)) {
-    fail(TS_BAD_VALUE, "dropout_p is ", o.dropout_p, "; expected a probability from 0 to 1");
-  }
-  if (o.dropout_p > 0 && device != TS_CHECK_ONLY) {
-    check_like("seed", o.seed, shaped(TS_INT64, {1}), "since dropout draws from it");
-  }
+  check_dropout(o.dropout_p, o.seed, device);
   if (!present(o.seqlens)) {
     check_values("scores", scores, -1, "[..., queries, keys]");
     checked_band(o.band);
@@ -102,11 +96,7 @@ SoftmaxProblem describe(const TsSoftmaxOptions& o, const TsTensor& input, const 
   p.input = rows_of(input, input);
   p.scale = o.scale;
   p.elements = numel(input);
-  if (o.dropout_p > 0) {
-    p.dropout = {static_cast<const uint64_t*>(o.seed.data),
-                 uint32_t(std::lround(o.dropout_p * 65536.0)),
-                 o.dropout_p < 1 ? 1 / (1 - o.dropout_p) : 0};
-  }
+  p.dropout = dropout_of(o.dropout_p, o.seed);
   p.packed = present(o.seqlens);
   if (p.packed) {
     p.seqlens = integers(o.seqlens);

@@ -111,6 +111,12 @@ void check_like(const char* name, const TsTensor& t, const TsTensor& expected, c
   }
 }
 
+void check_contiguous(const char* name, const TsTensor& t, const TsTensor& expected,
+                      const char* why) {
+  check_like(name, t, expected, why);
+  if (!is_contiguous(t)) fail(TS_BAD_VALUE, name, " must be contiguous");
+}
+
 void check_writable(const char* name, const TsTensor& t) {
   for (int axis = 0; axis < t.rank; ++axis) {
     if (t.shape[axis] > 1 && t.strides[axis] == 0 && numel(t) > 0) {
@@ -120,12 +126,12 @@ void check_writable(const char* name, const TsTensor& t) {
   }
 }
 
-void check_lengths(const char* name, const TsTensor& t) {
+void check_lengths(const char* name, const TsTensor& t, const char* layout) {
   check_shape(name, t);
   if (t.dtype != TS_INT32 && t.dtype != TS_INT64) {
     fail(TS_BAD_TYPE, name, " is ", dtype_name(t.dtype), "; cast it to int32 or int64");
   }
-  if (t.rank != 1) fail(TS_BAD_VALUE, name, " has shape ", shape_text(t), "; expected [batch]");
+  if (t.rank != 1) fail(TS_BAD_VALUE, name, " has shape ", shape_text(t), "; expected ", layout);
 }
 
 void check_bias_type(const char* name, const TsTensor& bias) {
@@ -154,6 +160,19 @@ void check_mask_and_bias(const TsTensor& mask, const TsTensor& bias, const TsTen
 
 void check_scale(float scale) {
   if (!std::isfinite(scale)) fail(TS_BAD_VALUE, "scale is ", scale, "; expected a finite float32");
+}
+
+void check_dropout(float p, const TsTensor& seed, TsDevice device) {
+  if (!(p >= 0 && p <= 1))
+    fail(TS_BAD_VALUE, "dropout_p is ", p, "; expected a probability from 0 to 1");
+  if (p > 0 && device != TS_CHECK_ONLY)
+    check_like("seed", seed, shaped(TS_INT64, {1}), "since dropout draws from it");
+}
+
+Dropout dropout_of(float p, const TsTensor& seed) {
+  if (p == 0) return {};
+  return {static_cast<const uint64_t*>(seed.data), uint32_t(std::lround(p * 65536.0)),
+          p < 1 ? 1 / (1 - p) : 0};
 }
 
 Band checked_band(const TsBand& band) {

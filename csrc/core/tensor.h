@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <string>
 
+#include "core/dropout.h"
 #include "core/dtype.h"
 #include "core/mask_rule.h"
 #include "te_softmax.h"
@@ -25,11 +26,15 @@ Integers integers(const TsTensor& t);
 // `layout` names the axes for the message; a rank of -1 accepts any.
 void check_values(const char* name, const TsTensor& t, int rank, const char* layout);
 void check_like(const char* name, const TsTensor& t, const TsTensor& expected, const char* why);
+void check_contiguous(const char* name, const TsTensor& t, const TsTensor& expected,
+                      const char* why);
 void check_writable(const char* name, const TsTensor& t);
-void check_lengths(const char* name, const TsTensor& t);
+void check_lengths(const char* name, const TsTensor& t, const char* layout = "[batch]");
 void check_bias_type(const char* name, const TsTensor& bias);
 void check_mask_and_bias(const TsTensor& mask, const TsTensor& bias, const TsTensor& scores);
 void check_scale(float scale);
+void check_dropout(float p, const TsTensor& seed, TsDevice device);
+Dropout dropout_of(float p, const TsTensor& seed);
 Band checked_band(const TsBand& band);
 
 }  // namespace ts

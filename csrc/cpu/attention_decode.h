@@ -43,7 +43,7 @@ TS_INLINE void add_values(float* out, float decay, const float* weights, FloatTi
   if constexpr (kVectors > 1) add_values<kVectors / 2>(out, decay, weights, v, n, first, size);
 }
 
-inline void attention_decode(const AttentionProblem& p, int64_t b, int64_t kv_head) {
+inline void attention_decode(const AttentionProblem& p, const KeyHead& head) {
   const int rows = int(p.shared_rows()), dim = round_up(p.dim, kLanes),
             v_dim = round_up(p.v_dim, kLanes);
   float* const q = scratch((rows + kDecodeKeys) * (dim + v_dim) + 2 * rows);
@@ -56,16 +56,17 @@ inline void attention_decode(const AttentionProblem& p, int64_t b, int64_t kv_he
   fill(maxima, 0, rows, -kInf);
   fill(sums, 0, rows, 0.f);
   for (int r = 0; r < rows; ++r)
-    read_tile(q + r * dim, dim, p.q, QueryRow(p, b, kv_head, r).in(p.q), 1, p.dim);
+    read_tile(q + r * dim, dim, p.q, QueryRow(p, head, r).in(p.q), 1, p.dim);
 
-  const int64_t keys = p.keys(b);
-  const Span all = p.band.keys_of(0, p.queries - 1, p.queries, keys);
+  const Span all = p.band.keys_of(0, p.queries - 1, p.queries, head.extent.keys);
   for (int64_t first = all.begin; first < all.end; first += kDecodeKeys) {
     const int n = int(lesser<int64_t>(kDecodeKeys, all.end - first));
-    const FloatTile k = as_floats(p.k, p.k.at(b, kv_head, first), n, p.dim, k_buffer);
-    const FloatTile v = as_floats(p.v, p.v.at(b, kv_head, first), n, p.v_dim, v_buffer);
+    if (const Span kept = without_padding(p, head, {first, first + n}); kept.begin == kept.end)
+      continue;
+    const FloatTile k = as_floats(p.k, head.key_in(p.k, first), n, p.dim, k_buffer);
+    const FloatTile v = as_floats(p.v, head.key_in(p.v, first), n, p.v_dim, v_buffer);
     for (int r = 0; r < rows; ++r) {
-      const QueryRow row(p, b, kv_head, r);
+      const QueryRow row(p, head, r);
       float scores[kDecodeKeys] = {};
       for (int j = 0; j < n; ++j) {
         Vec dot{};
@@ -75,9 +76,7 @@ inline void attention_decode(const AttentionProblem& p, int64_t b, int64_t kv_he
       }
       for (int j = 0; j < n; j += kLanes) store(scores + j, scaled_score(p, load(scores + j)));
       row.bias_and_mask(p, scores, first, n);
-      const Span visible = p.band.keys_of(row.query, p.queries, keys);
-      fill(scores, 0, clamp<int64_t>(visible.begin - first, 0, n), -kInf);
-      fill(scores, clamp<int64_t>(visible.end - first, 0, n), kDecodeKeys, -kInf);
+      row.keep_band(p, scores, first, n, kDecodeKeys);
 
       const float most = greater(maxima[r], row_max(scores, kDecodeKeys));
       const float decay = exp(splat(maxima[r] - pivot(most)))[0];
@@ -86,7 +85,8 @@ inline void attention_decode(const AttentionProblem& p, int64_t b, int64_t kv_he
       add_values(out + r * v_dim, decay, scores, v, n, 0, v_dim);
     }
   }
-  for (int r = 0; r < rows; ++r) QueryRow(p, b, kv_head, r).write(p, out + r * v_dim, sums[r]);
+  for (int r = 0; r < rows; ++r)
+    QueryRow(p, head, r).write(p, out + r * v_dim, {maxima[r], sums[r]});
 }
 
 }  // namespace ts::cpu::TS_ISA

@@ -7,45 +7,17 @@
 #pragma once
 
 #include "cpu/attention_rows.h"
+#include "cpu/panel.h"
 
 namespace ts::cpu::TS_ISA {
 
-constexpr int kPanel = 2 * kLanes, kPrefillKeys = 96;
-
-struct PanelRow {
-  Vec half[2];
-
-  float& operator[](int lane) { return reinterpret_cast<float*>(half)[lane]; }
-};
-
-// finish(i, sum over j of a[i * a_row + j * a_step] * b[j]) for i in [first, count). Six rows at a
-// time fill twelve accumulators, which leaves enough of sixteen registers for the operands.
-template <int kRows = 6, class Finish>
-TS_INLINE void panel_product(const float* a, int a_row, int a_step, const PanelRow* b, int depth,
-                             int first, int count, Finish finish) {
-  for (; first + kRows <= count; first += kRows) {
-    Vec low[kRows] = {}, high[kRows] = {};
-    const float* column = a + first * a_row;
-    for (int j = 0; j < depth; ++j, column += a_step) {
-#pragma GCC unroll 6
-      for (int i = 0; i < kRows; ++i) {
-        low[i] += column[i * a_row] * b[j].half[0];
-        high[i] += column[i * a_row] * b[j].half[1];
-      }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) finish(first + i, low[i], high[i]);
-  }
-  if constexpr (kRows > 1)
-    panel_product<kRows == 6 ? 4 : kRows / 2>(a, a_row, a_step, b, depth, first, count, finish);
-}
+constexpr int kPrefillKeys = 96;
 
 class Panel {
  public:
-  void start(const AttentionProblem& p, int64_t b, int64_t kv_head, int64_t first_row,
-             PanelRow* memory) {
-    p_ = &p, b_ = b, kv_head_ = kv_head, first_row_ = first_row;
-    rows_ = int(lesser<int64_t>(kPanel, p.shared_rows() - first_row));
+  void start(const AttentionProblem& p, const KeyHead& head, int64_t first_row, PanelRow* memory) {
+    p_ = &p, head_ = &head, first_row_ = first_row;
+    rows_ = int(lesser<int64_t>(kPanel, head.extent.queries * p.group - first_row));
     q_ = memory;
     out_ = memory + p.dim;
     for (int d = 0; d < p.dim + p.v_dim; ++d) memory[d] = {};
@@ -53,7 +25,7 @@ class Panel {
     sum_ = {};
     float q[kMaxHeadSize];
     for (int lane = 0; lane < rows_; ++lane) {
-      visible_[lane] = p.band.keys_of(row(lane).query, p.queries, p.keys(b));
+      visible_[lane] = row(lane).visible(p);
       read_row(q, row(lane).in(p.q), p.q.dtype, p.q.column, p.dim);
       for (int d = 0; d < p.dim; ++d) q_[d][lane] = q[d];
     }
@@ -72,6 +44,7 @@ class Panel {
     }
     hide(scores, first, n);
     const PanelRow decay = to_weights(scores, n);
+    if (p.dropout.seed) drop(scores, first, n);
     panel_product(v, 1, p.v_dim, scores, n, 0, p.v_dim, [&](int d, Vec low, Vec high) {
       out_[d] = {out_[d].half[0] * decay.half[0] + low, out_[d].half[1] * decay.half[1] + high};
     });
@@ -81,12 +54,12 @@ class Panel {
     float values[kMaxHeadSize];
     for (int lane = 0; lane < rows_; ++lane) {
       for (int d = 0; d < p_->v_dim; ++d) values[d] = out_[d][lane];
-      row(lane).write(*p_, values, sum_[lane]);
+      row(lane).write(*p_, values, {max_[lane], sum_[lane]});
     }
   }
 
  private:
-  QueryRow row(int lane) const { return {*p_, b_, kv_head_, first_row_ + lane}; }
+  QueryRow row(int lane) const { return {*p_, *head_, first_row_ + lane}; }
 
   void hide(PanelRow* scores, int64_t first, int n) const {
     const AttentionProblem& p = *p_;
@@ -112,6 +85,14 @@ class Panel {
     }
   }
 
+  void drop(PanelRow* weights, int64_t first, int n) const {
+    float kept[kPrefillKeys];
+    for (int lane = 0; lane < rows_; ++lane) {
+      row(lane).draw(*p_, kept, first, n);
+      for (int j = 0; j < n; ++j) weights[j][lane] *= kept[j];
+    }
+  }
+
   // One online softmax step. Returns the factor by which all earlier weights shrink.
   PanelRow to_weights(PanelRow* scores, int n) {
     PanelRow decay;
@@ -128,33 +109,35 @@ class Panel {
   }
 
   const AttentionProblem* p_;
-  int64_t b_, kv_head_, first_row_;
+  const KeyHead* head_;
+  int64_t first_row_;
   int rows_;
   PanelRow *q_, *out_;
   PanelRow max_, sum_;
   Span visible_[kPanel];
 };
 
-inline void attention_prefill(const AttentionProblem& p, int64_t b, int64_t kv_head,
-                              int64_t first_row) {
+inline void attention_prefill(const AttentionProblem& p, const KeyHead& head, int64_t first_row) {
   const int both = p.dim + p.v_dim;
   float* const memory = scratch((kPrefillRows + kPrefillKeys) * both);
   float* const k = memory + kPrefillRows * both;
   float* const v = k + kPrefillKeys * p.dim;
 
   Panel panels[kPrefillRows / kPanel] = {};
-  const int count =
-      int(ceil_div(lesser<int64_t>(kPrefillRows, p.shared_rows() - first_row), kPanel));
+  const int count = int(
+      ceil_div(lesser<int64_t>(kPrefillRows, head.extent.queries * p.group - first_row), kPanel));
   for (int i = 0; i < count; ++i) {
-    panels[i].start(p, b, kv_head, first_row + i * kPanel,
+    panels[i].start(p, head, first_row + i * kPanel,
                     reinterpret_cast<PanelRow*>(memory) + i * both);
   }
 
   const int64_t end = panels[count - 1].keys().end;
-  for (int64_t first = panels[0].keys().begin; first < end; first += kPrefillKeys) {
-    const int n = int(lesser<int64_t>(kPrefillKeys, end - first));
-    read_tile(k, p.dim, p.k, p.k.at(b, kv_head, first), n, p.dim);
-    read_tile(v, p.v_dim, p.v, p.v.at(b, kv_head, first), n, p.v_dim);
+  for (int64_t tile = panels[0].keys().begin; tile < end; tile += kPrefillKeys) {
+    const Span keys = without_padding(p, head, {tile, lesser(tile + kPrefillKeys, end)});
+    const int64_t first = keys.begin;
+    const int n = int(keys.end - first);
+    read_tile(k, p.dim, p.k, head.key_in(p.k, first), n, p.dim);
+    read_tile(v, p.v_dim, p.v, head.key_in(p.v, first), n, p.v_dim);
     for (int i = 0; i < count; ++i) {
       const int from = int(clamp<int64_t>(panels[i].keys().begin - first, 0, n));
       const int to = int(clamp<int64_t>(panels[i].keys().end - first, 0, n));

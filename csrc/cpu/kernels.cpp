@@ -1,11 +1,12 @@
 // Compiled once per instruction set, with TS_ISA naming it.
+#include "cpu/attention_backward.h"
 #include "cpu/attention_decode.h"
 #include "cpu/attention_prefill.h"
 #include "cpu/softmax.h"
 
 namespace ts::cpu::TS_ISA {
 
-const KernelTable kTable{TS_ISA_NAME, softmax_row, softmax_backward_row, attention_prefill,
-                         attention_decode};
+const KernelTable kTable{TS_ISA_NAME,       softmax_row,      softmax_backward_row,
+                         attention_prefill, attention_decode, attention_backward};
 
 }  // namespace ts::cpu::TS_ISA

@@ -9,12 +9,23 @@ namespace ts::cpu {
 
 constexpr int kPrefillRows = 64;
 
+// One K/V head of one sequence.
+struct KeyHead {
+  int64_t b, kv_head;
+  Extent extent;
+
+  TS_INLINE char* key_in(const View& view, int64_t key) const {
+    return view.at(b, kv_head, extent.first_key + key);
+  }
+};
+
 struct KernelTable {
   const char* name;
   void (*softmax_row)(const SoftmaxProblem&, const Row&);
   void (*softmax_backward_row)(const SoftmaxProblem&, const Row&);
-  void (*attention_prefill)(const AttentionProblem&, int64_t b, int64_t kv_head, int64_t first_row);
-  void (*attention_decode)(const AttentionProblem&, int64_t b, int64_t kv_head);
+  void (*attention_prefill)(const AttentionProblem&, const KeyHead&, int64_t first_row);
+  void (*attention_decode)(const AttentionProblem&, const KeyHead&);
+  void (*attention_backward)(const GradientProblem&, const KeyHead&);
 };
 
 namespace baseline {

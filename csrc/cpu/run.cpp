@@ -75,6 +75,25 @@ void append(const AttentionProblem& p, const View& cache, const View& fresh, int
   }
 }
 
+int64_t work_of(const AttentionProblem& p) {
+  return int64_t(lesser(
+      double(p.batch * p.kv_heads * p.shared_rows()) * p.capacity * (p.dim + p.v_dim), 1e18));
+}
+
+void attend(Kernel kernel, const AttentionProblem& p, const TsContext& context) {
+  const KernelTable& kernels = table();
+  const int64_t blocks = p.row_blocks(Rowwise::kSharedRows, kPrefillRows);
+  run_tasks(context, p.batch * p.kv_heads * blocks, work_of(p), [&](int64_t task) {
+    const int64_t b = task / blocks / p.kv_heads;
+    // Under a causal mask the last rows take longest, so they start first.
+    const RowBlock block =
+        p.row_block(Rowwise::kSharedRows, kPrefillRows, b, blocks - 1 - task % blocks);
+    const KeyHead head{b, task / blocks % p.kv_heads, block.extent};
+    if (kernel == Kernel::kCpuAttentionDecode) return kernels.attention_decode(p, head);
+    if (block.rows > 0) kernels.attention_prefill(p, head, block.first);
+  });
+}
+
 std::vector<Sequence> sequences_of(const SoftmaxProblem& p) {
   std::vector<Sequence> sequences;
   int64_t start = 0, first_key = 0;
@@ -139,7 +158,6 @@ const char* instructions() { return table().name; }
 
 void run(const TsAttention& call, const TsContext& context) {
   const AttentionProblem p = describe(call);
-  const KernelTable& kernels = table();
   const int64_t heads = p.batch * p.kv_heads, sizes = p.dim + p.v_dim;
   if (p.cached && p.queries * sizes > 0) {
     run_tasks(context, heads, heads * p.queries * sizes, [&](int64_t i) {
@@ -147,17 +165,37 @@ void run(const TsAttention& call, const TsContext& context) {
       append(p, p.v, p.new_v, p.v_dim, i / p.kv_heads, i % p.kv_heads);
     });
   }
-  if (heads == 0 || p.shared_rows() == 0 || p.v_dim == 0) return;
-
+  if (heads == 0 || p.shared_rows() == 0 || (p.v_dim == 0 && !p.log_sum_exp)) return;
   const Kernel kernel = choose_cpu_attention(p);
-  const int64_t blocks = ceil_div(p.shared_rows(), kPrefillRows);
-  const double work = double(heads) * p.shared_rows() * p.capacity * sizes;
   count_launch(kernel);
-  run_tasks(context, heads * blocks, int64_t(lesser(work, 1e18)), [&](int64_t task) {
-    const int64_t b = task / blocks / p.kv_heads, head = task / blocks % p.kv_heads;
-    if (kernel == Kernel::kCpuAttentionDecode) return kernels.attention_decode(p, b, head);
-    // Under a causal mask the last rows take longest, so they start first.
-    kernels.attention_prefill(p, b, head, (blocks - 1 - task % blocks) * kPrefillRows);
+  attend(kernel, p, context);
+}
+
+void run(const TsAttentionBackward& call, const TsContext& context) {
+  const KernelTable& kernels = table();
+  GradientProblem g = describe(call);
+  AttentionProblem& p = g.forward;
+  if (p.batch * p.kv_heads == 0) return;
+  g.deterministic = true;
+
+  // The backward kernel adds up a score as the prefill kernel does, and needs its very bits.
+  std::vector<LogSumExp> matching;
+  if (choose_cpu_attention(p) == Kernel::kCpuAttentionDecode) {
+    matching.resize(p.batch * p.kv_heads * p.shared_rows());
+    p.log_sum_exp = matching.data();
+    AttentionProblem without_values = p;
+    without_values.v_dim = 0;
+    attend(Kernel::kCpuAttentionPrefill, without_values, context);
+  }
+
+  count_launch(Kernel::kCpuAttentionBackward);
+  run_tasks(context, p.sequences() * p.kv_heads / g.turns(), 2 * work_of(p), [&](int64_t task) {
+    for (int64_t turn = 0; turn < g.turns(); ++turn) {
+      const Heads heads = g.heads_of_turn(turn);
+      const int64_t head = heads.first + task * heads.step, sequence = head / p.kv_heads;
+      kernels.attention_backward(g,
+                                 {p.packed ? 0 : sequence, head % p.kv_heads, p.extent(sequence)});
+    }
   });
 }
 

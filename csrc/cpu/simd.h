@@ -1,6 +1,10 @@
 // One vector of floats, as wide as the instruction set this file is compiled for, and its maths.
 #pragma once
 
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
+
 #include "core/portable.h"
 
 namespace ts::cpu::TS_ISA {
@@ -25,6 +29,17 @@ TS_INLINE Vec load(const float* from) {
 }
 
 TS_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+
+// Fused wherever it can be. Left to itself, the compiler fuses some loops and not others.
+TS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
 
 // Ignores a NaN in `x`. The NaN still reaches the row's sum through exp.
 TS_INLINE Vec running_max(Vec most, Vec x) { return x > most ? x : most; }

@@ -12,7 +12,7 @@ inline void drop(const Dropout& dropout, float* x, int64_t start, int64_t n) {
   constexpr int kGroup = Dropout::kGroup;
   for (int64_t first = -(start % kGroup); first < n; first += kGroup) {
     float factors[kGroup];
-    dropout.draw(*dropout.seed, (start + first) / kGroup, factors);
+    dropout.draw((start + first) / kGroup, factors);
     for (int64_t i = greater<int64_t>(first, 0); i < lesser(first + kGroup, n); ++i)
       x[i] *= factors[i - first];
   }

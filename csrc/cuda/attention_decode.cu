@@ -5,6 +5,7 @@
 // and stream through a three-stage cp.async ring. With few rows, the four warps take different
 // 16-key slices of each tile and join their results at the end. New tokens are appended to the
 // cache by the same launch. Bound by memory.
+#include "cuda/attention_rows.cuh"
 #include "cuda/warp_attention.cuh"
 
 namespace ts::cuda {
@@ -18,7 +19,7 @@ struct Shape {
   static constexpr int kKeys = kDim > 128 ? kSplitKeys / 2 : kSplitKeys;
   static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
                        kSharedBytes = kStages * 2 * kTileBytes;
-  using Work = Share<int, kDecodeRows, kKeys>;
+  using Work = Share<int, kDecodeRows, kKeys, /*kMayBePacked=*/false>;
 
   // Takes the ring's place once the keys are done.
   struct WarpResults {
@@ -35,13 +36,14 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
   using S = Shape<kDim>;
   using Layout = Tile<kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
+  using Weights = typename Warp::Weights;
   extern __shared__ __align__(128) char shared[];
 
   const typename S::Work work(p, splits);
   const auto tile_of = [&](int key) {
     return shared_address(shared) + unsigned(key) / S::kKeys % kStages * 2 * S::kTileBytes;
   };
-  const auto fetch = [&](int key) {
+  const auto fetch = [&](int key, bool wanted) {
     const auto load = [&](uint32_t tile, const View& cache, const View& fresh, int size) {
       if (!p.cached || key + S::kKeys <= work.keys - p.queries) {
         Layout::template load<S::kKeys>(tile, work.end_key - key, size,
@@ -52,14 +54,25 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
         });
       }
     };
-    if (key < work.end_key) {
+    if (key < work.end_key && wanted) {
       load(tile_of(key), p.k, p.new_k, p.dim);
       load(tile_of(key) + S::kTileBytes, p.v, p.new_v, p.v_dim);
     }
     commit_copies();
   };
 #pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) fetch(work.first_key + stage * S::kKeys);
+  for (int stage = 0; stage < kStages - 1; ++stage) fetch(work.first_key + stage * S::kKeys, true);
+
+  // A padding mask is read a turn before its tile would be fetched, so that no fetch waits for it.
+  const auto keeps_any = [&](int tile_key) -> char {
+    if (!p.mask_is_per_key() || tile_key >= work.end_key) return 1;
+    const auto keeps = [&](int key) {
+      return p.mask.at(work.b, 0, 0)[min(key, work.end_key - 1) * p.mask.column];
+    };
+    return keeps(tile_key + lane_id()) | keeps(tile_key + S::kKeys - 32 + lane_id());
+  };
+  char upcoming = keeps_any(work.first_key + (kStages - 1) * S::kKeys);
+  unsigned skipped = 0;  // bit i: the tile i turns from now
 
   const int row_groups = work.rows <= 16   ? 1
                          : work.rows <= 32 ? 2
@@ -67,11 +80,12 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
             key_groups = kWarps / row_groups;
   const int warp_id = threadIdx.x / 32, warp_row = warp_id / key_groups * 16,
             key_group = warp_id % key_groups;
-  const QueryRow rows[2] = {work.row(warp_row + Warp::row(0)), work.row(warp_row + Warp::row(1))};
+  const QueryRow rows[2] = {work.row(warp_row + Weights::row(0)),
+                            work.row(warp_row + Weights::row(1))};
   uint32_t q[kDim / 16][4];
 #pragma unroll
   for (int i = 0; i < kDim / 4; ++i) {
-    const int d = Warp::column(i / 2 * 2);
+    const int d = Weights::column(i / 2 * 2);
     q[i / 4][i % 4] =
         d < p.dim ? *reinterpret_cast<const uint32_t*>(rows[i % 2].in(p.q) + 2 * d) : 0;
   }
@@ -82,21 +96,30 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
   for (int tile_key = work.first_key; tile_key < work.end_key; tile_key += S::kKeys) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    fetch(tile_key + (kStages - 1) * S::kKeys);
+    const bool wanted = __any_sync(kFullWarp, upcoming);
+    fetch(tile_key + (kStages - 1) * S::kKeys, wanted);
+    upcoming = keeps_any(tile_key + kStages * S::kKeys);
+    skipped = skipped >> 1 | !wanted << (kStages - 1);
+    if (skipped & 1) continue;
     for (int slice = key_group * kSlice; slice < min(S::kKeys, work.end_key - tile_key);
          slice += key_groups * kSlice) {
       const int key = tile_key + slice;
       const uint32_t k_slice = tile_of(tile_key) + slice * Layout::kPitch;
-      warp.multiply_keys([&](uint32_t (&to)[4], int, int step) { memcpy(to, q[step], sizeof to); },
-                         k_slice);
-      warp.adjust(p, [&](int r) { return rows[r]; }, key, work.keys);
+      Weights scores;
+      scores.template add_dots<kDim>(
+          [&](uint32_t (&to)[4], int, int step) { memcpy(to, q[step], sizeof to); }, k_slice);
+      scores.scale(p);
+      scores.bias_and_mask(p, p.mask.data, [&](const View& view, int r, int i) {
+        return rows[r].in(view) +
+               unsigned(min(key + Weights::column(i), work.keys - 1)) * unsigned(view.column);
+      });
 #pragma unroll
       for (int r = 0; r < Warp::kRows; ++r) {
         const auto visible = p.band.keys_of<int>(rows[r].query, p.queries, work.keys);
-        warp.keep_span(r, visible.begin - key, visible.end - key);
+        scores.keep_span(r, visible.begin - key, visible.end - key);
       }
-      warp.to_weights(to_log2);
-      warp.multiply_values(k_slice + S::kTileBytes);
+      warp.to_weights(scores, to_log2);
+      warp.values.template add_weighted<kDim>(scores, k_slice + S::kTileBytes);
     }
   }
 
@@ -105,14 +128,14 @@ __global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
 #pragma unroll
   for (int r = 0; r < Warp::kRows; ++r) {
     const float sum = warp.row_sum(r);
-    if (warp_row + Warp::row(r) >= work.rows) continue;
+    if (warp_row + Weights::row(r) >= work.rows) continue;
     if (lane_id() % 4 == 0) {
-      results.reference[warp_id][Warp::row(r)] = warp.reference[r];
-      results.sum[warp_id][Warp::row(r)] = sum;
+      results.reference[warp_id][Weights::row(r)] = warp.reference[r];
+      results.sum[warp_id][Weights::row(r)] = sum;
     }
 #pragma unroll
-    for (int i = 0; i < Warp::kColumns; ++i)
-      results.values[warp_id][Warp::row(r)][Warp::column(i)] = warp.value(r, i);
+    for (int i = 0; i < Warp::Values::kColumns; ++i)
+      results.values[warp_id][Weights::row(r)][Weights::column(i)] = warp.values(r, i);
   }
   __syncthreads();
 

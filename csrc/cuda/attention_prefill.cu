@@ -1,191 +1,138 @@
-// fp16 and bf16 attention for many queries, on the tensor cores of sm_80 and later.
+// fp16 and bf16 attention for many queries, padded or packed, on the tensor cores of sm_80 and
+// later.
 //
-// A thread block of four warps owns 64 or 128 queries of one head and walks the key tiles they can
-// see. The next K and V tiles arrive by cp.async while the warps work on the current ones, so a
-// tile costs one barrier. Each warp keeps its rows to itself (warp_attention.cuh) and skips tiles
-// that are hidden from all of them. Bound by the mma.sync rate, and at small head sizes by
-// exponentials.
+// A thread block of four warps owns 64 or 128 queries of one head and walks the key tiles that
+// neither the band nor a padding mask hides from them. The next K and V tiles arrive by cp.async
+// while the warps work on the current ones, so a tile costs one barrier. Each warp keeps its rows
+// to itself (warp_attention.cuh) and skips tiles that are hidden from all of them. Bound by the
+// mma.sync rate, and at small head sizes by exponentials.
+#include "cuda/key_mask.cuh"
+#include "cuda/schedule.cuh"
 #include "cuda/warp_attention.cuh"
 
 namespace ts::cuda {
 namespace {
 
-// kAdjusted: scores need more than a folded scale and a per-key mask, and registers to do it with.
-template <int kDim, bool kAdjusted>
+template <int kDim, Variant kVariant>
 struct Shape {
-  static constexpr int kBlocks = kDim > 128 || kAdjusted ? 1 : 2;
+  static constexpr int kBlocks = kDim > 128 || kVariant == Variant::kFlexible ? 1 : 2;
   static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
                        kKeys = kDim > 128 ? 32 : 64;
   static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
                        kQBytes = kRows * Tile<kDim>::kPitch;
   static constexpr int kSharedBytes = kQBytes + 4 * kTileBytes;
+  static constexpr int kResident = kDim <= 64 ? 3 : 2;
 };
 
-// Heads go in batches whose K and V fit the L2 cache. Within a batch the last queries, which see
-// the most keys under a causal mask, start first, so that short blocks fill the end of the run.
-struct Schedule {
-  unsigned heads, row_blocks, heads_per_batch;
-
-  struct Place {
-    unsigned head, row_block;
-  };
-
+template <class T, int kDim, Variant kVariant>
+__global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) void prefill(
+    const __grid_constant__ AttentionProblem p, const __grid_constant__ Schedule schedule,
+    const __grid_constant__ KeyMask key_mask) {
 #if __CUDA_ARCH__ >= 800
-  TS_DEVICE Place place(unsigned block) const {
-    const unsigned first = block / (heads_per_batch * row_blocks) * heads_per_batch;
-    const unsigned count = min(heads_per_batch, heads - first), index = block - first * row_blocks;
-    return {first + index % count, row_blocks - 1 - index / count};
-  }
-#endif
-};
-
-template <class T, int kDim, bool kAdjusted>
-__global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 3 : 2) void prefill(
-    const __grid_constant__ AttentionProblem p, Schedule schedule) {
-#if __CUDA_ARCH__ >= 800
-  using S = Shape<kDim, kAdjusted>;
+  using S = Shape<kDim, kVariant>;
   using Layout = Tile<kDim>;
   using Warp = WarpAttention<T, kDim, S::kBlocks, S::kKeys>;
+  using Weights = typename Warp::Weights;
   extern __shared__ __align__(128) char shared[];
 
-  const auto [flat_head, row_block] = schedule.place(blockIdx.x);
-  const unsigned b = flat_head / unsigned(p.q_heads()), head = flat_head % unsigned(p.q_heads());
-  const int queries = p.queries, block_row = row_block * S::kRows;
+  const Schedule::Place place = schedule.place(p, Rowwise::kQueries, S::kRows, blockIdx.x);
+  if (place.block.rows <= 0) return;
+  const Extent& extent = place.block.extent;
+  const unsigned b = place.b, head = place.head;
+  const int queries = extent.queries, first_query = extent.first_query,
+            block_row = place.block.first;
   const int warp_offset = __shfl_sync(kFullWarp, threadIdx.x / 32 * S::kWarpRows, 0);
   const int warp_row = block_row + warp_offset;
-  const int keys_or_error = p.keys(b), keys = max(keys_or_error, 0);
+  const int keys_or_error = extent.seen_keys(), keys = max(keys_or_error, 0);
 
   const auto keys_of = [&](int query) {
     return p.band.keys_of<int>(min(query, queries - 1), queries, keys);
   };
-  const int first_key = keys_of(block_row).begin / S::kKeys * S::kKeys,
-            end_key = keys_of(block_row + S::kRows - 1).end;
+  const int end_key = keys_of(block_row + S::kRows - 1).end;
   const auto top = keys_of(warp_row), bottom = keys_of(warp_row + S::kWarpRows - 1);
   const int any_begin = top.begin, any_end = warp_row < queries ? bottom.end : 0;
   const int all_begin = bottom.begin, all_end = top.end;
 
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
-  const char* const k = p.k.at(b, head / unsigned(p.group), 0);
-  const char* const v = p.v.at(b, head / unsigned(p.group), 0);
-  const auto tile_of = [&](int key) {
-    return kv_tiles + (unsigned(key) / S::kKeys % 2) * 2 * S::kTileBytes;
-  };
-  const auto fetch = [&](int key) {
+  const char* const k = p.k.at(b, head / unsigned(p.group), extent.first_key);
+  const char* const v = p.v.at(b, head / unsigned(p.group), extent.first_key);
+  const auto fetch = [&](int key, uint32_t tile) {
     if (key >= end_key) return;
-    Layout::template load<S::kKeys>(tile_of(key), end_key - key, p.dim, k + key * p.k.row, p.k.row);
-    Layout::template load<S::kKeys>(tile_of(key) + S::kTileBytes, end_key - key, p.v_dim,
-                                    v + key * p.v.row, p.v.row);
-  };
-  const auto wait = [] {
-    commit_copies();
-    wait_for_copies<0>();
-    __syncthreads();
+    Layout::template load<S::kKeys>(tile, end_key - key, p.dim, k + key * p.k.row, p.k.row);
+    Layout::template load<S::kKeys>(tile + S::kTileBytes, end_key - key, p.v_dim, v + key * p.v.row,
+                                    p.v.row);
   };
 
-  Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim, p.q.at(b, head, block_row),
-                                  p.q.row);
-  fetch(first_key);
-  wait();
-
-  const uint32_t q_lane = q_tile + warp_offset * Layout::kPitch + Warp::operand_offset();
-  const auto load_q = [&](uint32_t (&q)[4], int block, int step) {
-    load_matrices(q, Layout::block(q_lane, block, step));
-  };
-  const auto query_row = [&](int r) {
-    return QueryRow{b, head, min(warp_row + Warp::row(r), queries - 1)};
-  };
-  const auto is_kept = [&](int key) {
-    return p.mask.at(b, 0, 0)[min(key, keys - 1) * int(p.mask.column)];
-  };
+  Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
+                                  p.q.at(b, head, first_query + block_row), p.q.row);
+  const KeyBits kept(key_mask, b);
+  int key = kept.next_tile<S::kKeys>(keys_of(block_row).begin / S::kKeys * S::kKeys, end_key);
+  fetch(key, kv_tiles);
+  const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, head) : 0;
   const float to_log2 = score_to_log2(p);
+  await_tiles();
 
   Warp warp;
-  for (int key = first_key; key < end_key; key += S::kKeys) {
-    fetch(key + S::kKeys);
+  for (int stage = 0; key < end_key; stage ^= 2 * S::kTileBytes) {
+    const int next = kept.next_tile<S::kKeys>(key + S::kKeys, end_key);
+    fetch(next, kv_tiles + (stage ^ 2 * S::kTileBytes));
     if (key < any_end && key + S::kKeys > any_begin) {
-      const bool per_key_mask = !kAdjusted && p.mask.data;
-      char kept_low = 1, kept_high = 1;  // read now, needed after the product
-      if (per_key_mask)
-        kept_low = is_kept(key + lane_id()), kept_high = is_kept(key + 32 + lane_id());
-
-      warp.multiply_keys(load_q, tile_of(key));
-      if constexpr (kAdjusted) warp.adjust(p, query_row, key, keys);
-      if (per_key_mask) {
-        const uint64_t kept = __ballot_sync(kFullWarp, kept_low) |
-                              uint64_t{__ballot_sync(kFullWarp, kept_high)} << 32;
-        if (~kept) warp.keep_keys(kept);
+      Weights scores;
+      scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
+      if constexpr (kVariant == Variant::kFlexible) {
+        scores.scale(p);
+        scores.bias_and_mask(p, p.mask.data && !kept.words, [&](const View& view, int r, int i) {
+          return view.at(b, head, min(warp_row + Weights::row(r), queries - 1)) +
+                 unsigned(min(key + Weights::column(i), keys - 1)) * unsigned(view.column);
+        });
       }
+      if (const uint64_t bits = kept.from<S::kKeys>(key); bits != KeyBits::kAll<S::kKeys>)
+        scores.keep_columns(bits);
       if (key < all_begin || key + S::kKeys > all_end) {
 #pragma unroll
         for (int r = 0; r < Warp::kRows; ++r) {
-          const auto visible = keys_of(warp_row + Warp::row(r));
-          warp.keep_span(r, visible.begin - key, visible.end - key);
+          const auto visible = keys_of(warp_row + Weights::row(r));
+          scores.keep_span(r, visible.begin - key, visible.end - key);
         }
       }
-      warp.to_weights(to_log2);
-      warp.multiply_values(tile_of(key) + S::kTileBytes);
+      warp.to_weights(scores, to_log2);
+      if (drops<kVariant>(p)) {
+        Weights::template for_each_draw<false>(
+            p.dropout, stream, warp_row, key,
+            [&](int r, int i, bool keep) { scores(r, i) = keep ? scores(r, i) : 0.f; });
+      }
+      warp.values.template add_weighted<kDim>(scores, kv_tiles + stage + S::kTileBytes);
     }
-    if (key + S::kKeys < end_key) wait();
+    key = next;
+    if (key < end_key) await_tiles();
   }
 
-  // The result passes through this warp's rows of the Q tile, to leave in 16-byte pieces.
-  char* const staging = shared + warp_offset * Layout::kPitch;
-  __syncwarp();
-#pragma unroll
-  for (int r = 0; r < Warp::kRows; ++r) {
-    const float factor = normaliser(keys_or_error < 0 ? kNaN : warp.row_sum(r));
-#pragma unroll
-    for (int i = 0; i < Warp::kColumns; i += 2) {
-      const uint32_t pair = pack<T>(warp.value(r, i) * factor, warp.value(r, i + 1) * factor);
-      *reinterpret_cast<uint32_t*>(staging + Layout::offset(Warp::row(r), i / 2) +
-                                   lane_id() % 4 * 4) = factor == 0.f ? 0 : pair;
-    }
-  }
-  __syncwarp();
-  const int chunk = lane_id() % Layout::kChunks;
-  char* const out = p.out.at(b, head, warp_row) + 16 * chunk;
-#pragma unroll
-  for (int step = 0; step < S::kWarpRows; step += 32 / Layout::kChunks) {
-    const int r = step + lane_id() / Layout::kChunks;
-    if (warp_row + r < queries && chunk * 8 < p.v_dim) {
-      *reinterpret_cast<uint4*>(out + r * p.out.row) =
-          *reinterpret_cast<const uint4*>(staging + Layout::offset(r, chunk));
-    }
-  }
+  warp.values.store(p.out.at(b, head, first_query + warp_row), p.out.row, queries - warp_row,
+                    p.v_dim, shared + warp_offset * Layout::kPitch, [&](int r) {
+                      const float sum = keys_or_error < 0 ? kNaN : warp.row_sum(r);
+                      const int query = warp_row + Weights::row(r);
+                      if (p.log_sum_exp && lane_id() % 4 == 0 && query < queries)
+                        p.log_sum_exp[p.flat_row(b, head, first_query + query)] = {
+                            warp.reference[r], sum};
+                      return normaliser(sum) * p.dropout.gain;
+                    });
 #endif
-}
-
-template <class T, int kDim, bool kAdjusted>
-void launch_prefill(const AttentionProblem& p, const Launcher& launch) {
-  using S = Shape<kDim, kAdjusted>;
-  constexpr int64_t kCacheBytes = 16 << 20;
-  const int64_t heads = p.batch * p.q_heads(), row_blocks = ceil_div(p.queries, S::kRows);
-  const int64_t kv_heads_in_cache =
-      kCacheBytes / (2 * greater<int64_t>(p.capacity, 1) * (p.dim + p.v_dim));
-  const int64_t per_batch =
-      p.band.hides_any() ? lesser(greater<int64_t>(kv_heads_in_cache, 1) * p.group, heads) : 1;
-  const Schedule schedule{unsigned(heads), unsigned(row_blocks), unsigned(per_batch)};
-  launch(prefill<T, kDim, kAdjusted>, heads * row_blocks, kTileThreads, S::kSharedBytes, p,
-         schedule);
-}
-
-template <class T>
-void choose_shape(const AttentionProblem& p, const Launcher& launch) {
-  const int size = greater(p.dim, p.v_dim);
-  if (scale_is_folded(p) && (!p.mask.data || p.mask_is_per_key())) {
-    HeadSizes<32, 64, 96, 128, 256>::round_up(
-        size, [&](auto dim) { launch_prefill<T, dim(), false>(p, launch); });
-  } else {
-    HeadSizes<64, 128, 256>::round_up(size,
-                                      [&](auto dim) { launch_prefill<T, dim(), true>(p, launch); });
-  }
 }
 
 }  // namespace
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.cached) append_to_cache(p, launch);
-  (p.q.dtype == TS_FLOAT16 ? choose_shape<__half> : choose_shape<__nv_bfloat16>)(p, launch);
+  const KeyMask key_mask = pack_key_mask(p, launch);
+  const int64_t heads = p.batch * p.q_heads();
+  with_variant<HeadSizes<32, 64, 96, 128, 256>>(
+      p, are_few(heads, p.queries, launch.gpu()), [&](auto element, auto dim, auto variant) {
+        using S = Shape<dim(), variant()>;
+        const int64_t blocks = p.row_blocks(Rowwise::kQueries, S::kRows);
+        launch(prefill<decltype(element), dim(), variant()>, heads * blocks, kTileThreads,
+               S::kSharedBytes, p, Schedule(p, {0, 1, heads}, blocks, p.capacity, p.group),
+               key_mask);
+      });
 }
 
 }  // namespace ts::cuda

@@ -51,28 +51,35 @@ struct QueryRow {
 
 // One thread block's share of a problem: up to kRows of the query rows that read one K/V head, and
 // one split of the key tiles they see. `Index` is wide enough to count rows and keys.
-template <class Index, int kRows, int kKeys>
+template <class Index, int kRows, int kKeys, bool kMayBePacked>
 struct Share {
   const AttentionProblem& p;
   const Splits& splits;
-  int split, b, kv_head, rows;
+  int split, b, kv_head, rows;  // rows may be <= 0 in a packed batch
+  Extent extent;
   Index first_row, keys, first_key, end_key;  // keys < 0: the length is out of range
 
   static int64_t blocks(const AttentionProblem& p, const Splits& splits) {
-    return p.batch * p.kv_heads * ceil_div(p.shared_rows(), kRows) * splits.count;
+    return p.batch * p.kv_heads * p.row_blocks(Rowwise::kSharedRows, kRows) * splits.count;
   }
 
   TS_DEVICE Share(const AttentionProblem& p, const Splits& splits) : p(p), splits(splits) {
-    const unsigned row_blocks = ceil_div(p.shared_rows(), kRows), kv_heads = p.kv_heads;
+    if (!kMayBePacked) __builtin_assume(!p.packed);
+    const unsigned row_blocks = p.row_blocks(Rowwise::kSharedRows, kRows), kv_heads = p.kv_heads;
     const unsigned block = blockIdx.x / splits.count, head = block / row_blocks;
     split = blockIdx.x % splits.count;
     b = head / kv_heads;
     kv_head = head % kv_heads;
-    first_row = Index(row_blocks - 1 - block % row_blocks) * kRows;  // the longest rows start first
-    rows = lesser<Index>(kRows, p.shared_rows() - first_row);
-    keys = p.keys(b);
-    const auto seen = p.band.template keys_of<Index>(row(0).query, row(rows - 1).query, p.queries,
-                                                     greater<Index>(keys, 0));
+    // The longest rows start first.
+    const RowBlock own =
+        p.row_block(Rowwise::kSharedRows, kRows, b, row_blocks - 1 - block % row_blocks);
+    extent = own.extent;
+    first_row = own.first;
+    rows = lesser<Index>(kRows, own.rows);
+    keys = extent.seen_keys();
+    const auto seen = p.band.template keys_of<Index>(row(0).query - extent.first_query,
+                                                     row(rows - 1).query - extent.first_query,
+                                                     extent.queries, greater<Index>(keys, 0));
     const Index first_tile = Index(seen.begin) / kKeys;
     const Index each = ceil_div(ceil_div(Index(seen.end), kKeys) - first_tile, splits.count);
     first_key = (first_tile + split * each) * kKeys;
@@ -82,13 +89,14 @@ struct Share {
   // Rows past the last repeat it, so that they can be computed and ignored.
   TS_DEVICE QueryRow row(int r) const {
     const Index shared = first_row + lesser(r, rows - 1), group = p.group;
-    return {b, kv_head * p.group + shared % group, shared / group};
+    return {b, kv_head * p.group + shared % group, extent.first_query + shared / group};
   }
 
   // New tokens are read from where they came, so no block waits for another to append them.
   TS_DEVICE const char* key_row(const View& cache, const View& fresh, Index key) const {
     const Index old = p.cached ? keys - Index(p.queries) : keys;
-    return key < old ? cache.at(b, kv_head, key) : fresh.at(b, kv_head, key - old);
+    return key < old ? cache.at(b, kv_head, extent.first_key + key)
+                     : fresh.at(b, kv_head, key - old);
   }
 
   // The block that holds a token's first query row appends that token.
@@ -104,12 +112,12 @@ struct Share {
   // `value` is the weighted sum of column d, with weights relative to the score `reference`.
   TS_DEVICE void emit(const QueryRow& row, int d, float value, float reference, float sum) const {
     if (keys < 0) sum = kNaN;
+    const int64_t flat = p.flat_row(b, row.head, row.query), slot = flat * splits.count + split;
     if (splits.count == 1) {
+      if (d == 0 && p.log_sum_exp) p.log_sum_exp[flat] = {reference, sum};
       return store_float(row.in(p.out) + d * p.out.column, p.out.dtype,
                          sum == 0.f ? 0.f : value / sum);
     }
-    const int64_t slot =
-        ((b * p.q_heads() + row.head) * p.queries + row.query) * splits.count + split;
     splits.values[slot * p.v_dim + d] = value;
     if (d == 0) splits.stats[slot] = {reference, sum};
   }

@@ -19,6 +19,10 @@ class Launcher {
 
   const Gpu& gpu() const { return *gpu_; }
   void* allocate(size_t bytes) const;
+  template <class Element>
+  Element* allocate_array(int64_t count) const {
+    return count ? static_cast<Element*>(allocate(count * sizeof(Element))) : nullptr;
+  }
   void* upload(const void* host, size_t bytes) const;
 
   template <class... Parameters>
@@ -44,6 +48,13 @@ struct Splits {
   float* values;  // [row][split][v_dim], not yet divided by the sum
 };
 
+// Bit j % 64 of words[b * stride + j / 64] keeps key j. Null unless the mask is a padding mask.
+struct KeyMask {
+  const uint64_t* words;
+  int64_t stride;
+};
+KeyMask pack_key_mask(const AttentionProblem& p, const Launcher& launch);
+
 // Copies between two tensors of one shape. The types are equal, or `to` is bool or float32.
 void copy_tensor(const TsTensor& to, const TsTensor& from, const Launcher& launch);
 void append_to_cache(const AttentionProblem& p, const Launcher& launch);
@@ -60,6 +71,8 @@ struct HeadSizes {
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
 void attention_decode(const AttentionProblem& p, const Splits& splits, const Launcher& launch);
 void attention_general(const AttentionProblem& p, const Splits& splits, const Launcher& launch);
+void attention_backward(const GradientProblem& g, const Launcher& launch);
+void attention_general_backward(const GradientProblem& g, const Launcher& launch);
 void merge_splits(const AttentionProblem& p, const Splits& splits, float to_log2,
                   const Launcher& launch);
 

@@ -15,11 +15,13 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits,
 
   float most = -kInf, sum = 0.f;
   for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, stats[s].x);
-  const float offset = pivot(max_over_lanes(most));
+  most = max_over_lanes(most);
+  const float offset = pivot(most);
   weights[thread] = fast_exp2((stats[thread].x - offset) * to_log2);
   __syncthreads();
   for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * stats[s].y;
   sum = sum_over_lanes(sum);
+  if (thread == 0 && p.log_sum_exp) p.log_sum_exp[blockIdx.x] = {most, sum};
 
   const unsigned queries = p.queries, heads = p.q_heads(), head = blockIdx.x / queries;
   char* const out = p.out.at(head / heads, head % heads, blockIdx.x % queries);

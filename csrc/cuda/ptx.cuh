@@ -41,10 +41,24 @@ TS_DEVICE void prefetch([[maybe_unused]] const char* first, [[maybe_unused]] int
 #endif
 }
 
-// Starts a 16-byte copy to shared memory. If not `valid`, reads nothing and writes zeros.
+// A store to global memory with no branch around it, so that a run of them can overlap.
+TS_DEVICE void store_if(bool wanted, void* to, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{wanted}),
+      "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Starts a copy to shared memory. If not `valid`, reads nothing and writes zeros.
+template <int kBytes = 16>
 TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(valid ? 16 : 0));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(valid ? kBytes : 0));
+  }
 }
 
 TS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -65,6 +79,12 @@ TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(row));
+}
+
+// Transposes an 8x8 matrix of 16-bit elements that the warp holds as ldmatrix leaves one.
+TS_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // c (16x8, fp32) += a (16x16) * b (16x8) on the tensor cores.

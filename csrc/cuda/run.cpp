@@ -34,8 +34,9 @@ class Staging {
   // Every row of 16-bit elements is contiguous and starts on a multiple of 16 bytes.
   void aligned_rows(TsTensor& t, bool written) {
     if (!present(t)) return;
-    bool aligned = is_aligned(t.data) && t.strides[3] == 1;
-    for (int axis = 0; axis < 3; ++axis) aligned &= t.shape[axis] == 1 || t.strides[axis] % 8 == 0;
+    bool aligned = is_aligned(t.data) && t.strides[t.rank - 1] == 1;
+    for (int axis = 0; axis < t.rank - 1; ++axis)
+      aligned &= t.shape[axis] == 1 || t.strides[axis] % 8 == 0;
     if (!aligned) replace(t, t.dtype, /*full_rows=*/true, written);
   }
 
@@ -102,6 +103,29 @@ void run(const TsAttention& call, const TsContext& context) {
       break;
     default: attention_general(p, make_splits(kernel, p, launch), launch);
   }
+  staging.write_back();
+}
+
+void run(const TsAttentionBackward& call, const TsContext& context) {
+  const Launcher launch(context);
+  const AttentionProblem p = describe(call.forward);
+  if (p.batch * p.kv_heads == 0) return;
+
+  const Kernel kernel = choose_cuda_attention_backward(p, launch.gpu());
+  TsAttentionBackward c = call;
+  TsAttention& forward = c.forward;
+  Staging staging(launch);
+  staging.mask_and_bias(forward.mask, forward.bias, forward.q.dtype);
+  if (kernel == Kernel::kCudaAttentionBackward) {
+    for (TsTensor* t : {&forward.q, &forward.k, &forward.v, &forward.out, &c.grad_out})
+      staging.aligned_rows(*t, /*written=*/false);
+    for (TsTensor* t : {&c.grad_q, &c.grad_k, &c.grad_v})
+      staging.aligned_rows(*t, /*written=*/true);
+  }
+
+  count_launch(kernel);
+  (kernel == Kernel::kCudaAttentionBackward ? attention_backward : attention_general_backward)(
+      describe(c), launch);
   staging.write_back();
 }
 

@@ -111,7 +111,7 @@ struct Stretch {
   }
 
   TS_DEVICE void draw(const Dropout& dropout, int c, float (&factors)[kChunk]) const {
-    dropout.draw(*dropout.seed, uint64_t(element + c * step) / kChunk, factors);
+    dropout.draw(uint64_t(element + c * step) / kChunk, factors);
   }
 
  private:

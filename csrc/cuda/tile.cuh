@@ -11,6 +11,13 @@ namespace ts::cuda {
 
 constexpr int kTileThreads = 128;
 
+// Waits until every tile that the thread block has started to load is there.
+TS_DEVICE void await_tiles() {
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+}
+
 template <int kDim>
 struct Tile {
   static constexpr int kChunks = round_up(kDim, 64) / 8, kPitch = 16 * kChunks;
@@ -19,6 +26,9 @@ struct Tile {
   static TS_DEVICE uint32_t offset(int row, int chunk) {
     return row * kPitch + 16 * (chunk ^ row % 8);
   }
+
+  // Where this lane points ldmatrix for a 16x16 block: a left operand, or a right one transposed.
+  static TS_DEVICE uint32_t operand_offset() { return offset(lane_id() % 16, lane_id() / 16); }
 
   // Moves an address from offset() by whole 16x16 blocks. With constant arguments this folds into
   // one of four registers and an immediate.

@@ -98,18 +98,33 @@ typedef struct {
   TsSoftmaxOptions options;
 } TsSoftmaxBackward;
 
-// With `lengths`, k and v are first written into the caches, which are then attended.
+// With `lengths`, k and v are first written into the caches, which are then attended. With offsets
+// the layout is packed: q, k, v, out and their gradients are [tokens, heads, size].
 typedef struct {
-  TsTensor q, k, v, k_cache, v_cache, lengths, mask, bias, out;
+  TsTensor q, k, v, k_cache, v_cache, lengths, cu_seqlens_q, cu_seqlens_k, mask, bias;
+  TsTensor seed;  // one int64 on the device; needed when dropout_p > 0
+  TsTensor out;
+  // Optional, contiguous, float32, for the backward pass: [batch, heads, queries, 2], or
+  // [heads, tokens, 2] if packed.
+  TsTensor log_sum_exp;
   TsBand band;
   float scale;
-  float softcap;          // 0 for none
-  int64_t default_scale;  // non-zero: use 1/sqrt(head size) in place of `scale`
+  float softcap;  // 0 for none
+  float dropout_p;
+  int32_t default_scale;  // non-zero: use 1/sqrt(head size) in place of `scale`
 } TsAttention;
+
+typedef struct {
+  TsTensor grad_out, grad_q, grad_k, grad_v;
+  TsTensor grad_bias;   // optional, float32, one column per key; broadcast like a bias and added to
+  TsAttention forward;  // as it was run on this device, with `out` and `log_sum_exp`
+  int64_t deterministic;  // non-zero: add to grad_bias in a fixed order, as the CPU always does
+} TsAttentionBackward;
 
 TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);
 TS_API TsStatus ts_softmax_backward(const TsSoftmaxBackward* call, const TsContext* context);
 TS_API TsStatus ts_attention(const TsAttention* call, const TsContext* context);
+TS_API TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext* context);
 
 // Copies bytes within the context's device.
 TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);

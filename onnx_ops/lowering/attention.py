@@ -1,10 +1,11 @@
-"""Attention, with and without a cache."""
+"""Attention: padded, packed and with a cache."""
 
 import math
 from collections.abc import Callable, Mapping
 
 from onnx_ops.graph import BOOL, FLOAT, INT64, Attribute, Attributes, Graph, Ref, Value
-from onnx_ops.lowering.masks import UNBOUNDED, all_of, band, reach
+from onnx_ops.lowering.masks import all_of, band, band_around
+from onnx_ops.lowering.packing import Padding
 from onnx_ops.lowering.softmax import mask_of, probabilities
 
 HEADS_FIRST = (0, 1, 2, 3)
@@ -75,6 +76,26 @@ def attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> 
     return [g.cast_like(_permuted(g, out, attributes["perm"]), inputs["q"])]
 
 
+def packed_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
+    """Pads each sequence to the longest, so the scores take batch * longest^2, not tokens^2."""
+    queries, keys = Padding(g, inputs["cu_seqlens_q"]), Padding(g, inputs["cu_seqlens_k"])
+    q, k, v = (
+        grid.pad(g.cast(inputs[name], FLOAT))
+        for grid, name in ((queries, "q"), (keys, "k"), (keys, "v"))
+    )
+    positions = g.op("Add", queries.positions, g.op("Sub", keys.lengths, queries.lengths))
+    in_band = band_around(
+        g,
+        g.unsqueeze(positions, 1, 3),
+        keys.positions,
+        attributes["window_left"],
+        attributes["window_right"],
+    )
+    visible = all_of(g, g.unsqueeze(keys.is_real, 1, 2), in_band)
+    out = _attend(g, q, k, v, lambda _: visible, inputs, attributes)
+    return [g.cast_like(queries.pack(out, g.length(inputs["q"], 0)), inputs["q"])]
+
+
 def cached_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
     q, k, v = (_permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
     zero = g.constant(0)
@@ -104,10 +125,7 @@ def cached_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attribut
     filled = g.op("Less", g.unsqueeze(slots, 1), g.op("Add", lengths, count(steps)))
     values = g.op("Where", filled, g.cast(v_present, FLOAT), g.real(0.0))
 
-    visible = g.op("Not", g.op("Greater", slots, positions))
-    if attributes["window_left"] != UNBOUNDED:
-        first = g.op("Sub", positions, reach(g, attributes["window_left"]))
-        visible = g.op("And", visible, g.op("Not", g.op("Less", slots, first)))
+    visible = band_around(g, positions, slots, attributes["window_left"], 0)
     out = _attend(g, q, k_present, values, lambda _: visible, inputs, attributes)
     out = _permuted(g, g.op("Where", fits, out, g.real(math.nan)), attributes["perm"])
     return [g.cast_like(out, inputs["q"]), k_present, v_present]

@@ -44,6 +44,20 @@ def band(g: Graph, scores: Value, attributes: Attributes) -> Value | None:
     return visible
 
 
+def band_around(
+    g: Graph, positions: Value, keys: Value, left: Attribute, right: Attribute
+) -> Value | None:
+    """Which of the numbered `keys` the queries at `positions` see. None for no band."""
+    limits = [
+        g.op(
+            "Not", g.op(beyond, keys, g.op(move, positions, reach(g, side)) if side else positions)
+        )
+        for side, move, beyond in ((right, "Add", "Greater"), (left, "Sub", "Less"))
+        if side != UNBOUNDED
+    ]
+    return all_of(g, *limits)
+
+
 def triangle_slice(g: Graph, triangle: Value, scores: Value) -> Value:
     """`triangle[keys - queries : keys, :keys]` for these scores.
 

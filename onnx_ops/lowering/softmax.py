@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from onnx_ops.graph import BOOL, FLOAT, INT64, Attributes, Graph, Value
 from onnx_ops.lowering.masks import all_of, band
+from onnx_ops.lowering.packing import compress, longest_of
 
 
 def probabilities(g: Graph, scores: Value, visible: Value | None, bias: Value | None) -> Value:
@@ -43,13 +44,8 @@ def softmax(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> li
 def packed_softmax(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
     """Gathers the rows into one matrix as wide as the longest, and packs the result again."""
     scores, lengths = inputs["scores"], g.cast(inputs["seqlens"], INT64)
-    heads, zero, flat = g.integer(attributes["heads"]), g.constant(0), g.constant([-1])
-    longest = g.op("ReduceMax", g.op("Concat", lengths, g.constant([0]), axis=0), keepdims=0)
-
-    def compress(grid: Value, keep: Value) -> Value:
-        """Compress itself fails on an empty tensor in ONNX Runtime's CUDA provider."""
-        kept = g.op("Squeeze", g.op("NonZero", g.op("Reshape", keep, flat)), g.constant([0]))
-        return g.op("Gather", g.op("Reshape", grid, flat), kept)
+    heads, zero = g.integer(attributes["heads"]), g.constant(0)
+    longest = longest_of(g, lengths)
 
     def starts(sizes: Value) -> Value:
         return g.unsqueeze(g.op("CumSum", sizes, zero, exclusive=1), 1)
@@ -60,7 +56,7 @@ def packed_softmax(g: Graph, inputs: Mapping[str, Value], attributes: Attributes
     is_row = g.op("Less", row_number, g.unsqueeze(rows, 1))
 
     def per_row(grid: Value) -> Value:
-        return g.unsqueeze(compress(g.op("Expand", grid, g.op("Shape", is_row)), is_row), 1)
+        return g.unsqueeze(compress(g, g.op("Expand", grid, g.op("Shape", is_row)), is_row), 1)
 
     column, width = g.count_to(longest), g.unsqueeze(lengths, 1)
     is_key = g.op("Less", column, per_row(width))
@@ -76,5 +72,5 @@ def packed_softmax(g: Graph, inputs: Mapping[str, Value], attributes: Attributes
         per_key = g.op("Reshape", inputs["bias"], g.op("ReduceSum", lengths), allowzero=1)
         bias = gather(g.cast(per_key, FLOAT), starts(lengths))
     padded = probabilities(g, gather(_scaled(g, scores, attributes), row_start), is_key, bias)
-    result = g.op("Reshape", compress(padded, is_key), g.op("Shape", scores), allowzero=1)
+    result = g.op("Reshape", compress(g, padded, is_key), g.op("Shape", scores), allowzero=1)
     return [g.cast_like(result, scores)]

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from onnx_ops import operators
 from onnx_ops.graph import BOOL, Attribute, Graph, Value
 from onnx_ops.lowering import masks
-from te_softmax import _arguments, _attention_ops, _softmax_ops
+from te_softmax import _arguments, _attention_ops, _cache_ops, _softmax_ops
 
 FUSED: ContextVar[bool] = ContextVar("te_softmax_fused_export", default=False)
 
@@ -53,11 +53,21 @@ def triangle_slice(g: Graph, triangle: Value, scores: Value) -> Sequence[Value]:
 
 
 def attention(g: Graph, *arguments: Any) -> Sequence[Value]:
-    *tensors, scale, left, right, top_left, softcap = arguments
-    inputs = dict(zip(operators.ATTENTION.input_names(True, True), tensors, strict=True))
-    return _emit(
-        g, operators.ATTENTION, inputs, **_score(scale, softcap), **_band(left, right, top_left)
-    )
+    q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k, _, *options = arguments
+    scale, left, right, top_left, softcap, dropout_p = options
+    if dropout_p > 0:
+        raise _arguments.dropout_cannot_be_exported()
+    inputs, attributes = {"q": q, "k": k, "v": v}, _score(scale, softcap)
+    if cu_seqlens_q is None:
+        operator = operators.ATTENTION
+        inputs |= {"mask": mask, "bias": bias}
+        attributes |= _band(left, right, top_left)
+    else:
+        operator = operators.PACKED_ATTENTION
+        inputs |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        attributes |= {"window_left": left, "window_right": right}
+    # Only a backward pass reads the log-sum-exp, so the exporters drop what stands in for it.
+    return [*_emit(g, operator, inputs, **attributes), g.real(0.0)]
 
 
 def cached_attention(g: Graph, *arguments: Any) -> Sequence[Value]:
@@ -72,5 +82,5 @@ TRANSLATIONS: dict[Any, Translation] = {
     _softmax_ops.softmax_dropout: softmax_dropout,
     _softmax_ops.triangle_slice: triangle_slice,
     _attention_ops.attention: attention,
-    _attention_ops.cached_attention_functional: cached_attention,
+    _cache_ops.cached_attention_functional: cached_attention,
 }

@@ -1,0 +1,295 @@
+// The gradients of fp16 and bf16 attention, padded or packed, on the tensor cores of sm_80 and
+// later.
+//
+// One kernel runs twice. First a thread block owns queries and streams keys, which gives grad_q.
+// Then it owns keys and streams the queries of every head that shares them, with all matrices
+// transposed, which gives grad_k and grad_v. With weights P computed again from the log-sum-exp,
+// and dS = P * (grad_out . v - grad_out . out):
+//
+//   owns           streams        adds
+//   q, grad_out    k, v           grad_q += dS k
+//   k, v           q, grad_out    grad_k += dS q, grad_v += P grad_out
+//
+// That is seven products where one pass would make five. In return P and dS never leave registers
+// and no two blocks add to the same sum, so results repeat. Tiles are streamed and skipped as in
+// attention_prefill.cu. Bound by the mma.sync rate and by reading operands from shared memory.
+#include "cuda/key_mask.cuh"
+#include "cuda/query_terms.cuh"
+#include "cuda/schedule.cuh"
+
+namespace ts::cuda {
+namespace {
+
+template <int kDim, Variant kVariant, bool kOwnsKeys>
+struct BackwardShape {
+  static constexpr bool kFlexible = kVariant == Variant::kFlexible;
+  // A warp owns kBlocks * 16 rows, and takes each streamed tile in slices.
+  static constexpr int kBlocks = kFlexible || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
+  static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
+  static constexpr int kSlice = lesser(kTile, kFlexible || kBlocks == 2 ? 32 : 64);
+  static constexpr int kResident = kDim == 64 && (kFlexible || !kOwnsKeys) ? 3 : 2;
+  // Two gradients of 256 columns would not fit the registers, so two thread blocks take half each.
+  static constexpr int kWidth = kOwnsKeys ? lesser(kDim, 128) : kDim, kParts = kDim / kWidth;
+
+  static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows, kPitch = Tile<kDim>::kPitch;
+  static constexpr int kTerms = kOwnsKeys ? 2 * kTile : kRows;
+
+  struct Shared {
+    char own[2][kRows * kPitch], streamed[2][2][kTile * kPitch];
+    float2 terms[kTerms];
+    float early[kTerms];
+  };
+};
+
+// Adds a warp's dS, whose rows are keys, to the bias's gradient, which `first` points into.
+template <class T, int kBlocks, int kWidth>
+TS_DEVICE void add_bias_gradient(Fragment<T, kBlocks, kWidth>& grads, char* first, int64_t stride,
+                                 uint64_t keys, int queries, float gain) {
+#pragma unroll
+  for (int r = 0; r < grads.kRows; ++r) {
+    const bool kept = keys >> grads.row(r) & 1;
+    char* const key = first + grads.row(r) * sizeof(float);
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < grads.kColumns; ++i) {
+      const float grad = kept && grads.column(i) < queries ? grads(r, i) * gain : 0.f;
+      sum += grad;
+      if (stride != 0 && grad != 0.f)
+        atomicAdd(reinterpret_cast<float*>(key + grads.column(i) * stride), grad);
+    }
+    sum = sum_over_lanes<4>(sum);
+    if (stride == 0 && kept && lane_id() % 4 == 0) atomicAdd(reinterpret_cast<float*>(key), sum);
+  }
+}
+
+template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
+__global__
+__launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResident) void backward(
+    const __grid_constant__ GradientProblem g, const __grid_constant__ Schedule schedule,
+    const __grid_constant__ KeyMask key_mask, QueryTerms* all_terms) {
+#if __CUDA_ARCH__ >= 800
+  using S = BackwardShape<kDim, kVariant, kOwnsKeys>;
+  using Layout = Tile<kDim>;
+  using Weights = Scores<T, S::kBlocks, S::kSlice>;
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  const AttentionProblem& p = g.forward;
+
+  const Schedule::Place place = schedule.place(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries,
+                                               S::kRows, blockIdx.x / S::kParts);
+  if (place.block.rows <= 0) return;
+  const Extent& extent = place.block.extent;
+  const int b = place.b, part = blockIdx.x % S::kParts, block_row = place.block.first;
+  const int rows = kOwnsKeys ? extent.keys : extent.queries,
+            columns = kOwnsKeys ? extent.seeing_queries() : extent.seen_keys();
+  const int first_row = kOwnsKeys ? extent.first_key : extent.first_query,
+            first_column = kOwnsKeys ? extent.first_query : extent.first_key;
+  const int warp_offset = __shfl_sync(kFullWarp, threadIdx.x / 32 * S::kWarpRows, 0);
+  const int warp_row = block_row + warp_offset,
+            warp_rows = clamp(rows - warp_row, 0, +S::kWarpRows);
+
+  // A hidden key that the warp owns is computed like any other, and its gradients discarded.
+  const KeyBits kept(key_mask, b);
+  uint32_t kept_rows = (uint64_t{1} << warp_rows) - 1;
+  if (kOwnsKeys && kept_rows) kept_rows &= kept.from<S::kWarpRows>(warp_row);
+
+  const auto columns_of = [&](int row) {
+    return (kOwnsKeys ? p.band.transposed() : p.band)
+        .keys_of<int>(min(row, rows - 1), rows, columns);
+  };
+  const int begin = columns_of(block_row).begin / S::kTile * S::kTile;
+  const int end =
+      kOwnsKeys && !__syncthreads_or(kept_rows) ? 0 : columns_of(block_row + S::kRows - 1).end;
+  const auto top = columns_of(warp_row), bottom = columns_of(warp_row + S::kWarpRows - 1);
+  const int any_begin = top.begin, any_end = kept_rows ? bottom.end : 0;
+  const int all_begin = bottom.begin, all_end = top.end;
+
+  struct Position {
+    int head, column;  // of the streamed tile; past `end` when there are no more
+  };
+  const int group = p.group, last_head = place.head * group + group - 1;
+  const auto after = [&](Position at) -> Position {
+    if constexpr (kOwnsKeys) {
+      const bool next_head = at.column + S::kTile >= end && at.head < last_head;
+      return {at.head + next_head, next_head ? begin : at.column + S::kTile};
+    } else {
+      return {at.head, kept.next_tile<S::kTile>(at.column + S::kTile, end)};
+    }
+  };
+  // Starts loading q and grad_out, or k and v.
+  const auto load_pair = [&](auto& tiles, bool of_keys, int head, int first, int count) {
+    constexpr int kCount = sizeof tiles[0] / S::kPitch;
+    const View &left = of_keys ? p.k : p.q, &right = of_keys ? p.v : g.grad_out;
+    Layout::template load<kCount>(shared_address(tiles[0]), count, p.dim, left.at(b, head, first),
+                                  left.row);
+    Layout::template load<kCount>(shared_address(tiles[1]), count, p.v_dim,
+                                  right.at(b, head, first), right.row);
+  };
+  const auto fetch = [&](Position at, int stage) {
+    if (at.column >= end) return;
+    const int first = first_column + at.column, left = end - at.column;
+    load_pair(shared.streamed[stage], !kOwnsKeys, at.head, first, left);
+    if (const int i = threadIdx.x; kOwnsKeys && i < S::kTile) {
+      const QueryTerms* const terms = all_terms + p.flat_row(b, at.head, first + i);
+      copy_async<8>(shared_address(shared.terms + stage * S::kTile + i), &terms->offset, i < left);
+      copy_async<4>(shared_address(shared.early + stage * S::kTile + i), &terms->early, i < left);
+    }
+  };
+
+  if (!kOwnsKeys || begin < end)
+    load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
+  Position at =
+      kOwnsKeys ? Position{last_head - group + 1, begin}
+                : Position{int(place.head / unsigned(group)), kept.next_tile<S::kTile>(begin, end)};
+  const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
+  if constexpr (kOwnsKeys) {
+    fetch(at, 0);
+    await_tiles();
+  } else {
+    // The forward pass's result borrows the end of the ring, which may leave its first stage free.
+    constexpr bool kFirstIsFree = S::kRows <= 2 * S::kTile;
+    static_assert(S::kRows <= 4 * S::kTile);
+    const uint32_t out = shared_address(shared.streamed) + (4 * S::kTile - S::kRows) * S::kPitch;
+    Layout::template load<S::kRows>(out, rows - block_row, p.v_dim,
+                                    p.out.at(b, place.head, first_row + block_row), p.out.row);
+    if (kFirstIsFree) fetch(at, 0);
+    const int64_t flat_row = p.flat_row(b, place.head, first_row + warp_row + lane_id());
+    const LogSumExp total = lane_id() < warp_rows ? p.log_sum_exp[flat_row] : LogSumExp{};
+    await_tiles();
+    const QueryTerms terms = terms_of_rows<T, kDim, S::kBlocks>(p, total, shared_address(own(1)),
+                                                                out + warp_offset * S::kPitch);
+    if (lane_id() < warp_rows) all_terms[flat_row] = terms;
+    if (lane_id() < S::kWarpRows) {
+      shared.terms[warp_offset + lane_id()] = {terms.offset, terms.mean};
+      shared.early[warp_offset + lane_id()] = terms.early;
+    }
+    __syncthreads();
+    if (!kFirstIsFree) {
+      fetch(at, 0);
+      await_tiles();
+    }
+  }
+  const uint64_t first_stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
+  const float to_log2 = score_to_log2(p);
+
+  Fragment<T, S::kBlocks, S::kWidth> grad_own;
+  [[maybe_unused]] Fragment<T, S::kBlocks, S::kWidth> grad_v;
+  for (int stage = 0; at.column < end; stage ^= 1) {
+    const Position next = after(at);
+    fetch(next, stage ^ 1);
+    const int head = kOwnsKeys ? at.head : place.head;
+#pragma unroll 1
+    for (int slice = 0; slice < S::kTile; slice += S::kSlice) {
+      const int column = at.column + slice;
+      if (column >= any_end || column + S::kSlice <= any_begin) continue;
+      constexpr uint64_t kAll = KeyBits::kAll<S::kSlice>;
+      const uint64_t kept_columns = kOwnsKeys ? kAll : kept.from<S::kSlice>(column);
+      if (!kept_columns) continue;
+      const auto streamed = [&](int which) {
+        return shared_address(shared.streamed[stage][which]) + slice * S::kPitch;
+      };
+      const int first_term = kOwnsKeys ? stage * S::kTile + slice : warp_offset;
+      const auto term = [&](int r, int i) {
+        return first_term + (kOwnsKeys ? Weights::column(i) : Weights::row(r));
+      };
+
+      Weights weights;
+      weights.template add_dots<kDim>(shared_address(own(0)), streamed(0));
+      [[maybe_unused]] Weights capped;
+      if constexpr (S::kFlexible) {
+        weights.scale(p);
+        capped = weights;
+        weights.bias_and_mask(p, p.mask.data && !kept.words, [&](const View& view, int r, int i) {
+          const int down = min(warp_row + Weights::row(r), rows - 1),
+                    across = min(column + Weights::column(i), columns - 1);
+          return view.at(b, head, kOwnsKeys ? across : down) +
+                 unsigned(kOwnsKeys ? down : across) * unsigned(view.column);
+        });
+      }
+      if (kept_columns != kAll) weights.keep_columns(kept_columns);
+      if (column < all_begin || column + S::kSlice > all_end) {
+#pragma unroll
+        for (int r = 0; r < Weights::kRows; ++r) {
+          const auto visible = columns_of(warp_row + Weights::row(r));
+          weights.keep_span(r, visible.begin - column, visible.end - column);
+        }
+      }
+      constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
+      const float* const early = shared.early + first_term + lane_id() % kTerms;
+      if (__any_sync(kFullWarp, early[0] != 0.f || (kTerms > 32 && early[32] != 0.f)))
+        weights.for_each([&](float& s, int r, int i) { s -= shared.early[term(r, i)]; });
+
+      Fragment<T, S::kBlocks, S::kSlice> grads;
+      grads.template add_dots<kDim>(shared_address(own(1)), streamed(1));
+      const auto differentiate = [&](int r, int i, bool keep) {
+        const float2 terms = shared.terms[term(r, i)];
+        const float weight = fast_exp2(fmaf(weights(r, i), to_log2, -terms.x));
+        grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
+        weights(r, i) = keep ? weight : 0.f;
+      };
+      if (drops<kVariant>(p)) {
+        Weights::template for_each_draw<kOwnsKeys>(p.dropout, first_stream + head, warp_row, column,
+                                                   differentiate);
+      } else {
+        grads.for_each([&](float&, int r, int i) { differentiate(r, i, true); });
+      }
+      if constexpr (S::kFlexible) {
+        if (kOwnsKeys && g.grad_bias.data && part == 0) {
+          add_bias_gradient(grads, g.grad_bias.at(b, head, column) + warp_row * sizeof(float),
+                            g.grad_bias.row, kept_rows, columns - column, p.dropout.gain);
+        }
+        if (p.softcap > 0) {
+          const float inverse = 1 / p.softcap;
+          grads.for_each([&](float& grad, int r, int i) {
+            const float tanh = capped(r, i) * inverse;
+            grad *= 1 - tanh * tanh;
+          });
+        }
+      }
+      if constexpr (kOwnsKeys)
+        grad_v.template add_weighted<kDim>(weights, streamed(1) + part * 2 * S::kWidth);
+      grad_own.template add_weighted<kDim>(grads, streamed(0) + part * 2 * S::kWidth);
+    }
+    at = next;
+    if (at.column < end) await_tiles();
+  }
+
+  const auto store = [&](auto& sums, const View& to, int size, int which, float factor) {
+    sums.store(to.at(b, place.head, first_row + warp_row) + part * 2 * S::kWidth, to.row, warp_rows,
+               size - part * S::kWidth, own(which),
+               [&](int r) { return kept_rows >> Weights::row(r) & 1 ? factor : 0.f; });
+  };
+  store(grad_own, kOwnsKeys ? g.grad_k : g.grad_q, p.dim, 0, p.scale * p.dropout.gain);
+  if constexpr (kOwnsKeys) store(grad_v, g.grad_v, p.v_dim, 1, p.dropout.gain);
+#endif
+}
+
+template <bool kOwnsKeys>
+void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_mask,
+                     QueryTerms* terms, const Launcher& launch) {
+  const AttentionProblem& p = g.forward;
+  const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
+  with_variant<HeadSizes<64, 128, 256>>(p, few, [&](auto element, auto dim, auto variant) {
+    using S = BackwardShape<dim(), variant(), kOwnsKeys>;
+    const int64_t blocks = p.row_blocks(kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, S::kRows);
+    const Schedule schedule(p, heads, blocks, kOwnsKeys ? p.shared_rows() : p.capacity,
+                            kOwnsKeys ? 1 : p.group);
+    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>,
+           heads.count * blocks * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
+           key_mask, terms);
+  });
+}
+
+}  // namespace
+
+void attention_backward(const GradientProblem& g, const Launcher& launch) {
+  const AttentionProblem& p = g.forward;
+  const int64_t heads = p.batch * p.q_heads();
+  const KeyMask key_mask = pack_key_mask(p, launch);
+  auto* const terms = launch.allocate_array<QueryTerms>(heads * p.queries);
+  launch_backward<false>(g, {0, 1, heads}, key_mask, terms, launch);
+  for (int64_t turn = 0; turn < g.turns(); ++turn)
+    launch_backward<true>(g, g.heads_of_turn(turn), key_mask, terms, launch);
+}
+
+}  // namespace ts::cuda

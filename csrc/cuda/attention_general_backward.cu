@@ -1,0 +1,187 @@
+// Attention's gradients in plain fp32 arithmetic for any type, head size, strides and GPU.
+//
+// The two runs are those of attention_backward.cu: a thread block owns 32 queries and streams keys,
+// then owns 32 keys and streams queries, 64 at a time (slab.cuh). It keeps 128 columns of the
+// gradients, so larger heads take several blocks. Bound by the fp32 multiply-add rate and
+// shared-memory reads.
+#include "cuda/slab.cuh"
+
+namespace ts::cuda {
+namespace {
+
+constexpr int kSlabs = 2, kRows = kGeneralRows;
+
+// `rows` rows of one head, from `first` on.
+struct Strip {
+  int64_t b, head, first;
+  int rows;
+
+  template <int kCount>
+  TS_DEVICE void load(SlabRow* slab, const View& view, int column, int size) const {
+    load_slab<kCount>(slab, rows, column, size, view.dtype,
+                      view.dtype == TS_FLOAT32 && has_aligned_rows(view, size),
+                      [&](int r, int d) { return view.at(b, head, first + r) + d * view.column; });
+  }
+};
+
+// Rounded as in add_dots, so that a query with one key has no gradient at all.
+TS_DEVICE float grad_out_dot_out(const GradientProblem& g, const QueryRow& row) {
+  const View& out = g.forward.out;
+  float sum = 0.f;
+  for (int d = 0; d < g.forward.v_dim; ++d) {
+    sum = fmaf(load_float(row.in(g.grad_out) + d * g.grad_out.column, out.dtype),
+               load_float(row.in(out) + d * out.column, out.dtype), sum);
+  }
+  return sum;
+}
+
+// `means` holds each query's grad_out . out, which the first run works out.
+template <bool kOwnsKeys>
+__global__ __launch_bounds__(kSlabThreads,
+                             2) void general_backward(const __grid_constant__ GradientProblem g,
+                                                      Heads heads, int parts, float* means) {
+  constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
+  __shared__ __align__(16) SlabRow own_slab[kRows], streamed_slab[kSlab], weights[kRows],
+      grads[kRows];
+  __shared__ float own_means[kRows];
+  const AttentionProblem& p = g.forward;
+
+  const int64_t row_blocks = p.row_blocks(kRowwise, kRows), index = blockIdx.x / parts;
+  const int64_t flat = heads.first + index / row_blocks * heads.step,
+                per_entry = kOwnsKeys ? p.kv_heads : p.q_heads();
+  const int64_t b = flat / per_entry;
+  const RowBlock block = p.row_block(
+      kRowwise, kRows, b, kOwnsKeys ? index % row_blocks : row_blocks - 1 - index % row_blocks);
+  if (block.rows <= 0) return;
+  const Extent& e = block.extent;
+  const Strip own{b, flat % per_entry, (kOwnsKeys ? e.first_key : e.first_query) + block.first,
+                  int(lesser<int64_t>(block.rows, kRows))};
+  const int first_column = blockIdx.x % parts * kSlabs * kSlab, x = patch_x(), y = patch_y();
+  const auto seen_by = [&](int r) {
+    return kOwnsKeys ? p.band.transposed().keys_of(block.first + r, e.keys, e.seeing_queries())
+                     : p.band.keys_of(block.first + r, e.queries, e.seen_keys());
+  };
+  const int64_t begin = seen_by(0).begin;
+  const bool idle =
+      p.v_dim == 0 || (kOwnsKeys && are_padding(p, b, own.first, own.first + own.rows));
+  const int64_t end = idle ? 0 : seen_by(own.rows - 1).end;
+
+  if (const int r = threadIdx.x; !kOwnsKeys && r < own.rows) {
+    own_means[r] = grad_out_dot_out(g, {b, own.head, own.first + r});
+    if (first_column == 0) means[p.flat_row(b, own.head, own.first + r)] = own_means[r];
+  }
+  __syncthreads();
+
+  Patch grad_own[kSlabs] = {}, grad_v[kSlabs] = {};
+  for (int64_t turn = 0; turn < (kOwnsKeys ? p.group : 1); ++turn) {
+    const int64_t head = kOwnsKeys ? own.head * p.group + turn : own.head;
+    for (int64_t tile = begin; tile < end; tile += kSlab) {
+      const Strip streamed{b, kOwnsKeys ? head : head / p.group,
+                           (kOwnsKeys ? e.first_query : e.first_key) + tile,
+                           int(lesser<int64_t>(end - tile, kSlab))};
+      if (!kOwnsKeys && are_padding(p, b, tile, tile + streamed.rows)) continue;
+
+      // Both matrices of dot products wait in shared memory, each element with the thread that made
+      // it.
+      const auto multiply = [&](SlabRow* to, const View& of_queries, const View& of_keys,
+                                int size) {
+        Patch dots = {};
+        for (int column = 0; column < size; column += kSlab) {
+          own.load<kRows>(own_slab, kOwnsKeys ? of_keys : of_queries, column, size);
+          streamed.load<kSlab>(streamed_slab, kOwnsKeys ? of_queries : of_keys, column, size);
+          __syncthreads();
+          add_dots(dots, own_slab, streamed_slab, size - column);
+          __syncthreads();
+        }
+#pragma unroll
+        for (int i = 0; i < 16; ++i) to[y + i / 4][x + i % 4 * 16] = dots[i / 4][i % 4];
+      };
+      multiply(weights, p.q, p.k, p.dim);
+      multiply(grads, g.grad_out, p.v, p.v_dim);
+
+#pragma unroll 1
+      for (int r = y; r < y + 4; ++r) {
+        const Span visible = r < own.rows ? seen_by(r) : Span{};
+        float bias_sum = 0.f;
+#pragma unroll 1
+        for (int j = x; j < kSlab; j += 16) {
+          float weight = 0.f, grad = 0.f;
+          if (tile + j >= visible.begin && tile + j < visible.end) {
+            const int64_t query = kOwnsKeys ? tile + j : block.first + r,
+                          key = kOwnsKeys ? block.first + r : tile + j;
+            const QueryRow row{b, head, e.first_query + query};
+            const int64_t flat_row = p.flat_row(b, head, row.query);
+            const LogSumExp total = p.log_sum_exp[flat_row];
+            const float score = scaled_score(p, weights[r][j]);
+            const bool kept =
+                !p.dropout.seed || p.dropout.keeps(p.dropout_stream(e.sequence, head), query, key);
+            const float gain = kept ? p.dropout.gain : 0.f;
+            weight = fast_exp(final_score(p, score, row, key) - pivot(total.reference)) *
+                     normaliser(total.sum);
+            grad = weight * (grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]));
+            weight *= gain;
+            bias_sum += grad;
+            if (kOwnsKeys && g.grad_bias.row != 0 && first_column == 0)
+              atomicAdd(reinterpret_cast<float*>(row.in(g.grad_bias)) + key, grad);
+            if (p.softcap > 0) grad *= 1 - (score / p.softcap) * (score / p.softcap);
+          }
+          weights[r][j] = weight;
+          grads[r][j] = grad;
+        }
+        if (kOwnsKeys && g.grad_bias.data && g.grad_bias.row == 0 && first_column == 0) {
+          bias_sum = sum_over_lanes<16>(bias_sum);
+          if (x == 0 && r < own.rows)
+            atomicAdd(reinterpret_cast<float*>(g.grad_bias.at(b, head, 0)) + block.first + r,
+                      bias_sum);
+        }
+      }
+
+      const auto accumulate = [&](Patch(&sums)[kSlabs], const SlabRow* left, const View& view,
+                                  int size) {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          if (first_column + slab * kSlab >= size) break;
+          streamed.load<kSlab>(streamed_slab, view, first_column + slab * kSlab, size);
+          __syncthreads();
+          add_weighted(sums[slab], {1.f, 1.f, 1.f, 1.f}, left, streamed_slab);
+          __syncthreads();
+        }
+      };
+      accumulate(grad_own, grads, kOwnsKeys ? p.q : p.k, p.dim);
+      if constexpr (kOwnsKeys) accumulate(grad_v, weights, g.grad_out, p.v_dim);
+    }
+  }
+
+  __syncthreads();
+  const auto store = [&](const Patch(&sums)[kSlabs], const View& to, int size, float factor) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int first = first_column + slab * kSlab;
+      emit_slab(sums[slab], weights, own.rows, size - first, [&](int r, int d, float value) {
+        store_float(to.at(b, own.head, own.first + r) + (first + d) * to.column, to.dtype,
+                    value * factor);
+      });
+    }
+  };
+  store(grad_own, kOwnsKeys ? g.grad_k : g.grad_q, p.dim, p.scale);
+  if constexpr (kOwnsKeys) store(grad_v, g.grad_v, p.v_dim, 1.f);
+}
+
+}  // namespace
+
+void attention_general_backward(const GradientProblem& g, const Launcher& launch) {
+  const AttentionProblem& p = g.forward;
+  const auto parts_for = [](int size) { return ceil_div(greater(size, 1), kSlabs * kSlab); };
+  const int query_parts = parts_for(p.dim), key_parts = parts_for(greater(p.dim, p.v_dim));
+  const Heads all{0, 1, p.batch * p.q_heads()};
+  float* const means = launch.allocate_array<float>(all.count * p.queries);
+  launch(general_backward<false>, all.count * p.row_blocks(Rowwise::kQueries, kRows) * query_parts,
+         kSlabThreads, 0, g, all, query_parts, means);
+  for (int64_t turn = 0; turn < g.turns(); ++turn) {
+    const Heads heads = g.heads_of_turn(turn);
+    launch(general_backward<true>, heads.count * p.row_blocks(Rowwise::kKeys, kRows) * key_parts,
+           kSlabThreads, 0, g, heads, key_parts, means);
+  }
+}
+
+}  // namespace ts::cuda

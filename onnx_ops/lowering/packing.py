@@ -1,0 +1,53 @@
+"""Moving between packed tensors and padded ones."""
+
+from onnx_ops.graph import INT64, Graph, Value
+
+
+def longest_of(g: Graph, lengths: Value, at_least: int = 0) -> Value:
+    return g.op("ReduceMax", g.op("Concat", lengths, g.constant([at_least]), axis=0), keepdims=0)
+
+
+def true_places(g: Graph, keep: Value) -> Value:
+    """The flat indices at which `keep` is true."""
+    return g.op(
+        "Squeeze", g.op("NonZero", g.op("Reshape", keep, g.constant([-1]))), g.constant([0])
+    )
+
+
+def compress(g: Graph, grid: Value, keep: Value) -> Value:
+    """Compress itself fails on an empty tensor in ONNX Runtime's CUDA provider."""
+    return g.op("Gather", g.op("Reshape", grid, g.constant([-1])), true_places(g, keep))
+
+
+class Padding:
+    """The `[batch, longest]` grid of the sequences that offsets cut `[tokens, heads, size]` into.
+
+    It has an empty sequence at the end and at least one column, so that no axis is ever empty.
+    """
+
+    def __init__(self, g: Graph, offsets: Value) -> None:
+        self._g = g
+        starts = g.cast(offsets, INT64)
+        later, last = (g.op("Slice", starts, g.constant([i]), g.constant([2**62])) for i in (1, -1))
+        lengths = g.op("Sub", g.op("Concat", later, last, axis=0), starts)
+        self.lengths = g.unsqueeze(lengths, 1)
+        self.positions = g.count_to(longest_of(g, lengths, at_least=1))
+        self.is_real = g.op("Less", self.positions, self.lengths)
+        self._tokens = g.op("Add", g.unsqueeze(starts, 1), self.positions)
+
+    def pad(self, packed: Value) -> Value:
+        """`[batch, heads, longest, size]`. Padding is zeros, whatever other tokens hold."""
+        g = self._g
+        with_zeros = g.op("Pad", packed, g.constant([0, 0, 0, 1, 0, 0]))
+        index = g.op("Where", self.is_real, self._tokens, g.constant(-1))
+        return g.op("Transpose", g.op("Gather", with_zeros, index), perm=(0, 2, 1, 3))
+
+    def pack(self, padded: Value, tokens: Value) -> Value:
+        """The reverse, with zeros after the last sequence."""
+        g = self._g
+        batch, heads, longest, size = (g.length(padded, axis) for axis in range(4))
+        tokens_first = g.op("Transpose", padded, perm=(0, 2, 1, 3))
+        rows = g.reshape(tokens_first, g.op("Mul", batch, longest), heads, size)
+        real = g.op("Gather", rows, true_places(g, self.is_real))
+        tail = g.shape(g.op("Sub", tokens, g.length(real, 0)), heads, size)
+        return g.op("Concat", real, g.op("ConstantOfShape", tail), axis=0)

@@ -1,0 +1,79 @@
+"""Drop-ins for apex's FMHA: self-attention over a packed batch, from one QKV tensor.
+
+The kernels need no longest length and always write every row, so `max_s` and `zero_tensors` have
+nothing to do. docs/migrating.md lists the deliberate differences.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_softmax import _arguments, _attention_ops, functional
+from te_softmax._function import has_own_autograd
+from te_softmax._registry import draw_seed
+
+
+class FMHAFun(torch.autograd.Function):
+    """`[tokens, 3, heads, size]` to `[tokens, heads, size]`, with one packed gradient."""
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Tensor:
+        qkv, cu_seqlens, p_dropout, _, is_training, _ = arguments
+        _arguments.tensors({"qkv": qkv, "cu_seqlens": cu_seqlens})
+        if qkv.dim() != 4 or qkv.shape[1] != 3:
+            raise ValueError(f"qkv has shape {list(qkv.shape)}; expected [tokens, 3, heads, size]")
+        if has_own_autograd(qkv) or torch.jit.is_tracing():
+            q, k, v = qkv.unbind(1)
+            dropout_p = p_dropout if is_training else 0.0
+            return functional.packed_attention(q, k, v, cu_seqlens, dropout_p=dropout_p)
+        return super().apply(*arguments)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        cu_seqlens: Tensor,
+        p_dropout: float,
+        max_s: int,
+        is_training: bool,
+        zero_tensors: bool,
+    ) -> Tensor:
+        (qkv,) = _arguments.autocast(qkv)
+        ctx.dropout_p = _arguments.dropout(p_dropout) if is_training else 0.0
+        seed = draw_seed(qkv.device) if ctx.dropout_p > 0 else None
+        arguments = _attention_ops.stacked_arguments(qkv, cu_seqlens, seed, ctx.dropout_p)
+        out, log_sum_exp = _attention_ops.attention(*arguments)
+        ctx.save_for_backward(out, log_sum_exp, qkv, cu_seqlens, seed)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad = _attention_ops.stacked_attention_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
+        return grad, None, None, None, None, None
+
+
+class FMHA(torch.nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.p_dropout = config.attention_probs_dropout_prob
+        self.hidden_size, self.h = config.hidden_size, config.num_attention_heads
+        if self.h < 1 or self.hidden_size % self.h:
+            raise ValueError(
+                f"hidden_size is {self.hidden_size}; expected a multiple of num_attention_heads, "
+                f"{self.h}"
+            )
+        self.d = self.hidden_size // self.h
+
+    def forward(
+        self,
+        qkv: Tensor,
+        cu_seqlens: Tensor,
+        max_s: int,
+        is_training: bool = True,
+        zero_tensors: bool = False,
+    ) -> Tensor:
+        """`[tokens, 3 * hidden]` to `[tokens, hidden]`. Only `is_training` switches dropout off."""
+        stacked = qkv.reshape(-1, 3, self.h, self.d)
+        out = FMHAFun.apply(stacked, cu_seqlens, self.p_dropout, max_s, is_training, zero_tensors)
+        return out.flatten(1)
