@@ -1,12 +1,15 @@
 """Prefill and decode attention in fp16 beside PyTorch's SDPA back ends, in microseconds."""
 
+from collections.abc import Callable
 from statistics import geometric_mean
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import te_softmax
-from harness import Call, Report, device_us
+from harness import Report, device_us
 
 # batch, heads, key heads, length, head size, causal
 PREFILL = [
@@ -25,20 +28,21 @@ DECODE = [
 ]
 
 
-def normal(*shape: int) -> torch.Tensor:
+def normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float16, device="cuda")
 
 
-def peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> dict[str, Call]:
-    def run(backend: SDPBackend) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
-            )
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    with sdpa_kernel(backend):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options
+        )
 
+
+def peers(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Callable[[], Tensor]]:
     return {
-        "flash": lambda: run(SDPBackend.FLASH_ATTENTION),
-        "cudnn": lambda: run(SDPBackend.CUDNN_ATTENTION),
+        "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION, q, k, v, **options),
+        "cudnn": lambda: sdpa(SDPBackend.CUDNN_ATTENTION, q, k, v, **options),
     }
 
 
@@ -46,7 +50,10 @@ def prefill(
     batch: int, heads: int, kv_heads: int, length: int, size: int, causal: bool
 ) -> dict[str, float]:
     q, k, v = (normal(batch, n, length, size) for n in (heads, kv_heads, kv_heads))
-    calls = {"ours": lambda: te_softmax.attention(q, k, v, causal=causal), **peers(q, k, v, causal)}
+    calls = {
+        "ours": lambda: te_softmax.attention(q, k, v, causal=causal),
+        **peers(q, k, v, is_causal=causal),
+    }
     torch.testing.assert_close(calls["ours"](), calls["flash"](), atol=4e-3, rtol=4e-3)
     return device_us(calls)
 
@@ -58,7 +65,7 @@ def decode(batch: int, heads: int, kv_heads: int, cached: int, size: int) -> dic
     lengths = torch.full((batch,), cached - 1, device="cuda")
     calls = {
         "ours": lambda: te_softmax.cached_attention(q, k, v, *caches, lengths),
-        **peers(q, *caches, False),
+        **peers(q, *caches),
     }
     torch.testing.assert_close(calls["ours"](), calls["flash"](), atol=1e-3, rtol=4e-3)
     return device_us(calls)

@@ -1,0 +1,106 @@
+"""Attention's forward and backward passes together, in fp16, beside PyTorch's. In microseconds."""
+
+import functools
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.attention.varlen import varlen_attn
+
+import te_softmax
+from attention import PREFILL, normal, peers, sdpa, summarise
+from harness import Report, device_us
+
+Forward = Callable[[], Tensor]
+Step = Callable[[], Sequence[Tensor]]
+HEADS, SIZE, LONGEST = 16, 64, 512
+TAKE_A_MASK = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def steps(
+    forwards: Mapping[str, Forward], inputs: Sequence[Tensor], check: bool = True
+) -> dict[str, Step]:
+    grad = torch.randn_like(inputs[0])
+
+    def step(forward: Forward) -> Sequence[Tensor]:
+        return torch.autograd.grad(forward(), inputs, grad)
+
+    calls: dict[str, Step] = {name: functools.partial(step, f) for name, f in forwards.items()}
+    if check:
+        ours, peer, *_ = calls.values()
+        torch.testing.assert_close(ours(), peer(), atol=1e-2, rtol=1e-2)
+    return calls
+
+
+def dense(
+    batch: int, heads: int, kv_heads: int, length: int, size: int, causal: bool, dropout_p: float
+) -> dict[str, float]:
+    q, k, v = (normal(batch, n, length, size).requires_grad_() for n in (heads, kv_heads, kv_heads))
+    forwards = {
+        "ours": lambda: te_softmax.attention(q, k, v, causal=causal, dropout_p=dropout_p),
+        **peers(q, k, v, is_causal=causal, dropout_p=dropout_p),
+    }
+    return device_us(steps(forwards, (q, k, v), check=dropout_p == 0))
+
+
+def ragged(lengths: Sequence[int], backward: bool) -> dict[str, float]:
+    """The padded contestants get one batch and one boolean mask. SDPA's flash takes no mask."""
+    q, k, v = (normal(len(lengths), HEADS, LONGEST, SIZE).requires_grad_(backward) for _ in "qkv")
+    real = (torch.arange(LONGEST) < torch.tensor(lengths)[:, None]).cuda()
+    mask = real[:, None, None, :]
+    padded: dict[str, Forward] = {"ours-padded": lambda: te_softmax.attention(q, k, v, mask)}
+    for name, backend in TAKE_A_MASK.items():
+        padded[name] = functools.partial(sdpa, backend, q, k, v, attn_mask=mask)
+
+    tokens = [t.detach().transpose(1, 2)[real].requires_grad_(backward) for t in (q, k, v)]
+    offsets = torch.tensor([0, *lengths]).cumsum(0).int().cuda()
+    arguments: Sequence[Any] = (*tokens, offsets, offsets, max(lengths), max(lengths))
+    packed: dict[str, Forward] = {
+        "ours-packed": lambda: te_softmax.packed_attention(*arguments[:4]),
+        "varlen": lambda: cast(Tensor, varlen_attn(*arguments)),
+    }
+    if not backward:
+        return device_us(padded | packed)
+    return device_us(steps(padded, (q, k, v)) | steps(packed, tokens))
+
+
+def peak_megabytes(length: int) -> float:
+    """Inputs and gradients included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    q, k, v = (normal(2, HEADS, length, SIZE).requires_grad_() for _ in "qkv")
+    te_softmax.attention(q, k, v, causal=True, dropout_p=0.1).backward(torch.randn_like(q))
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def main() -> None:
+    report = Report(__doc__, torch.cuda.get_device_name())
+    for p in (0.0, 0.1):
+        summarise(report, {f"dropout {p} {shape}": dense(*shape, p) for shape in PREFILL})
+
+    draw = random.Random(0)
+    lengths = [draw.randint(32, LONGEST) for _ in range(32)]
+    for case, backward in (("ragged", True), ("ragged, forward only", False)):
+        times = ragged(lengths, backward)
+        report.add(f"{case}: {sum(lengths)} tokens", times)
+        fastest = min(times[name] for name in TAKE_A_MASK)
+        for name in ("ours-padded", "ours-packed"):
+            print(f"  {name} over the fastest SDPA: {fastest / times[name]:.2f}")
+    for count in (1, 2, 3):
+        report.add(f"{count} of {LONGEST}", ragged([LONGEST] * count, backward=True))
+
+    short, long = peak_megabytes(2048), peak_megabytes(16384)
+    print(
+        f"peak memory: {short:.1f} MB at length 2048, {long:.1f} MB at 16384: {long / short:.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    main()
