@@ -110,8 +110,8 @@ def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]
         return tensor.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
 
     shard = 0
-    for axis, size, coordinate in zip(axes, mesh.shape, mesh.get_coordinate(), strict=True):
-        shard = shard if axis is None else shard * size + coordinate
+    for dim, axis in enumerate(axes):
+        shard = shard if axis is None else shard * mesh.size(dim) + mesh.get_local_rank(dim)
     out = run(*(local(*operand) for operand in operands), shard=shard)
 
     # The same order of axes in memory, at the whole tensor's sizes.
