@@ -1,6 +1,7 @@
 """Attention's forward and backward passes together, in fp16, beside PyTorch's. In microseconds."""
 
 import functools
+import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -85,11 +86,11 @@ def main() -> None:
     for p in (0.0, 0.1):
         summarise(report, {f"dropout {p} {shape}": dense(*shape, p) for shape in PREFILL})
 
-    draw = random.Random(0)
-    lengths = [draw.randint(32, LONGEST) for _ in range(32)]
-    for case, backward in (("ragged", True), ("ragged, forward only", False)):
+    for seed, backward in itertools.product(range(3), (True, False)):
+        draw = random.Random(seed)
+        lengths = [draw.randint(32, LONGEST) for _ in range(32)]
         times = ragged(lengths, backward)
-        report.add(f"{case}: {sum(lengths)} tokens", times)
+        report.add(f"ragged {sum(lengths)}{'' if backward else ' forward'}", times)
         fastest = min(times[name] for name in TAKE_A_MASK)
         for name in ("ours-padded", "ours-packed"):
             print(f"  {name} over the fastest SDPA: {fastest / times[name]:.2f}")

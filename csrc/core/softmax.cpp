@@ -6,13 +6,6 @@
 
 namespace ts {
 
-Divisor::Divisor(int64_t divisor) : value(divisor) {
-  while ((uint64_t{1} << shift) < uint64_t(divisor)) ++shift;
-  const unsigned __int128 excess = (uint64_t{1} << shift) - uint64_t(divisor);
-  multiplier = uint64_t((excess << 64) / uint64_t(divisor)) + 1;
-  short_multiplier = uint32_t((multiplier - 1) >> 32) + 1;
-}
-
 namespace {
 
 Rows rows_of(const TsTensor& tensor, const TsTensor& target) {

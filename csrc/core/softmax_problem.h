@@ -3,34 +3,12 @@
 
 #include <type_traits>
 
+#include "core/divisor.h"
 #include "core/dropout.h"
 #include "core/dtype.h"
 #include "core/mask_rule.h"
 
 namespace ts {
-
-// Division of a non-negative number by a fixed one, as a multiply and a shift.
-struct Divisor {
-  int64_t value = 1;
-  uint64_t multiplier = 1;
-  uint32_t short_multiplier = 1;
-  int shift = 0;
-
-  Divisor() = default;
-  explicit Divisor(int64_t divisor);
-
-  TS_INLINE int64_t quotient(int64_t n) const {
-#ifdef __CUDA_ARCH__
-    return (__umul64hi(n, multiplier) + n) >> shift;
-#else
-    return (uint64_t(static_cast<unsigned __int128>(n) * multiplier >> 64) + n) >> shift;
-#endif
-  }
-
-  TS_INLINE int quotient(int n) const {
-    return (uint32_t(uint64_t{uint32_t(n)} * short_multiplier >> 32) + uint32_t(n)) >> shift;
-  }
-};
 
 // A tensor seen as numbered rows. Axes that step evenly are merged, so a contiguous tensor needs
 // no division to find a row, and a padding mask needs one. Strides count bytes.

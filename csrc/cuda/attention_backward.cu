@@ -28,6 +28,7 @@ struct BackwardShape {
   static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
   static constexpr int kSlice = lesser(kTile, kFlexible || kBlocks == 2 ? 32 : 64);
   static constexpr int kResident = kDim == 64 && (kFlexible || !kOwnsKeys) ? 3 : 2;
+  static constexpr int kUnrolled = kOwnsKeys && !kFlexible ? kTile / kSlice : 1;
   // Two gradients of 256 columns would not fit the registers, so two thread blocks take half each.
   static constexpr int kWidth = kOwnsKeys ? lesser(kDim, 128) : kDim, kParts = kDim / kWidth;
 
@@ -71,6 +72,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
   using S = BackwardShape<kDim, kVariant, kOwnsKeys>;
   using Layout = Tile<kDim>;
   using Weights = Scores<T, S::kBlocks, S::kSlice>;
+  using Sums = Fragment<T, S::kBlocks, S::kWidth>;
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   const AttentionProblem& p = g.forward;
@@ -136,11 +138,17 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     }
   };
 
-  if (!kOwnsKeys || begin < end)
-    load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
-  Position at =
-      kOwnsKeys ? Position{last_head - group + 1, begin}
-                : Position{int(place.head / unsigned(group)), kept.next_tile<S::kTile>(begin, end)};
+  const auto rows_of = [&](const View& view) {
+    return view.at(b, place.head, first_row + warp_row) + part * 2 * S::kWidth;
+  };
+  if (kOwnsKeys && begin >= end) {
+    Sums::store_zeros(rows_of(g.grad_k), g.grad_k.row, warp_rows, p.dim - part * S::kWidth);
+    return Sums::store_zeros(rows_of(g.grad_v), g.grad_v.row, warp_rows,
+                             p.v_dim - part * S::kWidth);
+  }
+  load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
+  Position at = kOwnsKeys ? Position{last_head - group + 1, begin}
+                          : Position{place.kv_head, kept.next_tile<S::kTile>(begin, end)};
   const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
   if constexpr (kOwnsKeys) {
     fetch(at, 0);
@@ -172,13 +180,13 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
   const uint64_t first_stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
   const float to_log2 = score_to_log2(p);
 
-  Fragment<T, S::kBlocks, S::kWidth> grad_own;
-  [[maybe_unused]] Fragment<T, S::kBlocks, S::kWidth> grad_v;
+  Sums grad_own;
+  [[maybe_unused]] Sums grad_v;
   for (int stage = 0; at.column < end; stage ^= 1) {
     const Position next = after(at);
     fetch(next, stage ^ 1);
     const int head = kOwnsKeys ? at.head : place.head;
-#pragma unroll 1
+#pragma unroll S::kUnrolled
     for (int slice = 0; slice < S::kTile; slice += S::kSlice) {
       const int column = at.column + slice;
       if (column >= any_end || column + S::kSlice <= any_begin) continue;
@@ -207,13 +215,8 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
         });
       }
       if (kept_columns != kAll) weights.keep_columns(kept_columns);
-      if (column < all_begin || column + S::kSlice > all_end) {
-#pragma unroll
-        for (int r = 0; r < Weights::kRows; ++r) {
-          const auto visible = columns_of(warp_row + Weights::row(r));
-          weights.keep_span(r, visible.begin - column, visible.end - column);
-        }
-      }
+      if (column < all_begin || column + S::kSlice > all_end)
+        weights.keep_band(warp_row, column, columns_of);
       constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
       const float* const early = shared.early + first_term + lane_id() % kTerms;
       if (__any_sync(kFullWarp, early[0] != 0.f || (kTerms > 32 && early[32] != 0.f)))
@@ -255,8 +258,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
   }
 
   const auto store = [&](auto& sums, const View& to, int size, int which, float factor) {
-    sums.store(to.at(b, place.head, first_row + warp_row) + part * 2 * S::kWidth, to.row, warp_rows,
-               size - part * S::kWidth, own(which),
+    sums.store(rows_of(to), to.row, warp_rows, size - part * S::kWidth, own(which),
                [&](int r) { return kept_rows >> Weights::row(r) & 1 ? factor : 0.f; });
   };
   store(grad_own, kOwnsKeys ? g.grad_k : g.grad_q, p.dim, 0, p.scale * p.dropout.gain);
@@ -271,12 +273,11 @@ void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_m
   const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
   with_variant<HeadSizes<64, 128, 256>>(p, few, [&](auto element, auto dim, auto variant) {
     using S = BackwardShape<dim(), variant(), kOwnsKeys>;
-    const int64_t blocks = p.row_blocks(kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, S::kRows);
-    const Schedule schedule(p, heads, blocks, kOwnsKeys ? p.shared_rows() : p.capacity,
-                            kOwnsKeys ? 1 : p.group);
-    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>,
-           heads.count * blocks * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
-           key_mask, terms);
+    const Schedule schedule =
+        kOwnsKeys ? Schedule(p, Rowwise::kKeys, heads, S::kRows, p.shared_rows(), 1)
+                  : Schedule(p, Rowwise::kQueries, heads, S::kRows, p.capacity, p.group);
+    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>, schedule.blocks() * S::kParts,
+           kTileThreads, sizeof(typename S::Shared), g, schedule, key_mask, terms);
   });
 }
 

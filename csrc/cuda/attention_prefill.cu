@@ -54,8 +54,8 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
   const int all_begin = bottom.begin, all_end = top.end;
 
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
-  const char* const k = p.k.at(b, head / unsigned(p.group), extent.first_key);
-  const char* const v = p.v.at(b, head / unsigned(p.group), extent.first_key);
+  const char* const k = p.k.at(b, place.kv_head, extent.first_key);
+  const char* const v = p.v.at(b, place.kv_head, extent.first_key);
   const auto fetch = [&](int key, uint32_t tile) {
     if (key >= end_key) return;
     Layout::template load<S::kKeys>(tile, end_key - key, p.dim, k + key * p.k.row, p.k.row);
@@ -88,13 +88,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
       }
       if (const uint64_t bits = kept.from<S::kKeys>(key); bits != KeyBits::kAll<S::kKeys>)
         scores.keep_columns(bits);
-      if (key < all_begin || key + S::kKeys > all_end) {
-#pragma unroll
-        for (int r = 0; r < Warp::kRows; ++r) {
-          const auto visible = keys_of(warp_row + Weights::row(r));
-          scores.keep_span(r, visible.begin - key, visible.end - key);
-        }
-      }
+      if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(warp_row, key, keys_of);
       warp.to_weights(scores, to_log2);
       if (drops<kVariant>(p)) {
         Weights::template for_each_draw<false>(
@@ -128,10 +122,9 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   with_variant<HeadSizes<32, 64, 96, 128, 256>>(
       p, are_few(heads, p.queries, launch.gpu()), [&](auto element, auto dim, auto variant) {
         using S = Shape<dim(), variant()>;
-        const int64_t blocks = p.row_blocks(Rowwise::kQueries, S::kRows);
-        launch(prefill<decltype(element), dim(), variant()>, heads * blocks, kTileThreads,
-               S::kSharedBytes, p, Schedule(p, {0, 1, heads}, blocks, p.capacity, p.group),
-               key_mask);
+        const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, p.capacity, p.group);
+        launch(prefill<decltype(element), dim(), variant()>, schedule.blocks(), kTileThreads,
+               S::kSharedBytes, p, schedule, key_mask);
       });
 }
 

@@ -125,19 +125,30 @@ struct Fragment {
       }
     }
     __syncwarp();
-    constexpr int kStep = 32 / Layout::kChunks;
-    const int chunk = lane_id() % Layout::kChunks, first = lane_id() / Layout::kChunks;
-    const int rows_left = chunk * 8 < size ? rows - first : 0;
-    char* to = first_row + 16 * chunk + first * stride;
-#pragma unroll
-    for (int r = 0; r < 16 * kBlocks; r += kStep, to += kStep * stride) {
-      const char* const from =
-          staging + Layout::offset(first + r % 8, chunk) + r / 8 * 8 * Layout::kPitch;
-      store_if(r < rows_left, to, *reinterpret_cast<const uint4*>(from));
-    }
+    store_chunks(first_row, stride, rows, size, [&](int first, int r, int chunk) {
+      return *reinterpret_cast<const uint4*>(staging + Layout::offset(first + r % 8, chunk) +
+                                             r / 8 * 8 * Layout::kPitch);
+    });
+  }
+
+  static TS_DEVICE void store_zeros(char* first_row, int64_t stride, int rows, int size) {
+    store_chunks(first_row, stride, rows, size, [](int, int, int) { return uint4{}; });
   }
 
  private:
+  // value(first, r, chunk) gives 16 bytes of row first + r, where r is a constant.
+  template <class Value>
+  static TS_DEVICE void store_chunks(char* first_row, int64_t stride, int rows, int size,
+                                     Value value) {
+    constexpr int kChunks = Tile<kWidth>::kChunks, kStep = 32 / kChunks;
+    const int chunk = lane_id() % kChunks, first = lane_id() / kChunks;
+    const int rows_left = chunk * 8 < size ? rows - first : 0;
+    char* to = first_row + 16 * chunk + first * stride;
+#pragma unroll
+    for (int r = 0; r < 16 * kBlocks; r += kStep, to += kStep * stride)
+      store_if(r < rows_left, to, value(first, r, chunk));
+  }
+
   TS_DEVICE void add_block(const uint32_t (&left)[kBlocks][4], const uint32_t (&right)[4], int n) {
 #pragma unroll
     for (int m = 0; m < kBlocks; ++m) {

@@ -24,7 +24,8 @@ struct KeyBits {
   // The first tile from `key` on that keeps any key, or one at or past `end`.
   template <int kTile>
   TS_DEVICE int next_tile(int key, int end) const {
-    while (words && key < end && !from<kTile>(key)) key += kTile;
+    // The vote tells the compiler that all lanes agree, which keeps `key` out of their registers.
+    while (words && key < end && !__any_sync(kFullWarp, from<kTile>(key) != 0)) key += kTile;
     return key;
   }
 

@@ -1,6 +1,7 @@
 // How the tensor-core kernels that own blocks of rows are specialised and deal out their work.
 #pragma once
 
+#include "core/divisor.h"
 #include "cuda/launch.h"
 #include "cuda/scores.cuh"
 
@@ -42,34 +43,49 @@ inline bool are_few(int64_t heads, int64_t rows, const Gpu& gpu) {
 
 // Heads go in batches whose streamed operands fit the L2 cache. Within a batch the blocks that see
 // the most under a causal mask start first, so that short ones fill the end of the run.
-struct Schedule {
-  unsigned first_head, head_step, heads, row_blocks, heads_per_batch;
-
+class Schedule {
+ public:
   // `streamed`: how many rows of both operands `sharers` neighbouring heads read between them.
-  Schedule(const AttentionProblem& p, Heads which, int64_t blocks, int64_t streamed,
+  Schedule(const AttentionProblem& p, Rowwise rowwise, Heads heads, int rows, int64_t streamed,
            int64_t sharers)
-      : first_head(which.first), head_step(which.step), heads(which.count), row_blocks(blocks) {
+      : first_head_(heads.first),
+        head_step_(heads.step),
+        heads_(heads.count),
+        row_blocks_(p.row_blocks(rowwise, rows)) {
     constexpr int64_t kCacheBytes = 16 << 20;
-    const int64_t fit = kCacheBytes / (2 * greater<int64_t>(streamed, 1) * (p.dim + p.v_dim));
-    heads_per_batch =
-        p.band.hides_any() ? lesser(greater<int64_t>(fit, 1) * sharers, which.count) : 1;
+    const auto at_least_one = [](int64_t n) { return greater<int64_t>(n, 1); };
+    const int64_t fit = kCacheBytes / (2 * at_least_one(streamed) * (p.dim + p.v_dim));
+    const int64_t batch = p.band.hides_any() ? lesser(at_least_one(fit) * sharers, heads.count) : 1;
+    batch_ = Divisor(batch);
+    last_batch_ = Divisor(at_least_one(heads.count % batch));
+    batch_blocks_ = Divisor(at_least_one(batch * row_blocks_));
+    entry_heads_ = Divisor(rowwise == Rowwise::kKeys ? p.kv_heads : p.q_heads());
+    group_ = Divisor(rowwise == Rowwise::kKeys ? 1 : p.group);
   }
 
+  int64_t blocks() const { return heads_ * row_blocks_; }
+
   struct Place {
-    unsigned b, head;
+    int b, head, kv_head;
     RowBlock block;
   };
 
-  TS_DEVICE Place place(const AttentionProblem& p, Rowwise rowwise, int rows,
-                        unsigned block) const {
-    const unsigned first = block / (heads_per_batch * row_blocks) * heads_per_batch;
-    const unsigned count = min(heads_per_batch, heads - first), index = block - first * row_blocks;
-    const unsigned flat = first_head + (first + index % count) * head_step;
-    const bool keys = rowwise == Rowwise::kKeys;
-    const unsigned per_entry = keys ? p.kv_heads : p.q_heads(), b = flat / per_entry;
-    return {b, flat % per_entry,
-            p.row_block(rowwise, rows, b, keys ? index / count : row_blocks - 1 - index / count)};
+  TS_DEVICE Place place(const AttentionProblem& p, Rowwise rowwise, int rows, int block) const {
+    const int first = batch_blocks_.quotient(block) * int(batch_.value),
+              index = block - first * int(row_blocks_);
+    const Divisor& count = int(heads_) - first < int(batch_.value) ? last_batch_ : batch_;
+    const int turn = count.quotient(index);
+    const int flat = first_head_ + (first + index - turn * int(count.value)) * head_step_;
+    const int b = entry_heads_.quotient(flat), head = flat - b * int(entry_heads_.value);
+    return {b, head, group_.quotient(head),
+            p.row_block(rowwise, rows, b,
+                        rowwise == Rowwise::kKeys ? turn : int(row_blocks_) - 1 - turn)};
   }
+
+ private:
+  int first_head_, head_step_;
+  int64_t heads_, row_blocks_;
+  Divisor batch_, last_batch_, batch_blocks_, entry_heads_, group_;
 };
 
 }  // namespace ts::cuda

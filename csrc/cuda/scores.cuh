@@ -59,6 +59,18 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
       (*this)(r, i) = from + Base::column_step(i) < width ? (*this)(r, i) : -kInf;
   }
 
+  // Hides what the band does. span_of(row) gives the columns that a row of the whole matrix sees.
+  template <class SpanOfRow>
+  TS_DEVICE void keep_band(int first_row, int first_column, SpanOfRow span_of) {
+    // Few tiles come here, so the spans are worked out again rather than held in registers.
+    asm volatile("" : "+r"(first_row));
+#pragma unroll
+    for (int r = 0; r < Base::kRows; ++r) {
+      const auto visible = span_of(first_row + Base::row(r));
+      keep_span(r, visible.begin - first_column, visible.end - first_column);
+    }
+  }
+
   // Hides from every row the columns whose bit is clear.
   TS_DEVICE void keep_columns(uint64_t bits) {
     bits >>= Base::column(0);

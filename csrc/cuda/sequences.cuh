@@ -13,11 +13,13 @@ namespace ts::cuda {
 struct Lengths {
   static constexpr int kInline = 640;
   Integers on_device;  // null data: use `values`
-  int longest;         // no longer sequence fits the tensor
+  unsigned longest;    // no longer sequence fits the tensor
   int32_t values[kInline];
 
   Lengths(const SoftmaxProblem& p, const Launcher& launch)
-      : on_device(p.seqlens), longest(int(std::sqrt(double(p.elements / p.heads))) + 1), values{} {
+      : on_device(p.seqlens),
+        longest(unsigned(std::sqrt(double(p.elements / p.heads))) + 1),
+        values{} {
     if (p.seqlens.count == 0) on_device = {};
     if (!p.seqlens_on_host) return;
     const int64_t count = p.seqlens.count;
@@ -28,14 +30,24 @@ struct Lengths {
 
   TS_DEVICE int64_t count() const { return on_device.count; }
 
-  // 0 past the end. Free of branches, so that many reads can be in flight.
+  // Calls visit(length) for sequences [first, first + count), as far as there are any. A length out
+  // of range reads as `longest`. The loop has no branch, so that many reads can be in flight.
+  template <class Visit>
+  TS_DEVICE void for_each(int64_t first, int64_t count, Visit visit) const {
+    const int64_t step = on_device.stride << on_device.wide;
+    const uint32_t* at =
+        static_cast<const uint32_t*>(on_device.data ? on_device.data : values) + first * step;
+    const uint32_t high_bits = on_device.wide ? ~0u : 0;
+#pragma unroll 2
+    for (int left = clamp<int64_t>(on_device.count - first, 0, count); left > 0; --left, at += step)
+      visit(at[on_device.wide] & high_bits ? longest : min(at[0], longest));
+  }
+
+  // 0 past the end.
   TS_DEVICE int operator[](int64_t b) const {
-    const int32_t* const words =
-        on_device.data ? static_cast<const int32_t*>(on_device.data) : values;
-    const int32_t* const at = words + (b < count() ? b : 0) * (on_device.stride << on_device.wide);
-    const int32_t low = at[0], top = at[on_device.wide], high = on_device.wide ? top : top >> 31;
-    const unsigned length = high > 0 ? longest : min(unsigned(low), unsigned(longest));
-    return b >= count() || high < 0 ? 0 : length;
+    int length = 0;
+    for_each(b, 1, [&](unsigned found) { length = found; });
+    return length;
   }
 };
 
@@ -71,17 +83,19 @@ TS_DEVICE int64_t sum_before_lane(int64_t x) {
   return sum - x;
 }
 
-// The whole thread block moves `found`, which is in shared memory, to at most 24 sequences before
-// the first that starts too late. Each round, the threads add up a slice of the candidates each and
-// keep one slice. The result is ready after the caller's next barrier, and has no length yet.
+// The whole thread block moves `found`, which is in shared memory, to fewer than 32 sequences
+// before the first that starts too late. Each round, the threads add up a slice of the candidates
+// each and keep one slice. The result is ready after the caller's next barrier, and has no length
+// yet.
 template <class StartsTooLate>
 TS_DEVICE void approach(Cursor& found, const SoftmaxProblem& p, const Lengths& lengths,
                         StartsTooLate starts_too_late) {
   __shared__ Sequence warp_totals[32];
+  constexpr int kSlice = 8;
   const int warp = threadIdx.x / 32;
   if (threadIdx.x == 0) found = {};
-  for (int64_t candidates = lengths.count(); candidates > 24;) {
-    const int64_t slice = greater<int64_t>(ceil_div(candidates, blockDim.x), 4);
+  for (int64_t candidates = lengths.count(); candidates > 32;) {
+    const int64_t slice = greater<int64_t>(ceil_div(candidates, blockDim.x), kSlice);
     const int64_t first = threadIdx.x * slice;
     const bool warp_has_any = warp * 32 * slice < candidates;
     __syncthreads();
@@ -89,15 +103,13 @@ TS_DEVICE void approach(Cursor& found, const SoftmaxProblem& p, const Lengths& l
     Sequence begin = found.sequence;
     int64_t elements = 0, keys = 0;
     if (warp_has_any) {
-#pragma unroll 4
-      for (int64_t b = index; b < index + slice; ++b) {
-        const int length = lengths[b];
-        elements += int64_t{length} * length;
+      lengths.for_each(index, slice, [&](unsigned length) {
+        elements += uint64_t{length} * length;
         keys += length;
-      }
+      });
       elements *= p.heads;
       const int64_t elements_before = sum_before_lane(elements),
-                    keys_before = sum_before_lane(keys);
+                    keys_before = p.key_count < 0 ? 0 : sum_before_lane(keys);
       if (lane_id() == 31) warp_totals[warp] = {0, elements_before + elements, keys_before + keys};
       begin.start += elements_before;
       begin.first_key += keys_before;

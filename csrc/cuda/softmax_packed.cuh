@@ -14,9 +14,10 @@ namespace ts::cuda {
 constexpr int kPackedThreads = 448;
 
 // Large shares spread the cost of the search. Small ones come last, so that all multiprocessors
-// finish together. A block prefetches one small share ahead of itself.
+// finish together. A block prefetches `ahead` elements, and no more, or they would be evicted
+// unread.
 struct Shares {
-  int large, small, large_count;
+  int large, small, large_count, ahead;
 
   TS_DEVICE Span of(int block, int64_t elements) const {
     const int before = min(block, large_count);
@@ -79,7 +80,7 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, const Sha
               warps_first_team = threadIdx.x / 32 * 32 * plan.team_multiplier >> 20;
     if (warps_first_team >= min(plan.teams, plan.rows - first)) break;
     if (threadIdx.x == 0) {
-      const int ahead = first * plan.length + shares.small;
+      const int ahead = first * plan.length + shares.ahead;
       if (ahead < plan.share_left)
         prefetch_inputs(p, plan.start + ahead,
                         min(plan.teams * plan.length, plan.share_left - ahead));
@@ -107,7 +108,7 @@ __global__ __launch_bounds__(kPackedThreads,
   __shared__ Span share;
   const Span own_share = shares.of(blockIdx.x, p.elements);
   if (threadIdx.x == blockDim.x - 1) {
-    prefetch_inputs(p, own_share.begin, min(int(own_share.end - own_share.begin), shares.small));
+    prefetch_inputs(p, own_share.begin, min(int(own_share.end - own_share.begin), shares.ahead));
     share = own_share;
   }
   approach(unplanned, p, lengths, [&](const Sequence& s) { return s.start > own_share.begin; });
@@ -119,7 +120,7 @@ __global__ __launch_bounds__(kPackedThreads,
       cursor.index += lane_id();
       const int length = cursor.sequence.length = lengths[cursor.index];
       cursor.sequence.start += p.heads * sum_before_lane(int64_t{length} * length);
-      cursor.sequence.first_key += sum_before_lane(length);
+      if (p.key_count >= 0) cursor.sequence.first_key += sum_before_lane(length);
       const bool valid = cursor.is_valid(p, lengths);
       const unsigned with_rows =
           __ballot_sync(kFullWarp, valid && plans[lane_id()].make<T>(p, cursor, share));
@@ -145,12 +146,14 @@ void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launch
   using T = typename Pass::Element;
   const bool half_is_enough = threads_for_row<T>(lengths.longest | 1) <= kPackedThreads / 2;
   const int threads = half_is_enough ? kPackedThreads / 2 : kPackedThreads;
-  const int small = threads * 128 / int{sizeof(T)};
-  const int large = small * clamp<int64_t>(p.seqlens.count / 128, 1, 4);
+  const int per_byte = threads / (sizeof(T) * (p.backward ? 2 : 1));  // for a byte in each thread
+  const int ahead = 64 * per_byte, small = 96 * per_byte,
+            large = p.seqlens.count > 32 ? 2 * small : small;
   const int resident = launch.gpu().multiprocessors * 2 * kPackedThreads / threads;
   const int large_count = greater<int64_t>(p.elements / large - resident, 0);
   const int64_t blocks = large_count + ceil_div(p.elements - int64_t{large_count} * large, small);
-  launch(packed_softmax<Pass>, blocks, threads, 0, p, lengths, Shares{large, small, large_count});
+  launch(packed_softmax<Pass>, blocks, threads, 0, p, lengths,
+         Shares{large, small, large_count, ahead});
 }
 
 }  // namespace ts::cuda
