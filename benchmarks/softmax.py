@@ -11,7 +11,7 @@ from onnx import helper
 
 import onnx_ops
 import te_softmax
-from harness import Call, Report, bound_run, device_us
+from harness import Call, Report, bound_run, device_us, wall_us
 
 WIDTHS = (128, 129, 161, 256, 512, 1001, 1024, 1281, 2048, 3000, 4096, 8192, 16384)
 ELEMENTS = 2**27
@@ -124,6 +124,27 @@ def packed(width: int, dtype: torch.dtype) -> dict[str, float]:
     return device_us(calls, repeats=7)
 
 
+def host(requires_grad: bool) -> dict[str, float]:
+    """Wall-clock time per eager call on a tensor so small that the GPU is never waited for."""
+    x = torch.randn(1, 2, 16, 16, dtype=torch.float16, device="cuda", requires_grad=requires_grad)
+    hidden = torch.rand(1, 1, 1, 16, device="cuda") < 0.2
+    kept = ~hidden
+    module = te_softmax.FusedScaleMaskSoftmax(te_softmax.attention_mask_func)
+    calls: dict[str, Call] = {
+        "masked": lambda: te_softmax.softmax(x, kept, scale=SCALE),
+        "module": lambda: module(x, hidden, "padding", SCALE),
+        "function": lambda: te_softmax.ScaledMaskedSoftmax.apply(x, hidden, SCALE),
+        "torch-masked": lambda: (x * SCALE).masked_fill(hidden, -math.inf).softmax(-1),
+        "torch-masked-fp32": lambda: (
+            (x.float() * SCALE).masked_fill(hidden, -math.inf).softmax(-1).half()
+        ),
+        "scaled": lambda: te_softmax.softmax(x, scale=SCALE),
+        "torch-scaled": lambda: (x * SCALE).softmax(-1),
+        "torch-scaled-fp32": lambda: (x.float() * SCALE).softmax(-1).half(),
+    }
+    return wall_us(calls, repeats=2000)
+
+
 def summarise(rows: list[dict[str, float]]) -> None:
     def show(label: str, ratios: list[float]) -> None:
         print(f"  {label:<36}mean {geometric_mean(ratios):5.2f}  least {min(ratios):5.2f}")
@@ -138,6 +159,9 @@ def summarise(rows: list[dict[str, float]]) -> None:
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
+    # First, since the profiler leaves every later launch slower.
+    report.add("host", host(False))
+    report.add("host with autograd", host(True))
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for measure in (dense, packed):
             rows = []

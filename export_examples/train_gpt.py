@@ -29,7 +29,8 @@ def train(attention: str, device: str, steps: int) -> tuple[Any, list[float]]:
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0.0  # so that the twins compare
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    optimiser, losses = torch.optim.AdamW(model.to(device).train().parameters(), lr=2e-3), []
+    optimiser, losses = torch.optim.AdamW(model.to(device).train().parameters(), lr=1e-3), []
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimiser, 0.05, total_iters=30)
     for _ in range(steps):
         places = torch.randint(len(text) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH)
         tokens = text[places].to(device, torch.int64)
@@ -39,6 +40,7 @@ def train(attention: str, device: str, steps: int) -> tuple[Any, list[float]]:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
+        warm_up.step()
         losses.append(loss.item())
     return model.eval(), losses
 

@@ -22,6 +22,9 @@ class Band(NamedTuple):
     top_left: bool = False
 
 
+FULL, CAUSAL = Band(), Band(right=0)
+
+
 def _side(reach: int | None) -> int:
     if reach is None:
         return UNBOUNDED
@@ -33,6 +36,8 @@ def _side(reach: int | None) -> int:
 
 
 def band(causal: bool = False, window: Window | None = None, align: str = "bottom_right") -> Band:
+    if window is None and align == "bottom_right":
+        return CAUSAL if causal else FULL
     if align not in ("bottom_right", "top_left"):
         raise ValueError(f"align is {align!r}; expected 'bottom_right' or 'top_left'")
     if window is None:
@@ -45,6 +50,8 @@ def band(causal: bool = False, window: Window | None = None, align: str = "botto
 
 def number(name: str, value: float | Tensor) -> float:
     """While tracing, a number computed from a size is a tensor."""
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor):
         if value.requires_grad or value.numel() != 1:
             raise TypeError(

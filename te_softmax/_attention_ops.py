@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from te_softmax import _native
-from te_softmax._arguments import Band
-from te_softmax._registry import define, library, refuse_second_derivative
+from te_softmax._arguments import FULL, Band
+from te_softmax._eager import with_autograd
+from te_softmax._registry import define
 
 _TENSORS = ("q", "k", "v", "mask", "bias", "cu_seqlens_q", "cu_seqlens_k", "seed")
 _ARGUMENTS = (
@@ -78,7 +79,7 @@ def stacked_arguments(
 ) -> tuple[Any, ...]:
     """`attention`'s arguments for packed `[tokens, 3, heads, size]`."""
     q, k, v = qkv[:, 0], qkv[:, 1], qkv[:, 2]
-    return q, k, v, None, None, cu_seqlens, cu_seqlens, seed, None, *Band(), 0.0, dropout_p
+    return q, k, v, None, None, cu_seqlens, cu_seqlens, seed, None, *FULL, 0.0, dropout_p
 
 
 @define(
@@ -115,7 +116,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     out, log_sum_exp, *tensors = ctx.saved_tensors
     bias = tensors[4] if ctx.needs_input_grad[4] else None
     shape = None if bias is None else _shape_to_sum_into(bias, tensors[0])
-    *gradients[:3], sums = attention_backward(grad, out, log_sum_exp, shape, *tensors, *ctx.options)
+    *gradients[:3], sums = _call_backward(grad, out, log_sum_exp, shape, *tensors, *ctx.options)
     if bias is not None:
         gradients[4] = (
             torch.zeros_like(bias) if shape is None else sums.sum_to_size(bias.shape).to(bias.dtype)
@@ -123,6 +124,6 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     return tuple(gradients)
 
 
-torch.library.register_autograd(attention, _backward, setup_context=_save, lib=library)
-for _operator in (attention_backward, stacked_attention_backward):
-    torch.library.register_autograd(_operator, refuse_second_derivative, lib=library)
+call_attention = with_autograd(attention, _backward, _save)
+_call_backward = with_autograd(attention_backward)
+call_stacked_backward = with_autograd(stacked_attention_backward)

@@ -1,7 +1,6 @@
 """The base of the drop-in autograd functions."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from te_softmax import _sharding, _softmax_ops, functional
 from te_softmax._arguments import Band
+from te_softmax._eager import bare_apply, is_unobserved
 from te_softmax._registry import draw_seed
 
 
@@ -17,12 +17,23 @@ def has_own_autograd(tensor: Tensor) -> bool:
     return not functional.has_kernels(tensor) or _sharding.is_sharded(tensor)
 
 
+def _learns(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments])
+
+
+class _Unrecorded:
+    """The context of a call whose own `backward` will not run."""
+
+
 class SoftmaxFunction(torch.autograd.Function):
     @classmethod
     def apply(cls, *arguments: Any) -> Tensor:
-        if isinstance(arguments[0], Tensor) and has_own_autograd(arguments[0]):
-            return cls.forward(SimpleNamespace(), *arguments)
-        return super().apply(*arguments)
+        unobserved = is_unobserved()
+        if (unobserved and not _learns(arguments[:2])) or (
+            isinstance(arguments[0], Tensor) and has_own_autograd(arguments[0])
+        ):
+            return cls.forward(_Unrecorded(), *arguments)
+        return bare_apply(cls)(*arguments) if unobserved else super().apply(*arguments)
 
     @staticmethod
     def run(
@@ -30,7 +41,7 @@ class SoftmaxFunction(torch.autograd.Function):
     ) -> Tensor:
         """Runs the softmax operator and saves what `_softmax_ops.gradients` needs."""
         scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = operands
-        if has_own_autograd(scores):
+        if isinstance(ctx, _Unrecorded):
             band = Band(left, right, top_left)
             return functional.fused_softmax(
                 scores,
@@ -45,8 +56,8 @@ class SoftmaxFunction(torch.autograd.Function):
             )
         if dropout_p > 0:
             operands = (*operands, draw_seed(scores.device), dropout_p)
-            out, probabilities = _softmax_ops.softmax_dropout(*operands)
+            out, probabilities = _softmax_ops.call_softmax_dropout(*operands)
         else:
-            out = probabilities = _softmax_ops.softmax(*operands)
+            out = probabilities = _softmax_ops.call_softmax(*operands)
         _softmax_ops.save_for_backward(ctx, operands, probabilities, bias_learns)
         return out

@@ -4,12 +4,14 @@ import ctypes
 import functools
 import struct
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnx_ops import native
-from te_softmax._arguments import Band
+
+Band = tuple[int, int, bool]  # left, right, top_left
 
 ONNX_TYPES = {
     torch.float32: 1,
@@ -46,22 +48,17 @@ _ATTENTION_TENSORS = (
 _GRADIENTS = ("grad_out", "grad_q", "grad_k", "grad_v", "grad_bias")
 
 
-class _Scratch:
-    """One call's scratch tensors. The caching allocator frees them in stream order."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.tensors: list[Tensor] = []
-        self.failure: BaseException | None = None
+# One call's device, then its scratch tensors, which the caching allocator frees in stream order.
+_Scratch = list[Any]
 
 
 def _allocate(scratch: _Scratch, size: int) -> int | None:
     try:
-        scratch.tensors.append(torch.empty(size, dtype=torch.uint8, device=scratch.device))
+        scratch.append(torch.empty(size, dtype=torch.uint8, device=scratch[0]))
     except BaseException as error:  # raised again once the C frames are gone
-        scratch.failure = error
+        scratch.append(error)
         return None
-    return scratch.tensors[-1].data_ptr()
+    return scratch[-1].data_ptr()
 
 
 _allocate_callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_size_t)(_allocate)
@@ -83,55 +80,62 @@ def _cpu_context() -> bytes:
     )
 
 
-def _describe(tensors: Mapping[str, Tensor | None], device: torch.device, with_data: bool) -> bytes:
-    parts = []
-    for name, t in tensors.items():
-        if t is None:
-            parts.append(_ABSENT)
-            continue
-        if t.device != device and not (name == "seqlens" and t.is_cpu):
-            raise ValueError(
-                f"{name} is on {t.device}; move it to {device}, where the other inputs are"
-            )
-        shape = t.shape
-        if len(shape) > _MAX_RANK:
-            raise ValueError(
-                f"{name} has {len(shape)} axes; at most {_MAX_RANK} are supported, so merge some "
-                "of the leading ones"
-            )
-        dtype, data = ONNX_TYPES.get(t.dtype, -1), t.data_ptr() if with_data else 0
-        parts.append(_TENSOR_BY_RANK[len(shape)].pack(data, dtype, len(shape), *shape, *t.stride()))
-    return b"".join(parts)
+def _check(name: str, t: Tensor, device: torch.device) -> None:
+    if t.device != device and not (name == "seqlens" and t.is_cpu):
+        raise ValueError(
+            f"{name} is on {t.device}; move it to {device}, where the other inputs are"
+        )
+    if t.dim() > _MAX_RANK:
+        raise ValueError(
+            f"{name} has {t.dim()} axes; at most {_MAX_RANK} are supported, so merge some of the "
+            "leading ones"
+        )
 
 
 def _call(function: str, tensors: Mapping[str, Tensor | None], options: bytes, run: bool) -> None:
-    """With `run` false, only checks the inputs, and only if their sizes are plain numbers."""
-    given = [t for t in tensors.values() if t is not None]
-    device = given[0].device
-    scratch = None
-    if not run:
-        if not all(type(n) is int for t in given for n in (*t.shape, *t.stride())):
+    """With `run` false, only checks the inputs, and only if their sizes are plain numbers.
+
+    Every eager call comes through here, so it is written to be quick.
+    """
+    device, call = None, b""
+    for name, t in tensors.items():
+        if t is None:
+            call += _ABSENT
+            continue
+        shape, strides = t.shape, t.stride()
+        if not run and not all(type(n) is int for n in (*shape, *strides)):
             return
+        rank = len(strides)
+        if device is None:
+            device, is_cuda = t.device, t.is_cuda
+        elif t.device != device:
+            _check(name, t, device)
+        if rank > _MAX_RANK:
+            _check(name, t, device)
+        data = t.data_ptr() if run else 0
+        call += _TENSOR_BY_RANK[rank].pack(
+            data, ONNX_TYPES.get(t.dtype, -1), rank, *shape, *strides
+        )
+
+    assert device is not None
+    scratch: _Scratch = [device]
+    if not run:
         context = bytes(_CONTEXT.size)
-    elif device.type == "cuda":
-        scratch = _Scratch(device)
-        stream = torch.cuda.current_stream(device.index).cuda_stream
-        context = _CONTEXT.pack(_CUDA, device.index, stream, _ALLOCATE, 0, id(scratch))
+    elif is_cuda:
+        stream = torch._C._cuda_getCurrentRawStream(index := device.index)
+        context = _CONTEXT.pack(_CUDA, index, stream, _ALLOCATE, 0, id(scratch))
     else:
         context = _cpu_context()
-    if status := getattr(native.library(), function)(
-        _describe(tensors, device, run) + options, context
-    ):
-        raise (scratch and scratch.failure) or native.last_error(status)
+    if status := getattr(native.library(), function)(call + options, context):
+        raise scratch[-1] if isinstance(scratch[-1], BaseException) else native.last_error(status)
 
 
 def _softmax_options(
     band: Band, heads: int, scale: float, dropout_p: float, seqlens: Tensor | None
 ) -> bytes:
+    left, right, top_left = band
     on_host = seqlens is not None and seqlens.is_cpu
-    return _SOFTMAX_OPTIONS.pack(
-        band.left, band.right, 0, band.top_left, heads, scale, dropout_p, on_host
-    )
+    return _SOFTMAX_OPTIONS.pack(left, right, 0, top_left, heads, scale, dropout_p, on_host)
 
 
 def softmax(
@@ -156,8 +160,9 @@ def softmax_backward(
 
 
 def _attention_options(band: Band, scale: float | None, softcap: float, dropout_p: float) -> bytes:
+    left, right, top_left = band
     return _ATTENTION_OPTIONS.pack(
-        band.left, band.right, 0, band.top_left, scale or 0.0, softcap, dropout_p, scale is None
+        left, right, 0, top_left, scale or 0.0, softcap, dropout_p, scale is None
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.lowering.masks import UNBOUNDED
-from te_softmax._arguments import Band
+from te_softmax._arguments import FULL, Band
 
 
 def _in_band(band: Band, positions: Tensor, keys: int) -> Tensor:
@@ -56,7 +56,7 @@ def packed_softmax(
     blocks = scores.split([heads * n * n for n in lengths])
     biases = [None] * len(lengths) if key_bias is None else key_bias.split(lengths)
     results = [
-        softmax(block.reshape(heads * n, n), None, bias, scale, Band()).flatten()
+        softmax(block.reshape(heads * n, n), None, bias, scale, FULL).flatten()
         for n, block, bias in zip(lengths, blocks, biases, strict=True)
     ]
     return torch.cat(results) if results else scores.clone()
@@ -132,5 +132,5 @@ def cached_attention(
     )
     visible = _in_band(band, positions, capacity)
     visible = visible if mask is None else visible & mask.bool()
-    out = attention(q, k_cache, v_cache.where(filled, 0), visible, bias, scale, Band(), softcap)
+    out = attention(q, k_cache, v_cache.where(filled, 0), visible, bias, scale, FULL, softcap)
     return out.where(fits, math.nan)

@@ -9,6 +9,7 @@ import torch
 NAMESPACE = "te_softmax_ops"
 KERNEL_DEVICES = ("cpu", "cuda")
 library = torch.library.Library(NAMESPACE, "DEF")
+KERNELS: dict[Any, Callable[..., Any]] = {}  # what each operator runs on those devices
 
 
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -22,24 +23,20 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         name = library.define(
             schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         )
+        operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+        KERNELS[operator] = functools.partial(body, True)
         for device in KERNEL_DEVICES:
-            library.impl(name, functools.partial(body, True), device.upper())
+            library.impl(name, KERNELS[operator], device.upper())
         torch.library.register_fake(
             f"{NAMESPACE}::{name}", functools.partial(body, False), lib=library
         )
-        return getattr(getattr(torch.ops, NAMESPACE), name).default
+        return operator
 
     return register
 
 
 def has_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or tensor.is_cpu or tensor.is_meta
-
-
-def refuse_second_derivative(*_: Any) -> None:
-    raise NotImplementedError(
-        "te_softmax has no second derivatives; use plain PyTorch for that part of the model"
-    )
 
 
 def draw_seed(device: torch.device, shard: int = 0) -> torch.Tensor:

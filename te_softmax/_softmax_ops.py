@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from te_softmax import _native
-from te_softmax._arguments import Band
-from te_softmax._registry import define, library, refuse_second_derivative
+from te_softmax._eager import with_autograd
+from te_softmax._registry import define
 
 _TENSORS = "Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens"
 _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
@@ -29,7 +29,7 @@ def _forward(
     seed: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    out = scores.new_empty(scores.shape)
+    out = torch.empty_like(scores, memory_format=torch.contiguous_format)
     probabilities = None if seed is None else torch.empty_like(out)
     tensors = {
         "scores": scores,
@@ -40,7 +40,7 @@ def _forward(
         "seqlens": seqlens,
         "seed": seed,
     }
-    _native.softmax(tensors, Band(left, right, top_left), heads, scale, dropout_p, mask_hides, run)
+    _native.softmax(tensors, (left, right, top_left), heads, scale, dropout_p, mask_hides, run)
     return out if probabilities is None else (out, probabilities)
 
 
@@ -72,7 +72,7 @@ def softmax_backward(
     dropout_p: float,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of the scores, and in float32 of a bias of `bias_shape` (else empty)."""
-    grad_scores = probabilities.new_empty(probabilities.shape)
+    grad_scores = torch.empty_like(probabilities, memory_format=torch.contiguous_format)
     grad_bias = probabilities.new_empty(
         (0,) if bias_shape is None else bias_shape, dtype=torch.float32
     )
@@ -88,7 +88,7 @@ def softmax_backward(
         "seqlens": seqlens,
         "seed": seed,
     }
-    _native.softmax_backward(tensors, Band(left, right, top_left), heads, scale, dropout_p)
+    _native.softmax_backward(tensors, (left, right, top_left), heads, scale, dropout_p)
     if grad_logits is not None and seqlens is None:
         grad_bias = grad_logits.sum_to_size(grad_bias.shape)
     return grad_scores, grad_bias
@@ -120,7 +120,7 @@ def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     per_row = shape is not None and seqlens is None and (not shape or shape[-1] == 1)
     # Unscaled, the scores' gradient is the bias's too, and no float32 copy need be written.
     shared = dtype == probabilities.dtype and ctx.options[0] == 1 and seqlens is None
-    grad_scores, grad_bias = softmax_backward(
+    grad_scores, grad_bias = _call_backward(
         probabilities,
         grad,
         seqlens,
@@ -141,9 +141,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
     return grad_scores, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-for _operator in (softmax, softmax_dropout):
-    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=library)
-torch.library.register_autograd(softmax_backward, refuse_second_derivative, lib=library)
+call_softmax = with_autograd(softmax, _backward, _save)
+call_softmax_dropout = with_autograd(softmax_dropout, _backward, _save)
+_call_backward = with_autograd(softmax_backward)
 
 
 @define("triangle_slice(Tensor triangle, Tensor scores) -> Tensor")

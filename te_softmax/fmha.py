@@ -43,13 +43,13 @@ class FMHAFun(torch.autograd.Function):
         ctx.dropout_p = _arguments.dropout(p_dropout) if is_training else 0.0
         seed = draw_seed(qkv.device) if ctx.dropout_p > 0 else None
         arguments = _attention_ops.stacked_arguments(qkv, cu_seqlens, seed, ctx.dropout_p)
-        out, log_sum_exp = _attention_ops.attention(*arguments)
+        out, log_sum_exp = _attention_ops.call_attention(*arguments)
         ctx.save_for_backward(out, log_sum_exp, qkv, cu_seqlens, seed)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad = _attention_ops.stacked_attention_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
+        grad = _attention_ops.call_stacked_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
         return grad, None, None, None, None, None
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from te_softmax import _arguments, _attention_ops, _cache_ops, _plain, _sharding, _softmax_ops
-from te_softmax._arguments import Band, Window
+from te_softmax._arguments import FULL, Band, Window
 from te_softmax._registry import draw_seed, has_kernels
 
 
@@ -59,7 +59,7 @@ def packed_softmax(
     """
     lengths = _arguments.lengths(seqlens)
     return fused_softmax(
-        scores, None, key_bias, lengths, scale, Band(), operator.index(heads), dropout_p=dropout_p
+        scores, None, key_bias, lengths, scale, FULL, operator.index(heads), dropout_p=dropout_p
     )
 
 
@@ -77,7 +77,8 @@ def fused_softmax(
     shard: int = 0,
 ) -> Tensor:
     """Both layouts and both senses of the mask, for the functions above and the drop-in classes."""
-    _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
+    if type(scores) is not Tensor or bias is not None or not (mask is None or type(mask) is Tensor):
+        _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
     scale, dropout_p = _arguments.number("scale", scale), _arguments.dropout(dropout_p)
     if _sharding.is_sharded(scores):
         run = functools.partial(
@@ -88,7 +89,7 @@ def fused_softmax(
             mask_hides=mask_hides,
             dropout_p=dropout_p,
         )
-        return _sharding.softmax(run, band != Band(), scores, mask, bias, seqlens)
+        return _sharding.softmax(run, band != FULL, scores, mask, bias, seqlens)
     arguments = (scores, mask, bias, seqlens, scale, *band, heads, mask_hides)
     if not has_kernels(scores):
         _softmax_ops.softmax(*_arguments.on_meta(arguments))
@@ -100,9 +101,9 @@ def fused_softmax(
             )
         out = torch.nn.functional.dropout(out, dropout_p)
     elif dropout_p == 0:
-        out = _softmax_ops.softmax(*arguments)
+        out = _softmax_ops.call_softmax(*arguments)
     else:
-        out, _ = _softmax_ops.softmax_dropout(
+        out, _ = _softmax_ops.call_softmax_dropout(
             *arguments, draw_seed(scores.device, shard), dropout_p
         )
     return out
@@ -197,7 +198,7 @@ def _attend(
     )
     if has_kernels(q):
         seed = draw_seed(q.device, shard) if dropout_p > 0 else None
-        return _attention_ops.attention(*tensors, seed, *options)[0]
+        return _attention_ops.call_attention(*tensors, seed, *options)[0]
     _attention_ops.attention(*_arguments.on_meta(tensors), None, *options)
     if cu_seqlens_q is None or cu_seqlens_k is None:
         return _plain.attention(q, k, v, mask, bias, scale, band, cap, dropout_p)

@@ -94,7 +94,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         out = fused_softmax(input, mask, None, None, self._scale(), self._band(), mask_hides=True)
-        return out.to(self._result_type(input))
+        dtype = self._result_type(input)
+        return out if out.dtype == dtype else out.to(dtype)
 
     def forward_torch_softmax(
         self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None

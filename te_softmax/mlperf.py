@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from te_softmax import _arguments, _softmax_ops
-from te_softmax._arguments import Band
+from te_softmax._arguments import FULL
 from te_softmax._function import SoftmaxFunction
 
 Timers = Mapping[str, torch.cuda.Event] | None
@@ -50,7 +50,7 @@ def _forward(
         lengths = lengths[:batch]
     ctx.timers, ctx.mask_shape = timers, None if mask is None else mask.shape
     key_bias = None if mask is None else mask.flatten()
-    operands = (input, None, key_bias, lengths, 1.0, *Band(), operator.index(heads), False)
+    operands = (input, None, key_bias, lengths, 1.0, *FULL, operator.index(heads), False)
     _record(timers, "start_fprop")
     out = SoftmaxFunction.run(
         ctx, operands, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad

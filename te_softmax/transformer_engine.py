@@ -17,13 +17,13 @@ from torch import Tensor
 
 from onnx_ops.graph import FLOAT
 from te_softmax import _arguments, _softmax_ops, _unfused
-from te_softmax._arguments import Band
+from te_softmax._arguments import CAUSAL, FULL, Band
 from te_softmax._function import SoftmaxFunction
 from te_softmax.exporting import translations
 from te_softmax.exporting.torchscript import TorchScriptGraph
 from te_softmax.functional import fused_softmax
 
-_CAUSAL, _CAUSAL_TOP_LEFT = Band(right=0), Band(right=0, top_left=True)
+_CAUSAL_TOP_LEFT = Band(right=0, top_left=True)
 
 # Mask type -> (is causal, uses the mask)
 _MASK_TYPES = {
@@ -89,7 +89,7 @@ class ScaledSoftmax(_Scaled):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, Band()))
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, FULL))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,7 +97,7 @@ class ScaledSoftmax(_Scaled):
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, Band())
+        return _symbolic(g, inputs, None, scale, FULL)
 
 
 class ScaledMaskedSoftmax(_Scaled):
@@ -105,7 +105,7 @@ class ScaledMaskedSoftmax(_Scaled):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, mask, scale, Band()))
+        return SoftmaxFunction.run(ctx, _operands(inputs, mask, scale, FULL))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -113,7 +113,7 @@ class ScaledMaskedSoftmax(_Scaled):
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, mask: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, mask, scale, Band())
+        return _symbolic(g, inputs, mask, scale, FULL)
 
 
 class ScaledUpperTriangMaskedSoftmax(ScaledSoftmax):
@@ -133,11 +133,11 @@ class ScaledAlignedCausalMaskedSoftmax(ScaledSoftmax):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, _CAUSAL))
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, CAUSAL))
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, _CAUSAL)
+        return _symbolic(g, inputs, None, scale, CAUSAL)
 
 
 _triangles: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = (
@@ -191,7 +191,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             raise ValueError(
                 f"attn_mask_type is {attn_mask_type!r}; expected one of {', '.join(_MASK_TYPES)}"
             )
-        self.attn_mask_type = attn_mask_type
+        if attn_mask_type != self.attn_mask_type:  # setting a module's attribute is slow
+            self.attn_mask_type = attn_mask_type
         if self.scaled_masked_softmax_fusion:
             return self.forward_fused_softmax(inp, mask, scale)
         return self.forward_torch_softmax(inp, mask, scale)
@@ -205,7 +206,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     ) -> Tensor:
         """Our kernel, with the mask type of the last call."""
         scores, mask, scale, band = self._operands(inp, mask, scale)
-        return fused_softmax(scores, mask, None, None, scale, band, mask_hides=True).to(inp.dtype)
+        out = fused_softmax(scores, mask, None, None, scale, band, mask_hides=True)
+        return out if scores is inp else out.to(inp.dtype)
 
     def forward_torch_softmax(
         self, inp: Tensor, mask: Tensor | None, scale: float | None = None
@@ -238,8 +240,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         mask = mask if uses_mask else None
         if causal and self.kvcache_max_seq > 0 and torch.onnx.is_in_onnx_export():
             future = _softmax_ops.triangle_slice(self.onnx_causal_mask, inp.detach())
-            return inp, future if mask is None else future | mask.bool(), scale, Band()
-        return inp, mask, scale, _CAUSAL if causal else Band()
+            return inp, future if mask is None else future | mask.bool(), scale, FULL
+        return inp, mask, scale, CAUSAL if causal else FULL
 
     def _share_triangle(self, device: torch.device) -> None:
         if self.kvcache_max_seq > 0:

@@ -4,6 +4,7 @@ import onnxruntime as ort
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 import te_softmax
@@ -262,3 +263,30 @@ def test_users_stream(in_ort):
     with torch.cuda.stream(stream):
         assert torch.equal(run_all(lambda: None), wanted)
     torch.testing.assert_close(wanted[-1], between_matmuls(xs[-1], weight), atol=2e-2, rtol=2e-2)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.seen.append(operator.name())
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("name", ["softmax-odd", "attention-everything"])
+def test_dispatch_modes_see_what_eager_calls_go_round(name, device):
+    function, inputs = problem(name, device)
+    incoming = torch.randn_like(function(*inputs))
+    with Recorder() as recorder:
+        observed = reference.differentiated(function, inputs, incoming)
+    operator = f"te_softmax_ops::{PROBLEMS[name].operator}"
+    assert {operator, f"{operator}_backward"} <= set(recorder.seen)
+    torch.testing.assert_close(reference.differentiated(function, inputs, incoming), observed)
+
+
+def test_eager_calls_honour_lazy_negation_and_vmap():
+    x = torch.randn(3, 4, 5)
+    assert_same(te_softmax.softmax(torch._neg_view(x)), te_softmax.softmax(-x))
+    assert_same(torch.vmap(te_softmax.softmax)(x), te_softmax.softmax(x))
