@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from te_softmax._registry import KERNELS, library
 
@@ -19,7 +20,12 @@ def is_unobserved() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )
+
+
+def is_recording() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -33,10 +39,40 @@ def refuse_second_derivative(*_: Any) -> None:
     )
 
 
+def refuse_unsupported(arguments: Sequence[Any]) -> None:
+    """PyTorch would take a tangent for 0 in silence, and fail obscurely on a nested tensor."""
+    for argument in arguments:
+        if not isinstance(argument, Tensor):
+            continue
+        # The compiler refuses those itself, and may not be asked for a layout everywhere.
+        if not torch.compiler.is_compiling() and (
+            argument.is_nested or argument.layout != torch.strided
+        ):
+            raise TypeError(
+                "te_softmax takes no nested or sparse tensors; for sequences of different lengths, "
+                "use packed_attention or packed_softmax"
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(argument).tangent is not None:
+            raise NotImplementedError("te_softmax has no forward-mode derivatives; use backward")
+
+
+def is_transformed() -> bool:
+    """True under `torch.func.grad`, `vmap` and their kin."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def _is_just_memory(t: Tensor) -> bool:
+    return (
+        type(t) in _PLAIN
+        and torch._C._has_storage(t)
+        and not (t.is_neg() or t._is_zerotensor() or t.is_nested)
+    )
+
+
 def with_autograd(
     operator: Any,
     backward: Callable[..., Any] = refuse_second_derivative,
-    save: Callable[[Any, Sequence[Any], Any], None] | None = None,
+    save: Callable[[Any, Sequence[Any], Any], None] = lambda *_: None,
 ) -> Callable[..., Any]:
     """Registers an operator's gradient, and gives back a faster way to call the operator."""
     torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
@@ -45,25 +81,35 @@ def with_autograd(
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = kernel(*arguments)
-        if save:
-            save(ctx, arguments, output)
+        save(ctx, arguments, output)
         return output
 
-    name = schema.name.partition("::")[2].title().replace("_", "")
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    apply = bare_apply(type(f"Te{name}", (torch.autograd.Function,), methods))
+    def function(**methods: Any) -> Any:
+        name = "Te" + schema.name.partition("::")[2].title().replace("_", "")
+        static = {key: staticmethod(method) for key, method in methods.items()}
+        return type(name, (torch.autograd.Function,), {**static, "generate_vmap_rule": True})
+
+    apply = bare_apply(function(forward=forward, backward=backward))
+    # torch.func takes no registered gradient, only a function in this form.
+    transformable = function(forward=lambda *a: operator(*a), setup_context=save, backward=backward)
+
+    def dispatch(*arguments: Any) -> Any:
+        refuse_unsupported(arguments)
+        return transformable.apply(*arguments) if is_transformed() else operator(*arguments)
 
     def call(*arguments: Any) -> Any:
         if not is_unobserved() or arguments[0].is_meta:
-            return operator(*arguments)
+            return dispatch(*arguments)
         learns = False
         for argument in arguments[:count]:
             if argument is None:
                 continue
-            if type(argument) in _PLAIN and not argument.is_neg():
+            if _is_just_memory(argument):
                 learns = learns or argument.requires_grad
             elif isinstance(argument, Tensor):
-                return operator(*arguments)
-        return apply(*arguments) if learns and torch.is_grad_enabled() else kernel(*arguments)
+                return dispatch(*arguments)
+        if learns and is_recording():
+            return apply(*arguments)
+        return kernel(*arguments)
 
     return call

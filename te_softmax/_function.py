@@ -8,17 +8,17 @@ from torch import Tensor
 
 from te_softmax import _sharding, _softmax_ops, functional
 from te_softmax._arguments import Band
-from te_softmax._eager import bare_apply, is_unobserved
+from te_softmax._eager import bare_apply, is_recording, is_transformed, is_unobserved
 from te_softmax._registry import draw_seed
 
 
 def has_own_autograd(tensor: Tensor) -> bool:
-    """True where `functional` does more than call one operator: plain PyTorch, and DTensors."""
-    return not functional.has_kernels(tensor) or _sharding.is_sharded(tensor)
+    """Where `functional` does more than call an operator: plain PyTorch, DTensor, torch.func."""
+    return not functional.has_kernels(tensor) or _sharding.is_sharded(tensor) or is_transformed()
 
 
 def _learns(arguments: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any([getattr(a, "requires_grad", False) for a in arguments])
+    return any([getattr(a, "requires_grad", False) for a in arguments]) and is_recording()
 
 
 class _Unrecorded:

@@ -113,6 +113,8 @@ def _call(function: str, tensors: Mapping[str, Tensor | None], options: bytes, r
         if rank > _MAX_RANK:
             _check(name, t, device)
         data = t.data_ptr() if run else 0
+        if run and not data and t.numel():
+            raise ValueError(f"{name} has no memory behind it; was its storage freed?")
         call += _TENSOR_BY_RANK[rank].pack(
             data, ONNX_TYPES.get(t.dtype, -1), rank, *shape, *strides
         )

@@ -18,6 +18,7 @@ class Operand(NamedTuple):
     tensor: Tensor | None
     axes: Sequence[int | None] = ()  # its own axis for each leading axis of the result
     written: bool = False
+    shares_heads: bool = False  # it may have fewer heads than the result
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -61,7 +62,9 @@ def cached_attention(run: Run, *tensors: Any) -> Tensor:
 
 def _by_heads(tensor: Tensor) -> Operand:
     """A single key head serves every rank."""
-    return Operand(tensor, [0, 1 if tensor.dim() > 1 and tensor.shape[1] != 1 else None])
+    return Operand(
+        tensor, [0, 1 if tensor.dim() > 1 and tensor.shape[1] != 1 else None], shares_heads=True
+    )
 
 
 def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[int | None]:
@@ -75,12 +78,15 @@ def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[in
         ranks = math.prod([first.device_mesh.size(dim) for dim, a in enumerate(axes) if a == axis])
         if operands[0].axes[axis] is None:
             return False
-        sizes = []
-        for tensor, own_axes, _ in operands:
+        whole = first.shape[axis]
+        for tensor, own_axes, _, shares_heads in operands:
             own = own_axes[axis] if own_axes else None
-            if tensor is not None and own is not None:
-                sizes.append(tensor.shape[own])
-        return all(size == sizes[0] for size in sizes) or all(size % ranks == 0 for size in sizes)
+            if tensor is None or own is None or tensor.shape[own] == whole:
+                continue
+            # Any other difference is an error, which the operator finds in the whole tensors.
+            if not (shares_heads and axis == 1) or tensor.shape[own] % ranks or whole % ranks:
+                return False
+        return True
 
     return [axis if axis is not None and lines_up(axis) else None for axis in axes]
 
@@ -91,12 +97,14 @@ def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]
     first: Any = operands[0].tensor
     mesh, axes = first.device_mesh, _kept_axes(operands, free_axes)
 
-    def local(tensor: Any, own_axes: Sequence[int | None], written: bool) -> Tensor | None:
+    def local(operand: Operand) -> Tensor | None:
+        tensor: Any = operand.tensor
+        own_axes = operand.axes
         if tensor is None or (not own_axes and not is_sharded(tensor)):
             return tensor
         own = [None if axis is None or not own_axes else own_axes[axis] for axis in axes]
         placements = tuple(Replicate() if axis is None else Shard(axis) for axis in own)
-        if written and not (is_sharded(tensor) and tuple(tensor.placements) == placements):
+        if operand.written and not (is_sharded(tensor) and tuple(tensor.placements) == placements):
             raise ValueError(
                 f"a cache is updated in place, so it must be a DTensor placed as {placements}"
             )
@@ -112,11 +120,14 @@ def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]
     shard = 0
     for dim, axis in enumerate(axes):
         shard = shard if axis is None else shard * mesh.size(dim) + mesh.get_local_rank(dim)
-    out = run(*(local(*operand) for operand in operands), shard=shard)
+    out = run(*(local(operand) for operand in operands), shard=shard)
 
     # The same order of axes in memory, at the whole tensor's sizes.
     shape = [first.shape[a] if a in axes else size for a, size in enumerate(out.shape)]
-    tokens_first = out.dim() == 4 and out.stride(1) < out.stride(2)
+    tied = out.dim() == 4 and 1 in out.shape[1:3]  # then the local strides say nothing
+    tokens_first = out.dim() == 4 and (first if tied else out).stride(1) < (
+        first if tied else out
+    ).stride(2)
     strides, step = [0] * out.dim(), 1
     for axis in (3, 1, 2, 0) if tokens_first else reversed(range(out.dim())):
         strides[axis], step = step, step * shape[axis]

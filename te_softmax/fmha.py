@@ -14,6 +14,11 @@ from te_softmax._function import has_own_autograd
 from te_softmax._registry import draw_seed
 
 
+def _unstacked(qkv: Tensor, cu_seqlens: Tensor, dropout_p: float) -> Tensor:
+    q, k, v = qkv.unbind(1)
+    return functional.packed_attention(q, k, v, cu_seqlens, dropout_p=dropout_p)
+
+
 class FMHAFun(torch.autograd.Function):
     """`[tokens, 3, heads, size]` to `[tokens, heads, size]`, with one packed gradient."""
 
@@ -24,9 +29,7 @@ class FMHAFun(torch.autograd.Function):
         if qkv.dim() != 4 or qkv.shape[1] != 3:
             raise ValueError(f"qkv has shape {list(qkv.shape)}; expected [tokens, 3, heads, size]")
         if has_own_autograd(qkv) or torch.jit.is_tracing():
-            q, k, v = qkv.unbind(1)
-            dropout_p = p_dropout if is_training else 0.0
-            return functional.packed_attention(q, k, v, cu_seqlens, dropout_p=dropout_p)
+            return _unstacked(qkv, cu_seqlens, p_dropout if is_training else 0.0)
         return super().apply(*arguments)
 
     @staticmethod
@@ -74,6 +77,12 @@ class FMHA(torch.nn.Module):
         zero_tensors: bool = False,
     ) -> Tensor:
         """`[tokens, 3 * hidden]` to `[tokens, hidden]`. Only `is_training` switches dropout off."""
+        if qkv.dim() == 2 and qkv.shape[1] != 3 * self.hidden_size:
+            raise ValueError(
+                f"qkv has shape {list(qkv.shape)}; expected [tokens, {3 * self.hidden_size}]"
+            )
         stacked = qkv.reshape(-1, 3, self.h, self.d)
+        if torch.compiler.is_exporting():  # which would cut an autograd function's gradient
+            return _unstacked(stacked, cu_seqlens, self.p_dropout * is_training).flatten(1)
         out = FMHAFun.apply(stacked, cu_seqlens, self.p_dropout, max_s, is_training, zero_tensors)
         return out.flatten(1)

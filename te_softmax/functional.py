@@ -10,6 +10,7 @@ from torch import Tensor
 
 from te_softmax import _arguments, _attention_ops, _cache_ops, _plain, _sharding, _softmax_ops
 from te_softmax._arguments import FULL, Band, Window
+from te_softmax._eager import refuse_unsupported
 from te_softmax._registry import draw_seed, has_kernels
 
 
@@ -240,6 +241,7 @@ def cached_attention(
             return cached_attention(*rest, scale=scale, bias=bias, window=window, softcap=softcap)
 
         return _sharding.cached_attention(run, q, k, v, k_cache, v_cache, lengths, mask, bias)
+    refuse_unsupported((q, k, v, k_cache, v_cache, bias))
     band, cap = _arguments.band(True, window), _arguments.softcap(softcap)
     scale = None if scale is None else _arguments.number("scale", scale)
     q, k, v = _arguments.autocast(q, k, v, dtype=k_cache.dtype)

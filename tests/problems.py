@@ -132,6 +132,7 @@ SOFTMAX = {
     "packed": _packed(3, 5, 0, 64, 1, 131, 8, scale=0.5),
     "packed-bias": _packed(2, 33, 200, 0, 7, bias=True),
     "packed-long": _packed(1, 3, 1100, 40, 600, bias=True, scale=0.4, types=FLOAT_BIAS),
+    "packed-short": _packed(4, *[n * 37 % 97 for n in range(40)], 700, scale=0.3),
     "packed-many": _packed(2, *[n % 11 for n in range(1300)], bias=True),
 }
 

@@ -75,7 +75,7 @@ def test_gradients(name, dtype, device):
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize("size", range(8, 257, 8))
 def test_every_tensor_core_head_size(size, queries, half):
-    inputs = [torch.randn(2, 80, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
+    inputs = [torch.randn(2, 150, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
     before = onnx_ops.kernel_launches()
     functions = (partial(module.attention, causal=True) for module in (te_softmax, reference))
     reference.assert_trains_accurately(*functions, inputs, torch.randn_like(inputs[0]))
@@ -99,6 +99,16 @@ def test_packed_sequence_too_long_for_registers(dtype):
             results.append((y.detach(), torch.autograd.grad(y, x, x.detach())[0])[index])
         reference.assert_accurate(actual, *results, factor=2 + index)
     torch.testing.assert_close(out[-81:].view(9, 9), scores[-81:].view(9, 9).softmax(-1))
+
+
+@pytest.mark.gpu
+def test_two_wide_sequences_meet_in_one_share():
+    lengths = torch.tensor([18001, 2, 18011], device="cuda")
+    scores = torch.randn(int((lengths**2).sum()), dtype=torch.float16, device="cuda")
+    out = te_softmax.packed_softmax(scores, lengths, 1)
+    sizes = (lengths**2).tolist()
+    for x, y, n in zip(scores.split(sizes), out.split(sizes), lengths.tolist(), strict=True):
+        torch.testing.assert_close(y.view(n, n), x.view(n, n).softmax(-1))
 
 
 @pytest.mark.parametrize("name", SOFTMAX)

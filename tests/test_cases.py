@@ -400,6 +400,16 @@ def test_large_grid_backward(device, dtype):
     close(gradients(attention, [zeros[:, :, :1], zeros, zeros], device, dtype)[2], 0.5)
 
 
+@pytest.mark.parametrize("kind", ["torch", "plain", "kernel", "standard", "fallback"])
+def test_bad_offsets_are_an_error_on_the_cpu(kind):
+    inputs, good = packed(*probe(5, 1, 2, 3, 4, 5)), T([0, 2, 5])
+    run = Path(kind, "cpu").prepare(packed_attention, [*inputs, good, good.clone()])
+    for bad in (T([1, 2, 5]), T([0, 4, 2]), T([0, 2, 6]), T([-1, 2, 5])):
+        for offsets in ((bad, good), (good, bad)):
+            with pytest.raises(Exception, match=r"cu_seqlens_|Reshape|split"):
+                run(*inputs, *offsets)
+
+
 @pytest.mark.gpu
 def test_bad_offsets_stay_in_bounds(dtype):
     for offsets in ([0, 900, 4], [-5, 2**62, 300], [200, 100, 0], [7, 7, -(2**62)]):

@@ -106,6 +106,18 @@ def other_placements_are_gathered(mesh):
     check_rule(mesh, partial(softmax, causal=True), [torch.randn(4, 6)], [Shard(0)], stays=False)
 
 
+def a_ranks_own_mask_is_refused(mesh):
+    sharded = [distribute_tensor(t, mesh, [BATCH]) for t in operands(batch=4)]
+    with pytest.raises(ValueError, match=r"does not broadcast to the scores, \[4, 4, 6, 6\]"):
+        attention(*sharded, torch.ones(2, 1, 1, 6, dtype=torch.bool))
+
+
+def one_head_each_keeps_the_layout(mesh):
+    x = distribute_tensor(torch.randn(2, 5, 16), mesh, [Shard(2)]).view(2, 5, 2, 8).transpose(1, 2)
+    wanted = attention(*[whole(x)] * 3).transpose(1, 2).flatten(2)
+    assert_close(whole(attention(x, x, x).transpose(1, 2).view(2, 5, 16)), wanted)
+
+
 def softmax_rules(mesh):
     scores, mask = torch.randn(2, 4, 6, 6), torch.rand(2, 1, 6, 6) < 0.8
     for placement in (BATCH, HEADS, Shard(2)):
@@ -166,6 +178,7 @@ def run_rank(rank, store, checks):
 GROUPS = {
     "engines": [ddp, fsdp, tensor_parallel],
     "rules": [attention_rules, softmax_rules, cache_rules, other_placements_are_gathered],
+    "layouts": [a_ranks_own_mask_is_refused, one_head_each_keeps_the_layout],
     "dropout and compile": [shards_drop_differently, compiles],
 }
 

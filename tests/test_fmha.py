@@ -80,7 +80,21 @@ def test_export(path, dynamo):
         torch.testing.assert_close(run(*inputs), block(*inputs))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_program_still_trains(strict):
+    inputs, incoming, module = batch(0, 3, 8), torch.randn(8, 72), fmha()
+    exported = torch.export.export(module, (*inputs, 512), strict=strict).module()
+    torch.testing.assert_close(
+        *(
+            reference.differentiated(lambda *t, m=m: m(*t, 512), inputs, incoming)
+            for m in (exported, module)
+        )
+    )
+
+
 def test_bad_input():
+    with pytest.raises(ValueError, match=r"expected \[tokens, 216\]"):
+        fmha()(torch.zeros(4, 432), torch.tensor([0, 4]), 4)
     with pytest.raises(ValueError, match="multiple of num_attention_heads, 3"):
         FMHA(SimpleNamespace(num_attention_heads=3, hidden_size=8, attention_probs_dropout_prob=0))
     with pytest.raises(ValueError, match=r"expected \[tokens, 3, heads, size\]"):

@@ -3,6 +3,7 @@
 import onnxruntime as ort
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -286,7 +287,58 @@ def test_dispatch_modes_see_what_eager_calls_go_round(name, device):
     torch.testing.assert_close(reference.differentiated(function, inputs, incoming), observed)
 
 
-def test_eager_calls_honour_lazy_negation_and_vmap():
-    x = torch.randn(3, 4, 5)
-    assert_same(te_softmax.softmax(torch._neg_view(x)), te_softmax.softmax(-x))
-    assert_same(torch.vmap(te_softmax.softmax)(x), te_softmax.softmax(x))
+UNARY = {
+    "softmax": (te_softmax.softmax, reference.softmax),
+    "drop-in": (lambda x: te_softmax.ScaledSoftmax.apply(x, 1.0), reference.softmax),
+    "attention": (lambda x: te_softmax.attention(x, x, x), lambda x: reference.attention(x, x, x)),
+}
+
+
+def gradient(function, x, **keywords):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x), x, **keywords)[0]
+
+
+def in_inference_mode(function, x):
+    with torch.inference_mode(), torch.enable_grad():
+        return function(x)
+
+
+# Each passes the operator a tensor that is more, or less, than its memory.
+USES = {
+    "lazy negation": lambda f, x: f(torch._neg_view(x)),
+    "lazy zeros": lambda f, x: gradient(lambda x: f(x).sgn().sum(), x),
+    "batched gradients": lambda f, x: gradient(
+        f, x, grad_outputs=torch.stack([x, -x]), is_grads_batched=True
+    ),
+    "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, -x])),
+    "func.grad": lambda f, x: torch.func.grad(lambda x: f(x).square().sum())(x),
+    "per-sample gradients": lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).square().sum()))(
+        torch.stack([x, -x])
+    ),
+    "inference mode": lambda f, x: in_inference_mode(f, x.detach().requires_grad_()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("name", UNARY)
+def test_unusual_tensors(name, use):
+    x = torch.randn(1, 2, 5, 8)
+    torch.testing.assert_close(*(USES[use](function, x) for function in UNARY[name]))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", UNARY)
+def test_what_is_unsupported_says_so(name):
+    function, x = UNARY[name][0], torch.randn(1, 2, 5, 8)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(function, (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"forward.mode"):
+        function(forward_ad.make_dual(x, x))
+    for odd in (x.to_sparse(), torch.nested.as_nested_tensor(x)):
+        with pytest.raises(TypeError, match="nested or sparse"):
+            function(odd)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory behind it"):
+        function(x)

@@ -137,7 +137,7 @@ def test_many_heads_give_the_same_bits(name, half, dropout_p):
     case, inputs, incoming = problem(name, "cuda", half)
     function = seeded(case.function(te_softmax, dropout_p=dropout_p))
     wanted = reference.differentiated(function, inputs, incoming)
-    copies = torch.cuda.get_device_properties().multi_processor_count
+    copies = 2 * torch.cuda.get_device_properties().multi_processor_count
     *many, incoming = (torch.cat([t] * copies, 1) for t in (*inputs[:3], incoming))
     actual = reference.differentiated(function, [*many, *inputs[3:]], incoming)
     for a, b in zip(actual, wanted, strict=True):

@@ -24,10 +24,11 @@ template <int kDim, Variant kVariant, bool kOwnsKeys>
 struct BackwardShape {
   static constexpr bool kFlexible = kVariant == Variant::kFlexible;
   // A warp owns kBlocks * 16 rows, and takes each streamed tile in slices.
-  static constexpr int kBlocks = kFlexible || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
+  static constexpr int kBlocks =
+      has_small_blocks(kVariant) || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
   static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
   static constexpr int kSlice = lesser(kTile, kFlexible || kBlocks == 2 ? 32 : 64);
-  static constexpr int kResident = kDim == 64 && (kFlexible || !kOwnsKeys) ? 3 : 2;
+  static constexpr int kResident = kDim == 64 && (kBlocks == 1 || !kOwnsKeys) ? 3 : 2;
   static constexpr int kUnrolled = kOwnsKeys && !kFlexible ? kTile / kSlice : 1;
   // Two gradients of 256 columns would not fit the registers, so two thread blocks take half each.
   static constexpr int kWidth = kOwnsKeys ? lesser(kDim, 128) : kDim, kParts = kDim / kWidth;
@@ -152,7 +153,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
   const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
   if constexpr (kOwnsKeys) {
     fetch(at, 0);
-    await_tiles();
+    await_copies();
   } else {
     // The forward pass's result borrows the end of the ring, which may leave its first stage free.
     constexpr bool kFirstIsFree = S::kRows <= 2 * S::kTile;
@@ -163,7 +164,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     if (kFirstIsFree) fetch(at, 0);
     const int64_t flat_row = p.flat_row(b, place.head, first_row + warp_row + lane_id());
     const LogSumExp total = lane_id() < warp_rows ? p.log_sum_exp[flat_row] : LogSumExp{};
-    await_tiles();
+    await_copies();
     const QueryTerms terms = terms_of_rows<T, kDim, S::kBlocks>(p, total, shared_address(own(1)),
                                                                 out + warp_offset * S::kPitch);
     if (lane_id() < warp_rows) all_terms[flat_row] = terms;
@@ -174,7 +175,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     __syncthreads();
     if (!kFirstIsFree) {
       fetch(at, 0);
-      await_tiles();
+      await_copies();
     }
   }
   const uint64_t first_stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
@@ -254,7 +255,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
       grad_own.template add_weighted<kDim>(grads, streamed(0) + part * 2 * S::kWidth);
     }
     at = next;
-    if (at.column < end) await_tiles();
+    if (at.column < end) await_copies();
   }
 
   const auto store = [&](auto& sums, const View& to, int size, int which, float factor) {
@@ -270,15 +271,18 @@ template <bool kOwnsKeys>
 void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_mask,
                      QueryTerms* terms, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
-  const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
-  with_variant<HeadSizes<64, 128, 256>>(p, few, [&](auto element, auto dim, auto variant) {
-    using S = BackwardShape<dim(), variant(), kOwnsKeys>;
-    const Schedule schedule =
-        kOwnsKeys ? Schedule(p, Rowwise::kKeys, heads, S::kRows, p.shared_rows(), 1)
-                  : Schedule(p, Rowwise::kQueries, heads, S::kRows, p.capacity, p.group);
-    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>, schedule.blocks() * S::kParts,
-           kTileThreads, sizeof(typename S::Shared), g, schedule, key_mask, terms);
-  });
+  using SmallSizes = std::conditional_t<kOwnsKeys, HeadSizes<64>, HeadSizes<64, 128>>;
+  with_variant<HeadSizes<64, 128, 256>, SmallSizes>(
+      p, heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu(),
+      [&](auto element, auto dim, auto variant) {
+        using S = BackwardShape<dim(), variant(), kOwnsKeys>;
+        const Schedule schedule =
+            kOwnsKeys ? Schedule(p, Rowwise::kKeys, heads, S::kRows, p.shared_rows(), 1)
+                      : Schedule(p, Rowwise::kQueries, heads, S::kRows, p.capacity, p.group);
+        launch(backward<decltype(element), dim(), variant(), kOwnsKeys>,
+               schedule.blocks() * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
+               key_mask, terms);
+      });
 }
 
 }  // namespace

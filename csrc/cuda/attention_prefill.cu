@@ -15,7 +15,7 @@ namespace {
 
 template <int kDim, Variant kVariant>
 struct Shape {
-  static constexpr int kBlocks = kDim > 128 || kVariant == Variant::kFlexible ? 1 : 2;
+  static constexpr int kBlocks = kDim > 128 || has_small_blocks(kVariant) ? 1 : 2;
   static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
                        kKeys = kDim > 128 ? 32 : 64;
   static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
@@ -24,7 +24,7 @@ struct Shape {
   static constexpr int kResident = kDim <= 64 ? 3 : 2;
 };
 
-template <class T, int kDim, Variant kVariant>
+template <class T, int kDim, Variant kVariant, bool kMayPad>
 __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) void prefill(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Schedule schedule,
     const __grid_constant__ KeyMask key_mask) {
@@ -65,12 +65,12 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
                                   p.q.at(b, head, first_query + block_row), p.q.row);
-  const KeyBits kept(key_mask, b);
+  const KeyBits kept(kMayPad ? key_mask : KeyMask{}, b);
   int key = kept.next_tile<S::kKeys>(keys_of(block_row).begin / S::kKeys * S::kKeys, end_key);
   fetch(key, kv_tiles);
   const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, head) : 0;
   const float to_log2 = score_to_log2(p);
-  await_tiles();
+  await_copies();
 
   Warp warp;
   for (int stage = 0; key < end_key; stage ^= 2 * S::kTileBytes) {
@@ -98,7 +98,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
       warp.values.template add_weighted<kDim>(scores, kv_tiles + stage + S::kTileBytes);
     }
     key = next;
-    if (key < end_key) await_tiles();
+    if (key < end_key) await_copies();
   }
 
   warp.values.store(p.out.at(b, head, first_query + warp_row), p.out.row, queries - warp_row,
@@ -119,12 +119,16 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.cached) append_to_cache(p, launch);
   const KeyMask key_mask = pack_key_mask(p, launch);
   const int64_t heads = p.batch * p.q_heads();
-  with_variant<HeadSizes<32, 64, 96, 128, 256>>(
-      p, are_few(heads, p.queries, launch.gpu()), [&](auto element, auto dim, auto variant) {
+  with_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(
+      p, heads, p.queries, launch.gpu(), [&](auto element, auto dim, auto variant) {
         using S = Shape<dim(), variant()>;
         const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, p.capacity, p.group);
-        launch(prefill<decltype(element), dim(), variant()>, schedule.blocks(), kTileThreads,
-               S::kSharedBytes, p, schedule, key_mask);
+        // The commonest calls are 5% faster without the code for a padding mask.
+        constexpr bool kCommon = variant() == Variant::kPlain && (dim() == 64 || dim() == 128);
+        using T = decltype(element);
+        launch(key_mask.words ? prefill<T, dim(), variant(), true>
+                              : prefill<T, dim(), variant(), !kCommon>,
+               schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask);
       });
 }
 

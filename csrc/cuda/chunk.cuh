@@ -25,6 +25,10 @@ struct Chunk {
   // `part`, so it cannot cross into a page that the tensor does not touch.
   TS_DEVICE void load_aligned(const char* first, uint32_t part) { read(words, first, part); }
 
+  TS_DEVICE void load_shared(const char* first, uint32_t part) {
+    read</*kGlobal=*/false>(words, first, part);
+  }
+
   // For a chunk that starts `shift` bytes past `aligned`: reads around it and shifts it out.
   TS_DEVICE void load_shifted(const char* aligned, int shift, uint32_t part) {
     uint32_t around[kWords + kAccess / 4];
@@ -122,15 +126,15 @@ struct Chunk {
       *reinterpret_cast<uint16_t*>(end - 2 * count) = (count & 2 ? rest.x : rest.y) >> 16;
   }
 
-  template <int kCount>
+  template <bool kGlobal = true, int kCount>
   static TS_DEVICE void read(uint32_t (&to)[kCount], const char* aligned, uint32_t wanted) {
     constexpr int kElements = kAccess / kSize;
     using Access = std::conditional_t<kAccess == 8, uint2, uint4>;
 #pragma unroll
     for (int a = 0; a < kCount * 4 / kAccess; ++a) {
       Access access{};
-      if (wanted >> a * kElements & ((1 << kElements) - 1))
-        access = __ldg(reinterpret_cast<const Access*>(aligned) + a);
+      const Access* const from = reinterpret_cast<const Access*>(aligned) + a;
+      if (wanted >> a * kElements & ((1 << kElements) - 1)) access = kGlobal ? __ldg(from) : *from;
       memcpy(to + a * kAccess / 4, &access, kAccess);
     }
   }

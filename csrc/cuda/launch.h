@@ -62,9 +62,10 @@ void append_to_cache(const AttentionProblem& p, const Launcher& launch);
 // The tensor-core kernels are compiled for each head size in this list and round others up.
 template <int... kSizes>
 struct HeadSizes {
+  // False if `size` is larger than all of them.
   template <class Body>
-  static void round_up(int size, Body body) {
-    ((size <= kSizes && (body(std::integral_constant<int, kSizes>{}), true)) || ...);
+  static bool round_up(int size, Body body) {
+    return ((size <= kSizes && (body(std::integral_constant<int, kSizes>{}), true)) || ...);
   }
 };
 

@@ -68,6 +68,15 @@ TS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
 }
 
+// A barrier after which every copy that the thread block has started is there.
+TS_DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  commit_copies();
+  wait_for_copies<0>();
+#endif
+  __syncthreads();
+}
+
 // Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
 TS_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

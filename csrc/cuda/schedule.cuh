@@ -7,38 +7,41 @@
 
 namespace ts::cuda {
 
-// kPlain and kDropped need no more than a folded scale, the band and a padding mask. kFlexible
-// decides everything at run time, and has smaller blocks to leave registers for it.
-enum class Variant { kPlain, kDropped, kFlexible };
+// The first four need no more than a folded scale, the band and a padding mask. The small ones have
+// blocks of half as many rows, to fill the GPU when there are few. kFlexible decides everything at
+// run time, and has small blocks to leave registers for it.
+enum class Variant { kPlain, kDropped, kSmall, kSmallDropped, kFlexible };
+
+TS_INLINE constexpr bool has_small_blocks(Variant variant) { return variant >= Variant::kSmall; }
 
 template <Variant kVariant>
 TS_DEVICE bool drops(const AttentionProblem& p) {
-  return kVariant == Variant::kDropped || (kVariant == Variant::kFlexible && p.dropout.seed);
+  return kVariant == Variant::kDropped || kVariant == Variant::kSmallDropped ||
+         (kVariant == Variant::kFlexible && p.dropout.seed);
 }
 
-// Calls body(T{}, head size, variant) with compile-time values. Smaller blocks are also what fills
-// the GPU when there are `few_rows`.
-template <class PlainSizes, class Body>
-void with_variant(const AttentionProblem& p, bool few_rows, Body body) {
-  const int size = greater(p.dim, p.v_dim);
+template <Variant kVariant>
+constexpr std::integral_constant<Variant, kVariant> kChosen{};
+
+// Calls body(T{}, head size, variant) with compile-time values, for `heads` heads of `rows` rows.
+template <class PlainSizes, class SmallSizes, class Body>
+void with_variant(const AttentionProblem& p, int64_t heads, int64_t rows, const Gpu& gpu,
+                  Body body) {
   const auto choose = [&](auto sizes, auto variant) {
-    sizes.round_up(size, [&](auto dim) {
+    return sizes.round_up(greater(p.dim, p.v_dim), [&](auto dim) {
       p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
     });
   };
-  const bool simple = scale_is_folded(p) && (!p.mask.data || p.mask_is_per_key()) && !few_rows;
-  if (simple && !p.dropout.seed) {
-    choose(PlainSizes{}, std::integral_constant<Variant, Variant::kPlain>{});
-  } else if (simple && size <= 128) {
-    choose(HeadSizes<64, 128>{}, std::integral_constant<Variant, Variant::kDropped>{});
-  } else {
-    choose(HeadSizes<64, 128, 256>{}, std::integral_constant<Variant, Variant::kFlexible>{});
+  if (scale_is_folded(p) && (!p.mask.data || p.mask_is_per_key())) {
+    const bool few = rows <= 64 || heads * ceil_div(rows, 128) < 2 * gpu.multiprocessors;
+    const bool chosen = p.dropout.seed
+                            ? (few && choose(SmallSizes{}, kChosen<Variant::kSmallDropped>)) ||
+                                  choose(HeadSizes<64, 128>{}, kChosen<Variant::kDropped>)
+                            : (few && choose(SmallSizes{}, kChosen<Variant::kSmall>)) ||
+                                  choose(PlainSizes{}, kChosen<Variant::kPlain>);
+    if (chosen) return;
   }
-}
-
-// Whether blocks of 128 rows would leave multiprocessors idle.
-inline bool are_few(int64_t heads, int64_t rows, const Gpu& gpu) {
-  return rows > 64 && heads * ceil_div(rows, 128) < gpu.multiprocessors;
+  choose(HeadSizes<64, 128, 256>{}, kChosen<Variant::kFlexible>);
 }
 
 // Heads go in batches whose streamed operands fit the L2 cache. Within a batch the blocks that see

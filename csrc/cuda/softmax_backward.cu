@@ -28,7 +28,7 @@ struct Backward {
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
     stretch.template load_input<kPlain>(y, p.input, row.input);
-    stretch.template load_input<kPlain>(g, p.addend, row.addend);
+    stretch.template load_input<kPlain>(g, p.addend, row.addend, 1);
     float2 sums{};
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {

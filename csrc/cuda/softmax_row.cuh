@@ -21,11 +21,12 @@ template <class T>
 constexpr int kSector = 32 / sizeof(T);
 
 // How many threads hold a row: a power of two up to a warp, then whole warps.
-template <class T>
-TS_INLINE int64_t threads_for_row(int64_t width, int64_t start = 0) {
+template <class T, class Index = int64_t>
+TS_INLINE Index threads_for_row(std::common_type_t<Index> width,
+                                std::common_type_t<Index> start = 0) {
   // Rows start on multiples of `grain`, so at most kSector - grain elements into a sector.
-  const int64_t low_bits = width | start | kSector<T>, grain = low_bits & -low_bits;
-  const int64_t needed = ceil_div(width + kSector<T> - grain, kChunk * kChunksPerThread<T>);
+  const Index low_bits = width | start | kSector<T>, grain = low_bits & -low_bits;
+  const Index needed = ceil_div(width + kSector<T> - grain, kChunk * kChunksPerThread<T>);
   if (needed > 16) return round_up(needed, 32);
   return needed > 8 ? 16 : needed > 4 ? 8 : needed > 2 ? 4 : 2;
 }
@@ -49,6 +50,13 @@ struct Team {
 
 using Elements = uint64_t;
 
+// A row whose inputs are in shared memory, where they lie on the grid as they do in their tensors.
+struct Staged {
+  bool is_there = false;
+  const char* first = nullptr;
+  int next_input = 0;  // bytes
+};
+
 // One thread's chunks within a row that its team can hold. Byte c of a set of elements is a part of
 // chunk c.
 template <class T>
@@ -57,6 +65,7 @@ struct Stretch {
   int column, step;  // where chunk 0 starts in the row, and the distance to the next
   int64_t element;   // where chunk 0 starts in the output
   Elements in_row, visible;
+  Staged staged;
 
   TS_DEVICE Stretch(const Row& row, int rank, int threads)
       : column(rank * kChunk - int(row.start & (kSector<T> - 1))),
@@ -71,9 +80,14 @@ struct Stretch {
 
   // Loads the visible parts of an input. kOnGrid: it is known to lie as the output does.
   template <bool kOnGrid>
-  TS_DEVICE void load_input(Chunk<T> (&chunks)[kChunks], const Rows& tensor,
-                            const char* row) const {
-    if constexpr (kOnGrid) {
+  TS_DEVICE void load_input(Chunk<T> (&chunks)[kChunks], const Rows& tensor, const char* row,
+                            int input = 0) const {
+    if (kOnGrid && staged.is_there) {
+      const char* const first = staged.first + input * staged.next_input + column * int{sizeof(T)};
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c)
+        chunks[c].load_shared(first + c * step * int{sizeof(T)}, part(visible, c));
+    } else if (kOnGrid) {
 #pragma unroll
       for (int c = 0; c < kChunks; ++c)
         chunks[c].load_aligned(chunk_at<T>(tensor.data + element * int{sizeof(T)}, c),
@@ -142,9 +156,10 @@ inline bool is_on_grid(const Rows& t, const SoftmaxProblem& p) {
 // Each has a kPlain form, with no bias, no dropout and inputs on the grid, that needs fewer
 // instructions and registers. Both forms give the same bits.
 template <class Pass, bool kWholeBlock>
-TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row,
-                            const Team<kWholeBlock>& team) {
-  const Stretch<typename Pass::Element> stretch(row, team.rank, team.size);
+TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row, const Team<kWholeBlock>& team,
+                            const Staged& staged = {}) {
+  Stretch<typename Pass::Element> stretch(row, team.rank, team.size);
+  stretch.staged = staged;
   Pass pass;
   const float2 own = pass.load(p, row, stretch);
   pass.store(p, stretch, own, team.reduce(own, Pass::neutral(), [](float2 x, int lanes) {

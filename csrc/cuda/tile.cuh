@@ -11,13 +11,6 @@ namespace ts::cuda {
 
 constexpr int kTileThreads = 128;
 
-// Waits until every tile that the thread block has started to load is there.
-TS_DEVICE void await_tiles() {
-  commit_copies();
-  wait_for_copies<0>();
-  __syncthreads();
-}
-
 template <int kDim>
 struct Tile {
   static constexpr int kChunks = round_up(kDim, 64) / 8, kPitch = 16 * kChunks;

@@ -78,7 +78,7 @@ def attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> 
 
 def packed_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
     """Pads each sequence to the longest, so the scores take batch * longest^2, not tokens^2."""
-    queries, keys = Padding(g, inputs["cu_seqlens_q"]), Padding(g, inputs["cu_seqlens_k"])
+    queries, keys = (Padding(g, inputs[f"cu_seqlens_{x}"], g.length(inputs[x], 0)) for x in "qk")
     q, k, v = (
         grid.pad(g.cast(inputs[name], FLOAT))
         for grid, name in ((queries, "q"), (keys, "k"), (keys, "v"))

@@ -25,11 +25,17 @@ class Padding:
     It has an empty sequence at the end and at least one column, so that no axis is ever empty.
     """
 
-    def __init__(self, g: Graph, offsets: Value) -> None:
+    def __init__(self, g: Graph, offsets: Value, tokens: Value) -> None:
         self._g = g
         starts = g.cast(offsets, INT64)
         later, last = (g.op("Slice", starts, g.constant([i]), g.constant([2**62])) for i in (1, -1))
         lengths = g.op("Sub", g.op("Concat", later, last, axis=0), starts)
+        # No gap in 0, offsets..., tokens is negative, and the first is 0, or the Reshape fails.
+        first = g.op("Gather", starts, g.constant([0]))
+        excess = [g.op("Abs", first), g.op("Neg", lengths), g.op("Sub", last, tokens)]
+        is_bad = g.op("Greater", longest_of(g, g.op("Concat", *excess, axis=0)), g.constant(0))
+        count = g.op("Add", g.length(starts, 0), g.op("Cast", is_bad, to=INT64))
+        lengths = g.reshape(lengths, count)
         self.lengths = g.unsqueeze(lengths, 1)
         self.positions = g.count_to(longest_of(g, lengths, at_least=1))
         self.is_real = g.op("Less", self.positions, self.lengths)
