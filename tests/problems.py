@@ -176,6 +176,8 @@ ATTENTION = {
     "shared-bias": _attention(3, 4, 2, 70, 90, 256, bias=(70, 90), causal=True),
     "bias-per-entry": _attention(2, 6, 3, 40, 130, 128, bias=(2, 1, 40, 130), softcap=4.0),
     "bias-per-key": _attention(2, 4, 2, 150, 70, 48, bias=(4, 1, 70)),
+    "size-512-few-keys": _attention(2, 6, 2, 40, 16, 512, causal=True),
+    "one-key-size-200": _attention(1, 2, 2, 9, 1, 200),
     "one-key": _attention(2, 4, 2, 70, 1, 64),
     "one-key-one-query": _attention(2, 2, 2, 1, 1, 40),
     "packed": _packed_attention(2, 2, 64, lengths=(130, 0, 1, 257, 64, 31), tail=5),

@@ -48,10 +48,8 @@ struct QuerySide {
       read_row(q.floats() + r * p.dim, row.in(p.q), p.q.dtype, p.q.column, p.dim);
       read_row(grad, row.in(g.grad_out), p.q.dtype, g.grad_out.column, p.v_dim);
       read_row(out, row.in(p.out), p.q.dtype, p.out.column, p.v_dim);
-      // Rounded as in panel_product, so that a query with one key has no gradient at all.
-      Vec sum{};
-      for (int d = 0; d < p.v_dim; ++d) sum = multiply_add(splat(grad[d]), splat(out[d]), sum);
-      mean.floats()[r] = sum[0];
+      // Rounded as grad_out . v will be, so that a query with one key has no gradient at all.
+      mean.floats()[r] = dot(grad, out, p.v_dim);
     }
   }
 
@@ -105,11 +103,11 @@ class KeyPanel {
     const float* const grad_out = side.grad_out.floats() + first * p.v_dim;
 
     PanelRow weights[kBackwardRows], grads[kBackwardRows];
-    panel_product(q, p.dim, 1, k_, p.dim, 0, n, [&](int i, Vec low, Vec high) {
-      weights[i] = {scaled_score(p, low), scaled_score(p, high)};
-    });
-    panel_product(grad_out, p.v_dim, 1, v_, p.v_dim, 0, n,
-                  [&](int i, Vec low, Vec high) { grads[i] = {low, high}; });
+    panel_dots(weights, q, n, k_, p.dim);
+    for (int i = 0; i < n; ++i) {
+      for (Vec& score : weights[i].half) score = scaled_score(p, score);
+    }
+    panel_dots(grads, grad_out, n, v_, p.v_dim);
     for (int i = 0; i < n; ++i)
       differentiate({p, *head_, first + i}, side.mean.floats()[first + i], weights[i], grads[i]);
 

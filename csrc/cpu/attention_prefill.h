@@ -37,8 +37,7 @@ class Panel {
   void attend(const float* k, const float* v, int64_t first, int n) {
     const AttentionProblem& p = *p_;
     PanelRow scores[kPrefillKeys];
-    panel_product(k, p.dim, 1, q_, p.dim, 0, n,
-                  [&](int j, Vec low, Vec high) { scores[j] = {low, high}; });
+    panel_dots(scores, k, n, q_, p.dim);
     for (int j = 0; j < n; ++j) {
       for (Vec& score : scores[j].half) score = scaled_score(p, score);
     }

@@ -37,4 +37,29 @@ TS_INLINE void panel_product(const float* a, int a_row, int a_step, const PanelR
     panel_product<kRows == 6 ? 4 : kRows / 2>(a, a_row, a_step, b, depth, first, count, finish);
 }
 
+// Dot products along a head are summed in runs this long, so that their error hardly grows with it.
+constexpr int kDotRun = 32;
+
+// dots[i] = the sum over d of rows[i * size + d] * b[d], for n rows.
+inline void panel_dots(PanelRow* dots, const float* rows, int n, const PanelRow* b, int size) {
+  panel_product(rows, size, 1, b, lesser(size, kDotRun), 0, n,
+                [&](int i, Vec low, Vec high) { dots[i] = {low, high}; });
+  for (int d = kDotRun; d < size; d += kDotRun) {
+    panel_product(rows + d, size, 1, b + d, lesser(size - d, kDotRun), 0, n,
+                  [&](int i, Vec low, Vec high) { dots[i].add(low, high); });
+  }
+}
+
+// One dot product, with the very rounding of panel_dots.
+inline float dot(const float* a, const float* b, int size) {
+  float total = 0.f;
+  for (int first = 0; first < size; first += kDotRun) {
+    Vec sum{};
+    for (int d = first; d < lesser(size, first + kDotRun); ++d)
+      sum = multiply_add(splat(a[d]), splat(b[d]), sum);
+    total += sum[0];
+  }
+  return total;
+}
+
 }  // namespace ts::cpu::TS_ISA

@@ -27,12 +27,16 @@ struct Strip {
 // Rounded as in add_dots, so that a query with one key has no gradient at all.
 TS_DEVICE float grad_out_dot_out(const GradientProblem& g, const QueryRow& row) {
   const View& out = g.forward.out;
-  float sum = 0.f;
-  for (int d = 0; d < g.forward.v_dim; ++d) {
-    sum = fmaf(load_float(row.in(g.grad_out) + d * g.grad_out.column, out.dtype),
-               load_float(row.in(out) + d * out.column, out.dtype), sum);
+  float total = 0.f;
+  for (int first = 0; first < g.forward.v_dim; first += kDotRun) {
+    float run = 0.f;
+    for (int d = first; d < min(first + kDotRun, g.forward.v_dim); ++d) {
+      run = fmaf(load_float(row.in(g.grad_out) + d * g.grad_out.column, out.dtype),
+                 load_float(row.in(out) + d * out.column, out.dtype), run);
+    }
+    total += run;
   }
-  return sum;
+  return total;
 }
 
 // `means` holds each query's grad_out . out, which the first run works out.

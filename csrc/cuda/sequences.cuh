@@ -38,9 +38,12 @@ struct Lengths {
     const uint32_t* at =
         static_cast<const uint32_t*>(on_device.data ? on_device.data : values) + first * step;
     const uint32_t high_bits = on_device.wide ? ~0u : 0;
-#pragma unroll 2
-    for (int left = clamp<int64_t>(on_device.count - first, 0, count); left > 0; --left, at += step)
-      visit(at[on_device.wide] & high_bits ? longest : min(at[0], longest));
+#pragma unroll 4
+    for (int left = clamp<int64_t>(on_device.count - first, 0, count); left > 0;
+         --left, at += step) {
+      const uint32_t low = at[0], high = at[on_device.wide] & high_bits;
+      visit(min(low | -uint32_t{high != 0}, longest));
+    }
   }
 
   // 0 past the end.

@@ -42,17 +42,26 @@ TS_DEVICE void load_slab(SlabRow* slab, int rows, int first, int size, int dtype
 
 TS_DEVICE float4 four(const float& first) { return reinterpret_cast<const float4&>(first); }
 
-// Adds to each own row's dot product with each streamed row, one column after another.
+// Dot products are summed in runs this long, so that their error hardly grows with the head size.
+constexpr int kDotRun = 32;
+
+// Adds to each own row's dot product with each streamed row.
 TS_DEVICE void add_dots(Patch& dots, const SlabRow* own, const SlabRow* streamed, int columns) {
+#pragma unroll 1
+  for (int first = 0; first < min(kSlab, columns); first += kDotRun) {
+    Patch run = {};
 #pragma unroll 2
-  for (int d = 0; d < min(kSlab, columns); d += 4) {
+    for (int d = first; d < min(first + kDotRun, columns); d += 4) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const float4 a = four(own[patch_y() + i / 4][d]),
-                   b = four(streamed[patch_x() + i % 4 * 16][d]);
-      float& s = dots[i / 4][i % 4];
-      s = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, s))));
+      for (int i = 0; i < 16; ++i) {
+        const float4 a = four(own[patch_y() + i / 4][d]),
+                     b = four(streamed[patch_x() + i % 4 * 16][d]);
+        float& s = run[i / 4][i % 4];
+        s = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, s))));
+      }
     }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) dots[i / 4][i % 4] += run[i / 4][i % 4];
   }
 }
 

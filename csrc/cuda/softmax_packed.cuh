@@ -170,7 +170,7 @@ void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launch
   const bool short_rows = p.elements / p.heads < p.seqlens.count * 400 * 400;
   const bool stages = Pass::kIsPlain && short_rows && launch.gpu().code_version >= 90;
   // A search, which more than 32 sequences need, takes a larger share to pay for.
-  const int bytes_per_thread = stages ? 160 : p.seqlens.count > 32 || !Pass::kIsPlain ? 128 : 96;
+  const int bytes_per_thread = stages ? 176 : p.seqlens.count > 32 || !Pass::kIsPlain ? 128 : 104;
   const int share = threads * bytes_per_thread / (inputs * sizeof(T));
   const int shared_bytes = stages ? inputs * (share + kOverhang) * sizeof(T) : 0;
   launch(packed_softmax<Pass>, ceil_div(p.elements, share), threads, shared_bytes, p, lengths,
