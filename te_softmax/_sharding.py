@@ -124,10 +124,8 @@ def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]
 
     # The same order of axes in memory, at the whole tensor's sizes.
     shape = [first.shape[a] if a in axes else size for a, size in enumerate(out.shape)]
-    tied = out.dim() == 4 and 1 in out.shape[1:3]  # then the local strides say nothing
-    tokens_first = out.dim() == 4 and (first if tied else out).stride(1) < (
-        first if tied else out
-    ).stride(2)
+    like = first if 1 in out.shape[1:3] else out  # the stride of a single head says nothing
+    tokens_first = out.dim() == 4 and like.stride(1) < like.stride(2)
     strides, step = [0] * out.dim(), 1
     for axis in (3, 1, 2, 0) if tokens_first else reversed(range(out.dim())):
         strides[axis], step = step, step * shape[axis]

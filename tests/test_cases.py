@@ -1,180 +1,26 @@
-"""Small inputs for faults known from fused softmax and attention, with their right answers.
-
-A probe is attention with q = k = 0, so each output is the mean of the values its query may see.
-"""
+"""The known faults of the forward pass and of export, on every path."""
 
 import itertools
-import math
-from functools import partial
 
 import pytest
 import torch
 
 import reference
+from cases import (
+    CASES,
+    LAYOUTS,
+    NAN,
+    T,
+    causal,
+    close,
+    packed,
+    probe,
+    step,
+    typed,
+    values,
+)
 from paths import ORT_PATHS, Path, export, open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
-
-NAN, INF = math.nan, math.inf
-
-
-def values(*per_key, size=8):
-    return torch.tensor(per_key, dtype=torch.float32).reshape(1, 1, -1, 1).repeat(1, 1, 1, size)
-
-
-def probe(queries, *per_key):
-    return [torch.zeros(1, 1, queries, 8), torch.zeros(1, 1, len(per_key), 8), values(*per_key)]
-
-
-def packed(*tensors):
-    return [t[0].transpose(0, 1) for t in tensors]
-
-
-def keep(*flags):
-    return torch.tensor(flags, dtype=torch.bool)
-
-
-def with_row(inputs, index, row, value):
-    inputs[index][:, :, row] = value
-    return inputs
-
-
-def step(*inputs, **options):
-    return cached_attention(*inputs, **options), *inputs[3:5]
-
-
-def typed(inputs, dtype):
-    return [t.to(dtype) if t.is_floating_point() else t for t in inputs]
-
-
-def close(actual, wanted):
-    wanted = torch.as_tensor(wanted).to(actual.dtype).expand(actual.shape)
-    torch.testing.assert_close(
-        actual, wanted, rtol=2 * torch.finfo(actual.dtype).eps, atol=0, equal_nan=True
-    )
-
-
-causal = partial(attention, causal=True)
-T = torch.tensor
-
-# name: (function, inputs, right answer)
-CASES = {
-    "empty row": (softmax, [torch.zeros(1, 1, 2, 4), keep([1], [0])], [[0.25], [0]]),
-    "left padding": (causal, [*probe(3, 9, 2, 4), keep(0, 1, 1)], values(0, 2, 3)),
-    "mask leak": (
-        partial(softmax, causal=True),
-        [T([[-20000.0, 0], [0, 0]])],
-        [[1, 0], [0.5, 0.5]],
-    ),
-    "causal, one query": (causal, probe(1, 0, 2, 4, 6), values(3)),
-    "causal, two queries": (causal, probe(2, 0, 2, 4, 6), values(2, 3)),
-    "causal, top left": (partial(causal, align="top_left"), probe(2, 0, 2, 4, 6), values(0, 1)),
-    "more queries than keys": (causal, probe(3, 2, 4), values(0, 2, 3)),
-    "window edge": (partial(causal, window=(1, 0)), probe(4, 0, 2, 4, 6), values(0, 1, 3, 5)),
-    "huge window": (partial(attention, window=(2**63, 2**63)), probe(2, 2, 4), values(3, 3)),
-    "mask with holes": (attention, [*probe(1, 10, 2, 20, 4), T([0, 1, 0, 1])], values(3)),
-    "head order": (
-        attention,
-        [torch.zeros(1, 4, 1, 8), torch.zeros(1, 2, 1, 8), values(10, 20).transpose(1, 2)],
-        values(10, 10, 20, 20).transpose(1, 2),
-    ),
-    "empty past": (
-        lambda q, k, v, past: causal(q, torch.cat([past, k], 2), torch.cat([past, v], 2)),
-        [*probe(2, 2, 4), torch.zeros(1, 1, 0, 8)],
-        values(2, 3),
-    ),
-    "no keys": (attention, probe(2), values(0, 0)),
-    "no queries": (causal, probe(0, 1, 2), 0),
-    "no batch": (causal, [t[:0] for t in probe(2, 1, 2)], 0),
-    "no heads": (causal, [t[:, :0] for t in probe(2, 1, 2)], 0),
-    "no head size": (
-        attention,
-        [torch.zeros(1, 1, 1, 0), torch.zeros(1, 1, 2, 0), values(1, 3)],
-        2,
-    ),
-    "no scores": (partial(softmax, causal=True), [torch.zeros(2, 3, 0)], 0),
-    "one axis": (partial(softmax, window=(1, 0)), [torch.zeros(3)], [0, 0.5, 0.5]),
-    "fp16 overflow": (
-        attention,
-        [values(40, size=64), values(40, 40, size=64), values(1, 3, size=64)],
-        2,
-    ),
-    "huge scores": (
-        attention,
-        [values(*[3e4] * 20, size=64), values(3e4, 3e4, 2e4, size=64), values(1, 3, 9, size=64)],
-        2,
-    ),
-    "hidden NaN score": (softmax, [T([[NAN, 0, INF, 0]]), keep(0, 1, 0, 1)], [0, 0.5, 0, 0.5]),
-    "hidden NaN key": (attention, [*with_row(probe(20, 9, 2, 4), 1, 0, NAN), keep(0, 1, 1)], 3),
-    "future NaN key": (causal, with_row(probe(2, 2, 4), 1, 1, NAN), values(2, NAN)),
-    "bias hides NaN": (
-        lambda x, b: softmax(x, bias=b),
-        [T([[NAN, 0, 0]]), T([-INF, 0, 0])],
-        [0, 0.5, 0.5],
-    ),
-    "bias hides NaN key": (
-        lambda q, k, v, b: attention(q, k, v, bias=b),
-        [*with_row(probe(20, 9, 2, 4), 1, 0, NAN), T([-INF, 0, 0])],
-        3,
-    ),
-    "mask hides NaN bias": (
-        lambda x, m, b: softmax(x, m, bias=b),
-        [torch.zeros(1, 2), keep(0, 1), T([NAN, 0])],
-        [0, 1],
-    ),
-    "lowest bias is not hidden": (
-        lambda q, k, v: attention(
-            q, k, v, bias=q.new_full((2,), torch.finfo(torch.float32).min, dtype=torch.float32)
-        ),
-        probe(20, 2, 4),
-        3,
-    ),
-    "row of -inf": (softmax, [T([[-INF, -INF], [-INF, 0]])], [[0, 0], [0, 1]]),
-    "visible NaN": (
-        partial(softmax, causal=True),
-        [T([[NAN, 0, 0], [0, 0, 0], [-INF, NAN, -INF]])],
-        [[NAN] * 3, [0.5, 0.5, 0], [NAN] * 3],
-    ),
-    "only NaN": (attention, with_row(probe(20, 1), 1, 0, NAN), NAN),
-    "scale of zero": (
-        partial(causal, scale=0.0),
-        [values(1, 2), values(5, -7), values(2, 4)],
-        values(2, 3),
-    ),
-    "empty sequence": (
-        lambda x, n: packed_softmax(x, n, 1),
-        [torch.zeros(5), T([0, 2, 0, 1, 0])],
-        [0.5, 0.5, 0.5, 0.5, 1],
-    ),
-    "empty sequence in attention": (
-        packed_attention,
-        [*packed(*probe(2, 9, 2, 4, 9)), T([0, 0, 2, 2]), T([0, 1, 3, 4])],
-        3,
-    ),
-    "packed tail": (
-        packed_attention,
-        [*packed(*[values(0, 0, 0, 0, NAN, NAN)] * 2, values(1, 3, 5, 7, NAN, NAN)), T([0, 2, 4])],
-        *packed(values(2, 2, 6, 6, 0, 0)),
-    ),
-    "NaN stays in its sequence": (
-        packed_attention,
-        [*packed(*probe(4, NAN, NAN, NAN, 5)), T([0, 3, 4])],
-        *packed(values(NAN, NAN, NAN, 5)),
-    ),
-    "packed causal alignment": (
-        partial(packed_attention, causal=True),
-        [*packed(*probe(4, 0, 2, 4, 2, 4)), T([0, 1, 4]), T([0, 3, 5])],
-        *packed(values(2, 0, 2, 3)),
-    ),
-    "only a tail": (packed_attention, [*packed(*probe(2, 1, 2)), T([0])], 0),
-    "no packed keys": (packed_attention, [*packed(*probe(2)), T([0, 2]), T([0, 0])], 0),
-    "no tokens": (packed_attention, [*packed(*probe(0)), T([0, 0])], 0),
-    "no sequences": (lambda x, n: packed_softmax(x, n, 2), [torch.zeros(0), T([0, 0])], 0),
-    "packed empty row": (
-        lambda x, n, b: packed_softmax(x, n, 1, b),
-        [torch.zeros(5), T([1, 2]), T([-INF, 0, -INF])],
-        [0, 1, 0, 1, 0],
-    ),
-}
 
 
 @pytest.fixture(params=[torch.float32, torch.float16], ids=["fp32", "fp16"])
@@ -285,30 +131,6 @@ def test_large_grid(path, dtype):
     close(out[-1], 6)
 
 
-@pytest.mark.parametrize("queries", [1, 17])
-def test_many_heads_with_backward(queries, device, dtype):
-    v = values(1, 3).repeat(1, 65537, 1, 1).to(device, dtype).requires_grad_()
-    out = attention(v.new_zeros(1, 65537, queries, 8), torch.zeros_like(v), v)
-    close(out.detach().cpu(), 2)
-    out.sum().backward()
-    close(v.grad.cpu(), queries / 2)
-
-
-def test_large_grid_softmax_backward(device, dtype):
-    x = torch.zeros(65537, 1, 1, 2, dtype=dtype, device=device, requires_grad=True)
-    softmax(x)[..., 0].sum().backward()
-    close(x.grad.cpu(), [0.25, -0.25])
-
-
-LAYOUTS = {
-    "transposed": lambda t: t.mT.contiguous().mT,
-    "tokens first": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
-    "one element in": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape),
-    "sliced": lambda t: torch.cat([t, t[..., :3]], -1)[..., : t.shape[-1]],
-    "every other": lambda t: t.repeat_interleave(2, -1)[..., ::2],
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("queries", [2, 40])
 def test_strides(layout, queries, device, dtype):
@@ -326,78 +148,6 @@ def test_strides(layout, queries, device, dtype):
         run(everything, *map(LAYOUTS[layout], inputs)), run(everything, *inputs), strict=True
     ):
         reference.assert_same_bits(a, b)
-
-
-@pytest.mark.parametrize("layout", [*LAYOUTS, "same rows", "same columns"])
-def test_gradient_strides(layout, device, dtype):
-    x = torch.randn(2, 3, 5, 37, device=device).to(dtype).requires_grad_()
-    grad = torch.randn_like(x)
-    repeats = {"same rows": grad[0, 0, 0].expand_as(x), "same columns": grad[..., :1].expand_as(x)}
-    grad = repeats[layout] if layout in repeats else LAYOUTS[layout](grad)
-    a, b = (torch.autograd.grad(softmax(x), x, g)[0] for g in (grad, grad.contiguous()))
-    reference.assert_same_bits(a, b)
-
-
-def test_empty_row_has_no_gradient(device, dtype):
-    x = torch.zeros(1, 1, 2, 4, dtype=dtype, device=device, requires_grad=True)
-    bias = torch.zeros(2, 4, device=device, requires_grad=True)
-    grad = T([[1, 0, 0, 0], [NAN, 1, INF, 2]], dtype=dtype, device=device).view_as(x)
-    softmax(x, keep([1], [0]).to(device), bias=bias).backward(grad)
-    for t in (x, bias):
-        close(t.grad.cpu(), [[3 / 16, -1 / 16, -1 / 16, -1 / 16], [0, 0, 0, 0]])
-
-
-def gradients(function, inputs, device, dtype):
-    """With an incoming gradient of 1."""
-    inputs = [
-        t.to(device, copy=True).requires_grad_(t.is_floating_point()) for t in typed(inputs, dtype)
-    ]
-    learned = [t for t in inputs if t.requires_grad]
-    return [t.cpu() for t in torch.autograd.grad(function(*inputs).sum(), learned)]
-
-
-# case: the gradient of v. Those of q and k are 0.
-GRADIENTS = {
-    "empty sequence in attention": packed(values(0, 1, 1, 0))[0],
-    "packed tail": packed(values(1, 1, 1, 1, 0, 0))[0],
-    "only a tail": 0,
-    "no packed keys": 0,
-    "no tokens": 0,
-    "left padding": values(0, 1.5, 0.5),
-    "more queries than keys": values(1.5, 0.5),
-    "window edge": values(1.5, 1, 1, 0.5),
-    "mask with holes": values(0, 0.5, 0, 0.5),
-    "head order": 2,
-    "lowest bias is not hidden": 10,
-    "no keys": 0,
-    "no queries": 0,
-    "no batch": 0,
-    "no heads": 0,
-    "no head size": 0.5,
-    "scale of zero": values(1.5, 0.5),
-}
-
-
-@pytest.mark.parametrize("name", GRADIENTS)
-def test_case_backward(name, device, dtype):
-    results = gradients(*CASES[name][:2], device, dtype)
-    for actual, wanted in zip(results, [0, 0, GRADIENTS[name]], strict=True):
-        close(actual, wanted)
-
-
-def test_huge_scores_backward(device, dtype):
-    close(gradients(*CASES["huge scores"][:2], device, dtype)[2], values(10, 10, 0, size=64))
-
-
-def test_no_value_size_backward(device, dtype):
-    inputs = [torch.ones(1, 1, 2, 8), torch.ones(1, 1, 3, 8), torch.ones(1, 1, 3, 0)]
-    for gradient in gradients(attention, inputs, device, dtype):
-        close(gradient, 0)
-
-
-def test_large_grid_backward(device, dtype):
-    zeros = torch.zeros(65537, 1, 2, 8)
-    close(gradients(attention, [zeros[:, :, :1], zeros, zeros], device, dtype)[2], 0.5)
 
 
 @pytest.mark.parametrize("kind", ["torch", "plain", "kernel", "standard", "fallback"])
@@ -421,14 +171,6 @@ def test_bad_offsets_stay_in_bounds(dtype):
         assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
         packed_attention(q, k, v, T(offsets, device="cuda")).sum().backward()
         torch.cuda.synchronize()
-
-
-def test_shared_gradient(device, dtype):
-    x = torch.zeros(1, 2, dtype=dtype, device=device, requires_grad=True)
-    grad = T([[1, 0]], dtype=dtype, device=device)
-    (softmax(x) + x).backward(grad)
-    close(x.grad.cpu(), [1.25, -0.25])
-    close(grad.cpu(), [1, 0])
 
 
 def test_packed_tail_is_never_read_or_left_unwritten(device, dtype):

@@ -211,3 +211,10 @@ def test_files_and_buffers(dynamo, tmp_path):
         for fused in (True, False):
             (out,) = onnx_ops.session(source, device="cpu", fused=fused).run(None, {"x": x.numpy()})
             torch.testing.assert_close(torch.from_numpy(out), model(x))
+
+
+def test_standard_packed_attention_does_not_square_the_tokens():
+    """Scores for every pair of these tokens would take 640 GB."""
+    inputs = [*torch.randn(3, 400_000, 1, 4), torch.arange(0, 400_001, 4)]
+    out = Path("standard", "cpu")(te_softmax.packed_attention, *inputs)
+    torch.testing.assert_close(out, te_softmax.packed_attention(*inputs))
