@@ -18,7 +18,6 @@
 #include "cuda/schedule.cuh"
 
 namespace ts::cuda {
-namespace {
 
 template <int kDim, Variant kVariant, bool kOwnsKeys>
 struct BackwardShape {
@@ -42,6 +41,8 @@ struct BackwardShape {
     float early[kTerms];
   };
 };
+
+namespace {
 
 // Adds a warp's dS, whose rows are keys, to the bias's gradient, which `first` points into.
 template <class T, int kBlocks, int kWidth>
