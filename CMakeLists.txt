@@ -24,6 +24,7 @@ add_library(te_softmax SHARED
   csrc/core/api.cpp
   csrc/core/attention.cpp
   csrc/core/kernels.cpp
+  csrc/core/next_token.cpp
   csrc/core/softmax.cpp
   csrc/core/tensor.cpp
   csrc/cpu/run.cpp
@@ -55,9 +56,11 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
     csrc/cuda/attention_general_backward.cu
     csrc/cuda/attention_prefill.cu
     csrc/cuda/copy.cu
+    csrc/cuda/counters.cu
     csrc/cuda/key_mask.cu
     csrc/cuda/launch.cu
     csrc/cuda/merge_splits.cu
+    csrc/cuda/next_token.cu
     csrc/cuda/run.cpp
     csrc/cuda/softmax_backward.cu
     csrc/cuda/softmax_forward.cu
@@ -65,6 +68,17 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   set_target_properties(te_softmax PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(te_softmax SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+  if("90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    add_library(hopper OBJECT
+      csrc/cuda/hopper/backward.cu
+      csrc/cuda/hopper/operand.cu
+      csrc/cuda/hopper/prefill.cu
+    )
+    set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_link_libraries(te_softmax PRIVATE hopper)
+  endif()
+  target_compile_definitions(te_softmax PRIVATE TS_HAS_HOPPER=$<TARGET_EXISTS:hopper>)
 endif()
 target_compile_definitions(te_softmax PRIVATE TS_CUDA_ARCHITECTURES="${architectures}")
 

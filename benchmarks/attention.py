@@ -1,15 +1,16 @@
-"""Prefill and decode attention in fp16 beside PyTorch's SDPA back ends, in microseconds."""
+"""Prefill and decode attention beside PyTorch's and ONNX Runtime's own, in microseconds."""
 
-from collections.abc import Callable
-from statistics import geometric_mean
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import ort_nodes
 import te_softmax
-from harness import Report, device_us
+from harness import HALVES, Report, device_us
+from ort_nodes import Forward
 
 # batch, heads, key heads, length, head size, causal
 PREFILL = [
@@ -19,6 +20,16 @@ PREFILL = [
     (4, 32, 8, 2048, 128, True),
     (2, 32, 8, 8192, 128, True),
 ]
+MORE_PREFILL = [
+    (1, 12, 12, 384, 64, False),
+    (64, 12, 12, 197, 64, False),
+    (4, 16, 16, 4096, 64, False),
+    (16, 14, 2, 700, 64, True),
+    (16, 16, 16, 256, 128, False),
+    (8, 16, 16, 512, 128, True),
+    (1, 28, 4, 3000, 128, True),
+    (2, 8, 4, 4096, 256, True),
+]
 # batch, heads, key heads, cached, head size
 DECODE = [
     (1, 12, 12, 1024, 64),
@@ -26,10 +37,22 @@ DECODE = [
     (1, 32, 8, 32768, 128),
     (32, 32, 8, 4096, 128),
 ]
+MORE_DECODE = [
+    (1, 32, 8, 2000, 128),
+    (5, 14, 2, 9000, 64),
+    (35, 32, 8, 1500, 128),
+    (256, 12, 12, 100, 64),
+    (2, 32, 1, 16384, 128),
+]
+RATIOS = [
+    *[("ours", peer) for peer in ("flash", "cudnn")],
+    *[("ort-ours", peer) for peer in ("ort-attention-23", "ort-mha")],
+    ("ort-ours-cached", "ort-gqa"),
+]
 
 
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.float16, device="cuda")
+def normal(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -39,50 +62,98 @@ def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -
         )
 
 
-def peers(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Callable[[], Tensor]]:
+def peers(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Forward]:
     return {
         "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION, q, k, v, **options),
         "cudnn": lambda: sdpa(SDPBackend.CUDNN_ATTENTION, q, k, v, **options),
     }
 
 
+def assert_close(name: str, actual: Tensor, wanted: Tensor) -> None:
+    """Two results that are each rounded a few times differ by about one unit in the last place."""
+    error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
+    if not error <= 2 * torch.finfo(wanted.dtype).eps:
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
+
+
+def checked_us(calls: Mapping[str, Forward]) -> dict[str, float]:
+    wanted = calls["ours"]()
+    for name, call in calls.items():
+        assert_close(name, call(), wanted)
+    return device_us(calls)
+
+
 def prefill(
-    batch: int, heads: int, kv_heads: int, length: int, size: int, causal: bool
+    batch: int, heads: int, kv_heads: int, length: int, size: int, causal: bool, dtype: torch.dtype
 ) -> dict[str, float]:
-    q, k, v = (normal(batch, n, length, size) for n in (heads, kv_heads, kv_heads))
+    q, k, v = (normal(batch, n, length, size, dtype=dtype) for n in (heads, kv_heads, kv_heads))
     calls = {
         "ours": lambda: te_softmax.attention(q, k, v, causal=causal),
         **peers(q, k, v, is_causal=causal),
+        **ort_nodes.plain(q, k, v, causal),
     }
-    torch.testing.assert_close(calls["ours"](), calls["flash"](), atol=4e-3, rtol=4e-3)
-    return device_us(calls)
+    if causal:
+        empty = torch.zeros(batch, dtype=torch.int64, device="cuda")
+        calls |= ort_nodes.cached((q, k, v), (torch.zeros_like(k),) * 2, empty)
+    return checked_us(calls)
 
 
-def decode(batch: int, heads: int, kv_heads: int, cached: int, size: int) -> dict[str, float]:
-    """Ours also appends the new token; the peers only read."""
-    q, k, v = (normal(batch, n, 1, size) for n in (heads, kv_heads, kv_heads))
-    caches = normal(batch, kv_heads, cached, size), normal(batch, kv_heads, cached, size)
-    lengths = torch.full((batch,), cached - 1, device="cuda")
-    calls = {
-        "ours": lambda: te_softmax.cached_attention(q, k, v, *caches, lengths),
-        **peers(q, *caches),
+def decode(
+    totals: Sequence[int],
+    heads: int,
+    kv_heads: int,
+    size: int,
+    dtype: torch.dtype,
+    tokens: int = 1,
+    capacity: int | None = None,
+) -> dict[str, float]:
+    """`totals` count the new tokens. SDPA only reads, and its flash back end takes no mask."""
+    batch, longest = len(totals), max(totals)
+    q, k, v = (normal(batch, n, tokens, size, dtype=dtype) for n in (heads, kv_heads, kv_heads))
+    k_cache, v_cache = (
+        normal(batch, kv_heads, capacity or longest, size, dtype=dtype) for _ in "kv"
+    )
+    lengths = torch.tensor(totals, device="cuda") - tokens
+    calls: dict[str, Forward] = {
+        "ours": lambda: te_softmax.cached_attention(q, k, v, k_cache, v_cache, lengths)
     }
-    torch.testing.assert_close(calls["ours"](), calls["flash"](), atol=1e-3, rtol=4e-3)
-    return device_us(calls)
+    filled = q, k_cache[:, :, :longest], v_cache[:, :, :longest]
+    if tokens == 1 and min(totals) == longest:
+        calls |= peers(*filled)
+    else:
+        positions = lengths[:, None, None, None] + torch.arange(tokens, device="cuda")[:, None]
+        mask = torch.arange(longest, device="cuda") <= positions
+        calls["cudnn"] = peers(*filled, attn_mask=mask)["cudnn"]
+    if tokens == 1 or batch == 1:  # GroupQueryAttention refuses the rest
+        calls |= ort_nodes.cached((q, k, v), (k_cache, v_cache), lengths)
+    return checked_us(calls)
 
 
-def summarise(report: Report, rows: dict[str, dict[str, float]]) -> None:
-    for case, times in rows.items():
-        report.add(case, times)
-    for peer in ("flash", "cudnn"):
-        ratio = geometric_mean(times[peer] / times["ours"] for times in rows.values())
-        print(f"  speed over {peer}: {ratio:.2f}")
+def run(report: Report, name: str, dtype: torch.dtype) -> None:
+    for group, shapes in (("prefill", PREFILL), ("more prefill", MORE_PREFILL)):
+        rows = {f"{group} {name} {shape}": prefill(*shape, dtype) for shape in shapes}
+        report.compare(rows, RATIOS)
+    for group, steps in (("decode", DECODE), ("more decode", MORE_DECODE)):
+        rows = {
+            f"{group} {name} {(b, h, kv, cached, d)}": decode([cached] * b, h, kv, d, dtype)
+            for b, h, kv, cached, d in steps
+        }
+        report.compare(rows, RATIOS)
+    for b, h, kv, cached, d in DECODE[1:3]:
+        for tokens in (2, 4, 8):
+            times = decode([cached] * b, h, kv, d, dtype, tokens)
+            report.add(f"{tokens} tokens {name} {(b, h, kv, cached, d)}", times)
+    report.add(f"ragged {name}", decode([16000] + [500] * 31, 32, 8, 128, dtype))
+    for b, h, kv, _, d in DECODE:
+        for capacity in (1024, 32768):
+            times = decode([1000] * b, h, kv, d, dtype, capacity=capacity)
+            report.add(f"1000 of {capacity} {name} {(b, h, kv, d)}", times)
 
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
-    summarise(report, {f"prefill {shape}": prefill(*shape) for shape in PREFILL})
-    summarise(report, {f"decode {shape}": decode(*shape) for shape in DECODE})
+    for name, dtype in HALVES.items():
+        run(report, name, dtype)
 
 
 if __name__ == "__main__":

@@ -1,124 +1,107 @@
-"""One GPT-2 small fp16 decode step with 1000 cached tokens in ONNX Runtime, in microseconds.
+"""One GPT-2 small decode step with 1000 cached tokens in ONNX Runtime, in microseconds.
 
-The peer is the same model exported by `torch.onnx.export` at opset 23, where its attention becomes
-ONNX's Attention operator. It is timed as exported, and with the mask that one token does not need
-cut out. All its inputs and outputs stay on the GPU. Ours is the step that `Generator` runs, which
-also uploads the token and downloads the logits.
+Ours is a step of `Generator.stream`, from one token on the host to the next. The peers
+(gpt2_peers.py) upload nothing, pick no token and download nothing.
 """
 
+import collections
+import itertools
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-import onnx_ir
 import torch
 import transformers
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor
 
+import gpt2_peers
 import onnx_ops
 import te_softmax
-from harness import Call, Report, bound_run, wall_us
+from harness import HALVES, Call, Report, wall_us
 
-CACHED = 1000
-
-
-class PeerStep(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
-        logits = self.model(input_ids, cache, use_cache=True).logits
-        return logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))
+CACHED, SPREAD = 1000, 20
 
 
-def export_peer(model: Any, path: Path) -> None:
-    """Batch and cache length are dynamic, as generation needs; the single new token is fixed."""
-    config = model.config
-    shape = (2, config.n_head, 7, config.n_embd // config.n_head)
-    past = [torch.zeros(shape, dtype=model.dtype) for _ in range(2 * config.n_layer)]
-    torch.onnx.export(
-        PeerStep(model).eval(),
-        (torch.zeros(2, 1, dtype=torch.int64), *past),
-        path,
-        opset_version=23,
-        verbose=False,
-        dynamic_shapes=({0: "batch"}, tuple({0: "batch", 2: "past"} for _ in past)),
+def gpt2(dtype: torch.dtype) -> Any:
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(eos_token_id=None)
+    return transformers.GPT2LMHeadModel(config).to(dtype).eval()
+
+
+def export(dtype: torch.dtype, path: Path) -> Path:
+    if path.suffix:
+        return gpt2_peers.export_opset_23(gpt2(dtype), path)
+    return te_softmax.export_pretrained(gpt2(dtype), path, dtype=dtype)
+
+
+def our_step(generator: onnx_ops.Generator, tokens: Tensor, **sampling: Any) -> Call:
+    """Runs from 980 cached tokens to 1020, over and over. The median leaves out the prompts."""
+    prompts = tokens[:, : CACHED - SPREAD].tolist()
+    stream = itertools.chain.from_iterable(
+        generator.stream(prompts, max_new_tokens=2 * SPREAD + 2, **sampling)
+        for _ in itertools.count()
     )
+    return lambda: collections.deque(itertools.islice(stream, len(prompts)), maxlen=0)
 
 
-def without_masks(path: Path) -> Path:
-    model = onnx.load(path, load_external_data=False)
-    nodes = [node for node in model.graph.node if node.op_type == "Attention"]
-    assert nodes
-    for node in nodes:
-        del node.input[3:]
-    bare = onnx_ir.from_proto(model)
-    RemoveUnusedNodesPass()(bare)
-    onnx.save(onnx_ir.to_proto(bare), path.with_stem("unmasked"))
-    return path.with_stem("unmasked")
+def check(name: str, logits: Tensor, wanted: Tensor) -> None:
+    error = (logits.float().cpu() - wanted.float().cpu()).norm() / wanted.float().norm().cpu()
+    if not error <= 8 * torch.finfo(wanted.dtype).eps:
+        raise AssertionError(f"{name} is wrong: its logits' relative error is {error:.2g}")
 
 
-def peer_step(model: Any, path: Path, tokens: torch.Tensor) -> tuple[Call, torch.Tensor]:
-    """A run of the last token, and where its logits go."""
-    session = onnx_ops.session(path, device="cuda", fused=False)
-    with torch.no_grad():
-        cache = model.transformer(tokens[:, :-1], use_cache=True).past_key_values
+@torch.no_grad()
+def measure(model: Any, folder: Path, opset_23: Path, size: int) -> dict[str, float]:
+    tokens = torch.randint(model.config.vocab_size, (size, CACHED + 1), device="cuda")
+    last = tokens[:, -1:].contiguous()
+    cache = model.transformer(tokens[:, :-1], use_cache=True).past_key_values
     past = [t.contiguous() for layer in cache.layers for t in (layer.keys, layer.values)]
-    logits = past[0].new_empty(len(tokens), 1, model.config.vocab_size)
-    present = [t.new_empty(*t.shape[:2], CACHED + 1, t.shape[3]) for t in past]
-    inputs = zip(
-        (arg.name for arg in session.get_inputs()),
-        [tokens[:, -1:].contiguous(), *past],
-        strict=True,
-    )
-    outputs = zip((arg.name for arg in session.get_outputs()), [logits, *present], strict=True)
-    return bound_run(session, dict(inputs), dict(outputs)), logits
+    wanted = model(last, cache).logits
 
+    calls = {}
+    for name, cuda_graph, sampling in (
+        ("ours", True, {}),
+        ("ours-sampling", True, {"temperature": 0.8, "top_p": 0.95}),
+        ("ours-no-graph", False, {}),
+    ):
+        generator = onnx_ops.Generator(folder, device="cuda", cuda_graph=cuda_graph)
+        batch = generator.new_batch(size, 1024)
+        batch.start(tokens[:, :-1].tolist())
+        check(name, torch.from_numpy(batch.step(last[:, 0].tolist())), wanted[:, 0])
+        calls[name] = our_step(generator, tokens, **sampling)
 
-def our_step(folder: Path, tokens: torch.Tensor, cuda_graph: bool) -> Call:
-    batch = onnx_ops.Generator(folder, device="cuda", cuda_graph=cuda_graph).new_batch(
-        len(tokens), 1024
-    )
-    batch.start(tokens[:, :-1].tolist())
-    last = tokens[:, -1].tolist()
-
-    def step() -> object:
-        batch.filled = CACHED
-        return batch.step(last)
-
-    return step
+    logits = torch.empty_like(wanted)
+    peers = {
+        "hand-built-gqa": gpt2_peers.hand_built_step(model, last, past, logits),
+        "opset-23": gpt2_peers.opset_23_step(opset_23, last, past, logits),
+    }
+    for name, call in peers.items():
+        logits.zero_()
+        torch.cuda.synchronize()
+        call()
+        check(name, logits, wanted)
+    return wall_us(calls | peers, repeats=200)
 
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
-    torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).half().eval()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = te_softmax.export_pretrained(model, Path(scratch, "ours"), dtype=torch.float16)
-        peer = Path(scratch, "peer.onnx")
-        export_peer(model, peer)
-        peers = {"opset-23": peer, "opset-23-unmasked": without_masks(peer)}
-        model.cuda()
-        for batch in (1, 32):
-            tokens = torch.randint(model.config.vocab_size, (batch, CACHED + 1), device="cuda")
-            calls = {
-                "ours": our_step(folder, tokens, True),
-                "ours-no-graph": our_step(folder, tokens, False),
+        with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
+            exports = {
+                name: [
+                    pool.submit(export, dtype, Path(scratch, name + end)) for end in ("", ".onnx")
+                ]
+                for name, dtype in HALVES.items()
             }
-            for name, path in peers.items():
-                calls[name], logits = peer_step(model, path, tokens)
-                calls[name]()
-                np.testing.assert_allclose(
-                    np.asarray(calls["ours"]()), logits[:, 0].cpu(), atol=0.02
+        for name, dtype in HALVES.items():
+            model, (folder, opset_23) = gpt2(dtype).cuda(), (job.result() for job in exports[name])
+            for size in (1, 32):
+                report.compare(
+                    {f"step {name} batch {size}": measure(model, folder, opset_23, size)},
+                    [("ours", "hand-built-gqa"), ("ours", "opset-23")],
                 )
-            times = wall_us(calls, repeats=200)
-            report.add(f"batch {batch}", times)
-            for name in peers:
-                print(f"  speed over {name}: {times[name] / times['ours']:.2f}")
 
 
 if __name__ == "__main__":

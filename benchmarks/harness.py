@@ -5,7 +5,7 @@ import csv
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from torch.profiler import ProfilerActivity, profile
 ort.set_default_logger_severity(3)
 
 Call = Callable[[], object]
-_ONNX_TYPES = {
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+ONNX_TYPES = {
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
     torch.float32: onnx.TensorProto.FLOAT,
+    torch.int32: onnx.TensorProto.INT32,
     torch.int64: onnx.TensorProto.INT64,
     torch.bool: onnx.TensorProto.BOOL,
 }
@@ -81,7 +83,7 @@ def bound_run(
     binding = session.io_binding()
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, t in tensors.items():
-            bind(name, "cuda", 0, _ONNX_TYPES[t.dtype], list(t.shape), t.data_ptr())
+            bind(name, t.device.type, 0, ONNX_TYPES[t.dtype], list(t.shape), t.data_ptr())
     torch.cuda.synchronize()
     return lambda: (session.run_with_iobinding(binding), inputs, outputs)
 
@@ -110,3 +112,14 @@ class Report:
                 writer = csv.DictWriter(file, list(self._rows[0]), lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(self._rows)
+
+    def compare(
+        self, rows: Mapping[str, Mapping[str, float]], pairs: Iterable[tuple[str, str]]
+    ) -> None:
+        """Adds rows, and prints the speed of one contestant over another where both ran."""
+        for case, times in rows.items():
+            self.add(case, times)
+        for ours, peer in pairs:
+            if ratios := [times[peer] / times[ours] for times in rows.values() if peer in times]:
+                mean = statistics.geometric_mean(ratios)
+                print(f"  {ours} over {peer}: mean {mean:.2f}, least {min(ratios):.2f}")

@@ -1,4 +1,4 @@
-"""Attention's forward and backward passes together, in fp16, beside PyTorch's. In microseconds."""
+"""Attention's forward and backward passes together, beside PyTorch's. In microseconds."""
 
 import functools
 import itertools
@@ -12,10 +12,10 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 
 import te_softmax
-from attention import PREFILL, normal, peers, sdpa, summarise
-from harness import Report, device_us
+from attention import MORE_PREFILL, PREFILL, RATIOS, assert_close, normal, peers, sdpa
+from harness import HALVES, Report, device_us
+from ort_nodes import Forward
 
-Forward = Callable[[], Tensor]
 Step = Callable[[], Sequence[Tensor]]
 HEADS, SIZE, LONGEST = 16, 64, 512
 TAKE_A_MASK = {
@@ -35,15 +35,22 @@ def steps(
 
     calls: dict[str, Step] = {name: functools.partial(step, f) for name, f in forwards.items()}
     if check:
-        ours, peer, *_ = calls.values()
-        torch.testing.assert_close(ours(), peer(), atol=1e-2, rtol=1e-2)
+        wanted = next(iter(calls.values()))()
+        for name, call in calls.items():
+            for actual, gradient in zip(call(), wanted, strict=True):
+                assert_close(name, actual, gradient)
     return calls
 
 
 def dense(
-    batch: int, heads: int, kv_heads: int, length: int, size: int, causal: bool, dropout_p: float
+    shape: tuple[int, int, int, int, int, bool], dtype: torch.dtype, dropout_p: float = 0.0
 ) -> dict[str, float]:
-    q, k, v = (normal(batch, n, length, size).requires_grad_() for n in (heads, kv_heads, kv_heads))
+    """With dropout each contestant draws its own, so there is nothing to compare."""
+    batch, heads, kv_heads, length, size, causal = shape
+    q, k, v = (
+        normal(batch, n, length, size, dtype=dtype).requires_grad_()
+        for n in (heads, kv_heads, kv_heads)
+    )
     forwards = {
         "ours": lambda: te_softmax.attention(q, k, v, causal=causal, dropout_p=dropout_p),
         **peers(q, k, v, is_causal=causal, dropout_p=dropout_p),
@@ -68,6 +75,10 @@ def ragged(lengths: Sequence[int], backward: bool) -> dict[str, float]:
         "varlen": lambda: cast(Tensor, varlen_attn(*arguments)),
     }
     if not backward:
+        for group in (padded, packed):
+            wanted = next(iter(group.values()))()
+            for name, forward in group.items():
+                assert_close(name, forward(), wanted)
         return device_us(padded | packed)
     return device_us(steps(padded, (q, k, v)) | steps(packed, tokens))
 
@@ -83,8 +94,14 @@ def peak_megabytes(length: int) -> float:
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
-    for p in (0.0, 0.1):
-        summarise(report, {f"dropout {p} {shape}": dense(*shape, p) for shape in PREFILL})
+    for name, dtype in HALVES.items():
+        for group, shapes in (("training", PREFILL), ("more training", MORE_PREFILL)):
+            report.compare(
+                {f"{group} {name} {shape}": dense(shape, dtype) for shape in shapes}, RATIOS
+            )
+    report.compare(
+        {f"dropout fp16 {shape}": dense(shape, torch.float16, 0.1) for shape in PREFILL}, RATIOS
+    )
 
     for seed, backward in itertools.product(range(3), (True, False)):
         draw = random.Random(seed)

@@ -18,6 +18,8 @@ endif()
 
 if(TE_SOFTMAX_CUDA_ARCH STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90a-real 80-virtual)
+elseif(TE_SOFTMAX_CUDA_ARCH MATCHES "^(sm_)?9\\.?0a?$")
+  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 elseif(TE_SOFTMAX_CUDA_ARCH MATCHES "^(sm_)?([0-9]+)\\.?([0-9]a?)$")
   set(arch ${CMAKE_MATCH_2}${CMAKE_MATCH_3})
   set(CMAKE_CUDA_ARCHITECTURES ${arch}-real ${arch}-virtual)

@@ -8,9 +8,13 @@ import onnx
 import onnxruntime as ort
 
 from onnx_ops.folder import Manifest
+from onnx_ops.rewrites.decode_step import DRAWS, NEXT_TOKEN
 from onnx_ops.runtime import Device
+from onnx_ops.sampling import Sampler
 
 NO_GRAPH = -1
+# What changes from step to step is uploaded at once, as rows of one 8-byte word per sequence.
+_TOKENS, _POSITIONS, _LENGTHS, _DRAWS, _ROWS = 0, 1, 2, 3, 7
 _TYPES = {
     "float32": onnx.TensorProto.FLOAT,
     "float16": onnx.TensorProto.FLOAT16,
@@ -36,11 +40,12 @@ class Batch:
         self.size, self.capacity = size, capacity
         self._session, self._device = session, device
         self._mask = self._upload(np.ones((size, capacity), np.bool_))
-        self._lengths = self._upload(np.zeros(size, np.int64))
-        self._tokens = self._upload(np.zeros((size, 1), np.int64))
-        self._positions = self._upload(np.zeros((size, 1), np.int64))
+        self._words = np.zeros((_ROWS, size), np.int64)
+        self._uploaded = self._upload(self._words)
+        picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
+        self._picked = self._upload(np.zeros(size, np.int64)) if picks else None
         self._logits = self._upload(np.zeros((size, manifest.vocab_size), np.float32))
-        self._padding = np.zeros((size, 1), np.int64)
+        self._padding = np.zeros(size, np.int64)
         self.filled = 0
 
         shape = (size, manifest.kv_heads, capacity, manifest.head_size)
@@ -50,44 +55,83 @@ class Batch:
                 manifest.cache_names("past"), manifest.cache_names("present"), strict=True
             )
         ]
-        self._step_binding = self._bind(self._tokens, self._positions)
+        self._step_binding = self._bind()
+        self._bind_row(self._step_binding, "input_ids", _TOKENS, np.int64, 1)
+        self._bind_row(self._step_binding, "position_ids", _POSITIONS, np.int64, 1)
         self._step_options, self._prompt_options = _run_options(graph_id), _run_options(NO_GRAPH)
 
     def start(self, prompts: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Runs the prompts, padded on the left, and returns the logits that follow each."""
+        self.feed_prompts(prompts)
+        return self.logits()
+
+    def step(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
+        """Appends one token to each sequence. The logits are valid until the next run."""
+        self.feed(tokens)
+        return self.logits()
+
+    def feed_prompts(self, prompts: Sequence[Sequence[int]], sample: Sampler | None = None) -> None:
+        """As `start`, but leaves the logits on the device, for `pick` with the same sampler."""
         width = max(map(len, prompts))
         tokens = np.zeros((self.size, width), np.int64)
         for row, prompt in zip(tokens, prompts, strict=True):
             row[width - len(prompt) :] = prompt
-        self._padding = np.array([[width - len(prompt)] for prompt in prompts], np.int64)
-        self._mask.update_inplace(np.arange(self.capacity) >= self._padding)
-        positions = np.maximum(np.arange(width) - self._padding, 0)
+        self._padding = np.array([width - len(prompt) for prompt in prompts], np.int64)
+        self._mask.update_inplace(np.arange(self.capacity) >= self._padding[:, None])
+        positions = np.maximum(np.arange(width) - self._padding[:, None], 0)
         self.filled = 0
-        binding = self._bind(self._upload(tokens), self._upload(positions))
-        return self._run(binding, self._prompt_options, width)
+        binding = self._bind()
+        binding.bind_ortvalue_input("input_ids", self._upload(tokens))
+        binding.bind_ortvalue_input("position_ids", self._upload(positions))
+        self._run(binding, self._prompt_options, width, sample)
 
-    def step(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
-        """Appends one token to each sequence. The logits are valid until the next run."""
-        self._tokens.update_inplace(np.array(tokens, np.int64).reshape(self.size, 1))
-        self._positions.update_inplace(self.filled - self._padding)
-        return self._run(self._step_binding, self._step_options, 1)
+    def feed(self, tokens: Sequence[int], sample: Sampler | None = None) -> None:
+        """As `step`, likewise."""
+        self._words[_TOKENS] = np.reshape(tokens, self.size)
+        self._words[_POSITIONS] = self.filled - self._padding
+        self._run(self._step_binding, self._step_options, 1, sample)
 
-    def _run(
-        self, binding: ort.IOBinding, options: ort.RunOptions, tokens: int
-    ) -> npt.NDArray[np.float32]:
-        self._lengths.update_inplace(np.full(self.size, self.filled, np.int64))
-        self._session.run_with_iobinding(binding, options)
-        self.filled += tokens
+    def logits(self) -> npt.NDArray[np.float32]:
         logits: npt.NDArray[np.float32] = self._logits.numpy()
         return logits
 
-    def _bind(self, tokens: ort.OrtValue, positions: ort.OrtValue) -> ort.IOBinding:
+    def pick(self, sample: Sampler, sequences: Sequence[int]) -> dict[int, int]:
+        """The next token of each of these sequences."""
+        if self._picked is not None:
+            picked = self._picked.numpy().tolist()
+            # Where a logit is not finite the GPU picks -1, and the sampler says what is wrong.
+            if all(picked[index] >= 0 for index in sequences):
+                return {index: picked[index] for index in sequences}
+        logits = self.logits()
+        return {index: sample(index, logits[index]) for index in sequences}
+
+    def _run(
+        self, binding: ort.IOBinding, options: ort.RunOptions, tokens: int, sample: Sampler | None
+    ) -> None:
+        self._words[_LENGTHS] = self.filled
+        if self._picked is not None:
+            draws = self._words[_DRAWS:].view(np.float64).reshape(self.size, -1)
+            draws[:] = sample.draws() if sample else 0
+        self._uploaded.update_inplace(self._words)
+        self._session.run_with_iobinding(binding, options)
+        self.filled += tokens
+
+    def _bind_row(
+        self, binding: ort.IOBinding, name: str, row: int, dtype: type, *shape: int
+    ) -> None:
+        address = self._uploaded.data_ptr() + row * self._words.strides[0]
+        device = self._device
+        binding.bind_input(name, device.kind, device.index, dtype, [self.size, *shape], address)
+
+    def _bind(self) -> ort.IOBinding:
+        """Binds all but the tokens and their positions."""
         binding = self._session.io_binding()
-        binding.bind_ortvalue_input("input_ids", tokens)
-        binding.bind_ortvalue_input("position_ids", positions)
         binding.bind_ortvalue_input("attention_mask", self._mask)
-        binding.bind_ortvalue_input("lengths", self._lengths)
+        self._bind_row(binding, "lengths", _LENGTHS, np.int64)
         binding.bind_ortvalue_output("logits", self._logits)
+        if self._picked is not None:
+            self._bind_row(binding, DRAWS, _DRAWS, np.float64, _ROWS - _DRAWS)
+            binding.bind_ortvalue_output(NEXT_TOKEN, self._picked)
         for past, present, cache in self._caches:
             binding.bind_ortvalue_input(past, cache)
             binding.bind_ortvalue_output(present, cache)

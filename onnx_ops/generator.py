@@ -8,12 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+import onnx_ir as ir
 import onnxruntime as ort
+from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer
 
 from onnx_ops import runtime
 from onnx_ops.batch import NO_GRAPH, Batch
 from onnx_ops.folder import MODEL_FILE, TOKENIZER_FILE, Manifest
+from onnx_ops.rewrites import decode_step
 from onnx_ops.sampling import Sampler
 
 Prompts = Iterable[str | Iterable[int]]
@@ -81,8 +85,9 @@ class Generator:
         if options is None:
             options = ort.SessionOptions()
             options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
+        model = folder / MODEL_FILE
         self.session = runtime.open_session(
-            folder / MODEL_FILE,
+            _tuned(model, options) if on_gpu and fused else model,
             self.device,
             fused=fused,
             options=options,
@@ -149,9 +154,12 @@ class Generator:
             tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
             for count in range(1, limit + 1):
                 with self._running:
-                    logits = batch.start(prompts) if count == 1 else batch.step(tokens)
-                for index in list(unfinished):
-                    tokens[index] = sample(index, logits[index])
+                    if count == 1:
+                        batch.feed_prompts(prompts, sample)
+                    else:
+                        batch.feed(tokens, sample)
+                for index, token in batch.pick(sample, unfinished).items():
+                    tokens[index] = token
                     last = count == limit or tokens[index] in self.manifest.eos_token_ids
                     if last:
                         unfinished.remove(index)
@@ -247,6 +255,19 @@ class Generator:
                 )
             checked.append(int(token))
         return checked
+
+
+def _tuned(path: Path, options: ort.SessionOptions) -> bytes:
+    """Weights that lie beside the file stay there."""
+    try:
+        model = ir.from_proto(onnx.load(path, load_external_data=False))
+    except DecodeError as error:
+        raise ValueError(f"cannot read {path} ({error}); export the model again") from None
+    decode_step.tune(model)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
+    )
+    return ir.to_proto(model).SerializeToString()
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

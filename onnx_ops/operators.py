@@ -67,6 +67,13 @@ CACHED_ATTENTION = Operator(
     {**_SCORE, **_LAYOUT, "window_left": UNBOUNDED},
     attention.cached_attention,
 )
+STACKED_CACHED_ATTENTION = Operator(
+    "StackedCachedAttention",
+    ("qkv", *CACHED_ATTENTION.inputs[3:]),
+    CACHED_ATTENTION.outputs,
+    {**_SCORE, "window_left": UNBOUNDED},
+    attention.stacked_cached_attention,
+)
 PACKED_ATTENTION = Operator(
     "PackedAttention",
     ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
@@ -78,7 +85,7 @@ PACKED_ATTENTION = Operator(
 # Node type -> (operator, masked, biased)
 VARIANTS = {
     operator.name(masked, biased): (operator, masked, biased)
-    for operator in (SOFTMAX, PACKED_SOFTMAX, ATTENTION, CACHED_ATTENTION)
+    for operator in (SOFTMAX, PACKED_SOFTMAX, ATTENTION, CACHED_ATTENTION, STACKED_CACHED_ATTENTION)
     for masked in (False, True)
     for biased in (False, True)
     if not (masked and operator is PACKED_SOFTMAX)

@@ -34,6 +34,14 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._streams = np.random.default_rng(seed).spawn(sequences)
 
+    def draws(self) -> npt.NDArray[np.float64]:
+        """What the GPU needs to make the next choice for every sequence: see TsNextToken."""
+        draws = np.zeros((len(self._streams), 4))
+        if self._temperature > 0:
+            draws[:, :3] = self._temperature, min(self._top_k or 0, 2**53), self._top_p or 1
+            draws[:, 3] = [stream.random() for stream in self._streams]
+        return draws
+
     def __call__(self, sequence: int, logits: npt.NDArray[np.float32]) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[best]):

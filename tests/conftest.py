@@ -36,6 +36,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def shared_gpu():
+    """Workers share one GPU, so none may sit on what a large test needed."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param

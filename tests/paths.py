@@ -1,6 +1,7 @@
 """Every way to run a function of tensors that uses our operators."""
 
 import io
+import os
 from dataclasses import dataclass
 from unittest import mock
 
@@ -22,6 +23,12 @@ ONNX_TYPES = {
     torch.int32: onnx.TensorProto.INT32,
     torch.int64: onnx.TensorProto.INT64,
 }
+
+
+def runs_hopper_kernels():
+    built = "sm_90a" in onnx_ops.native.cuda_architectures()
+    wanted = not os.environ.get("TE_SOFTMAX_CUDA_ISA")
+    return built and wanted and torch.cuda.get_device_capability() == (9, 0)
 
 
 class Wrapped(torch.nn.Module):

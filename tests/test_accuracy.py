@@ -11,7 +11,7 @@ import torch
 import onnx_ops
 import reference
 import te_softmax
-from paths import Path, as_tuple
+from paths import Path, as_tuple, runs_hopper_kernels
 from problems import PROBLEMS, SOFTMAX
 
 
@@ -81,8 +81,9 @@ def test_every_tensor_core_head_size(size, queries, half):
     reference.assert_trains_accurately(*functions, inputs, torch.randn_like(inputs[0]))
     launched = {name for name, count in onnx_ops.kernel_launches().items() if count > before[name]}
     if torch.cuda.get_device_capability() >= (8, 0):
-        forward = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill"
-        assert launched == {forward, "cuda_attention_backward"}
+        suffix = "_sm90" * runs_hopper_kernels()
+        forward = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill" + suffix
+        assert launched == {forward, "cuda_attention_backward" + suffix * (size <= 128)}
 
 
 @pytest.mark.gpu

@@ -139,6 +139,11 @@ BAD_NODES = [
     ("PackedAttention", [*TOKENS, Z(3), OFFSETS], {}, "cu_seqlens_q is float32"),
     ("CachedAttention", [X, X, X, CACHE, X, LENGTH], {}, "v_cache has shape"),
     ("CachedAttention", [X, X, X, CACHE, CACHE, Z(0, dtype=torch.int64)], {}, "lengths has shape"),
+    ("StackedCachedAttention", [X, CACHE, CACHE, LENGTH], {}, r"qkv has shape.*\[batch, tokens"),
+    ("StackedCachedAttention", [Z(1, 3, 50), CACHE, CACHE, LENGTH], {}, "50 wide.*whole query"),
+    ("StackedCachedAttention", [Z(1, 3, 24), CACHE, CACHE, LENGTH], {}, "24 wide"),
+    ("StackedCachedAttention", [Z(1, 3, 56), CACHE, CACHE, LENGTH], {}, "multiple of k's 2"),
+    ("StackedCachedAttention", [Z(1, 3, 48), Z(8), CACHE, LENGTH], {}, "k_cache has shape"),
 ]
 
 
@@ -160,12 +165,15 @@ def test_library_has_every_variant(op_type, device, dtype):
         "mask": Z(1) == 0,
         "bias": Z(1),
         "scores": Z(1),
+        "qkv": Z(1, 3, 48) + 1,
     }
     if operator is operators.PACKED_ATTENTION:
         shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
     inputs = [shaped.get(name, X + 1) for name in operator.input_names(masked, biased)]
     inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
     outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]
+    if operator is operators.STACKED_CACHED_ATTENTION:
+        outputs = [inputs[0].new_zeros(1, 3, 16), *inputs[1:3]]
     run_bound(open_session(handmade(op_type, inputs), device, library=True), inputs, outputs)
     assert (outputs[0] == 1).all()
 

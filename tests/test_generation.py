@@ -3,7 +3,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import transformers
@@ -131,13 +130,6 @@ def test_export_leaves_the_model_alone(tmp_path):
     assert model.training and model.dtype == torch.float32
 
 
-def test_graph_is_lean(folder):
-    graph = onnx.load(folder / "model.onnx").graph
-    types = [node.op_type for node in graph.node]
-    assert types.count("MaskedCachedAttention") == 2 and "Transpose" not in types
-    assert sum(list(weight.dims) in ([257, 64], [64, 257]) for weight in graph.initializer) == 1
-
-
 def test_each_sequence_ends_by_itself(device, tmp_path):
     model = tiny_gpt2()
     model.generation_config.eos_token_id = greedy(model, PROMPTS, 4)[0][-1]
@@ -167,8 +159,17 @@ def test_interleaved_and_threaded_requests(folder, device):
         assert ids(results) == wanted * 3
 
 
-def test_seed(folder):
-    generator = Generator(folder, device="cpu")
+@pytest.mark.gpu
+def test_both_devices_draw_the_same_tokens(folder):
+    options = {"max_new_tokens": 12, "temperature": 2.0, "top_k": 50, "top_p": 0.9, "seed": 3}
+    on_cpu, on_gpu = (Generator(folder, device=name) for name in ("cpu", "cuda"))
+    before = onnx_ops.kernel_launches()["cuda_next_token"]
+    assert on_gpu.generate(PROMPTS, **options) == on_cpu.generate(PROMPTS, **options)
+    assert onnx_ops.kernel_launches()["cuda_next_token"] > before
+
+
+def test_seed(folder, device):
+    generator = Generator(folder, device=device)
     runs = [ids(generator.generate([[1], [1]], temperature=2.0, seed=seed)) for seed in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2] and runs[0][0] != runs[0][1]
 

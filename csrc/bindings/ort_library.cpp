@@ -23,17 +23,32 @@ OrtStatus* guarded(const Api& api, Body body) noexcept {
   }
 }
 
+// Inputs come in this order: those of the node's type, other required ones, a mask, a bias.
+struct Schema {
+  const char* name;
+  Operator op;
+  size_t typed_inputs, other_inputs, outputs;
+  bool takes_mask, takes_bias;
+};
+
+constexpr Schema kExported[] = {
+    {"Softmax", Operator::kSoftmax, 1, 0, 1, true, true},
+    {"PackedSoftmax", Operator::kPackedSoftmax, 1, 1, 1, false, true},
+    {"Attention", Operator::kAttention, 3, 0, 1, true, true},
+    {"CachedAttention", Operator::kCachedAttention, 5, 1, 3, true, true},
+    {"StackedCachedAttention", Operator::kStackedCachedAttention, 3, 1, 3, true, true},
+    {"PackedAttention", Operator::kPackedAttention, 3, 2, 1, false, false},
+};
+constexpr Schema kNextToken{"NextToken", Operator::kNextToken, 1, 1, 1, false, false};
+
 struct Definition : CustomOp {
-  Definition(const Api& api, const char* base_name, Variant variant, int dtype)
+  Definition(const Api& api, const Schema& schema, Variant variant, int dtype)
       : CustomOp{}, api(api), variant(variant), dtype(dtype) {
-    const bool cached = variant.op == Operator::kCachedAttention;
-    name =
-        std::string(variant.masked ? "Masked" : "") + (variant.biased ? "Biased" : "") + base_name;
-    const bool packed = variant.op == Operator::kPackedAttention;
-    typed_inputs = cached ? 5 : packed || variant.op == Operator::kAttention ? 3 : 1;
-    const int integer_inputs = packed ? 2 : cached || variant.op == Operator::kPackedSoftmax;
-    inputs = typed_inputs + integer_inputs + variant.masked + variant.biased;
-    outputs = cached ? 3 : 1;
+    name = std::string(variant.masked ? "Masked" : "") + (variant.biased ? "Biased" : "") +
+           schema.name;
+    typed_inputs = schema.typed_inputs;
+    inputs = typed_inputs + schema.other_inputs + variant.masked + variant.biased;
+    outputs = schema.outputs;
 
     version = kApiVersion;
     GetName = [](const OrtCustomOp* op) { return of(op).name.c_str(); };
@@ -46,7 +61,9 @@ struct Definition : CustomOp {
     GetInputType = [](const OrtCustomOp* op, size_t i) {
       return i < of(op).typed_inputs ? of(op).dtype : kAnyType;
     };
-    GetOutputType = [](const OrtCustomOp* op, size_t) { return of(op).dtype; };
+    GetOutputType = [](const OrtCustomOp* op, size_t) {
+      return of(op).variant.op == Operator::kNextToken ? int{TS_INT64} : of(op).dtype;
+    };
     GetInputCharacteristic =
         GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return kRequired; };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return kDefaultMemory; };
@@ -82,28 +99,27 @@ struct Definition : CustomOp {
 struct Registration {
   explicit Registration(const OrtApi* table) : api(table) {
     require(api, api.CreateCustomOpDomain("te_softmax", &domain));
-    add("Softmax", Operator::kSoftmax);
-    add("PackedSoftmax", Operator::kPackedSoftmax);
-    add("Attention", Operator::kAttention);
-    add("CachedAttention", Operator::kCachedAttention);
-    add("PackedAttention", Operator::kPackedAttention);
+    const bool has_cuda = *ts_cuda_architectures();
+    for (const Schema& schema : kExported) {
+      add(schema, TS_CPU);
+      if (has_cuda) add(schema, TS_CUDA);
+    }
+    if (has_cuda) add(kNextToken, {kNextToken.op, false, false, TS_CUDA}, TS_FLOAT32);
   }
 
   // Each choice of optional inputs has its own name, since each needs its own function body.
-  void add(const char* name, Operator op) {
-    const int choices = op == Operator::kPackedAttention ? 1
-                        : op == Operator::kPackedSoftmax ? 2
-                                                         : 4;
-    for (const TsDevice device : {TS_CPU, TS_CUDA}) {
-      if (device == TS_CUDA && !*ts_cuda_architectures()) continue;
-      for (int options = 0; options < choices; ++options) {
-        for (const int dtype : {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16}) {
-          definitions.emplace_back(api, name, Variant{op, options >= 2, options % 2 == 1, device},
-                                   dtype);
-          require(api, api.CustomOpDomain_Add(domain, definitions.back().handle()));
-        }
+  void add(const Schema& schema, TsDevice device) {
+    for (int masked = 0; masked <= schema.takes_mask; ++masked) {
+      for (int biased = 0; biased <= schema.takes_bias; ++biased) {
+        for (const int dtype : {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16})
+          add(schema, {schema.op, masked == 1, biased == 1, device}, dtype);
       }
     }
+  }
+
+  void add(const Schema& schema, Variant variant, int dtype) {
+    definitions.emplace_back(api, schema, variant, dtype);
+    require(api, api.CustomOpDomain_Add(domain, definitions.back().handle()));
   }
 
   const Api api;

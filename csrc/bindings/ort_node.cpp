@@ -34,6 +34,32 @@ TsTensor swap_heads_and_tokens(TsTensor t) {
   return t;
 }
 
+// Cuts [batch, tokens, q | k | v] into views. The caches tell the heads and sizes of k and v.
+void unstack(const TsTensor& qkv, TsAttention& call) {
+  check_values("qkv", qkv, 3, "[batch, tokens, width]");
+  check_values("k_cache", call.k_cache, 4, "[batch, key heads, capacity, head size]");
+  check_values("v_cache", call.v_cache, 4, "[batch, key heads, capacity, head size]");
+  const int64_t kv_heads = call.k_cache.shape[1], size = call.k_cache.shape[3],
+                v_size = call.v_cache.shape[3], q_width = qkv.shape[2] - kv_heads * (size + v_size);
+  if (q_width < 0 || size == 0 || q_width % size != 0) {
+    fail(TS_BAD_VALUE, "qkv is ", qkv.shape[2], " wide; expected whole query heads of size ", size,
+         ", then the caches' ", kv_heads, " heads of keys and of values");
+  }
+  int64_t column = 0;
+  const auto cut = [&](int64_t heads, int64_t head_size) -> TsTensor {
+    char* const data = static_cast<char*>(qkv.data) + column * size_of(qkv.dtype);
+    column += heads * head_size;
+    return {data,
+            qkv.dtype,
+            4,
+            {qkv.shape[0], heads, qkv.shape[1], head_size},
+            {qkv.strides[0], head_size, qkv.strides[1], 1}};
+  };
+  call.q = cut(q_width / size, size);
+  call.k = cut(kv_heads, size);
+  call.v = cut(kv_heads, v_size);
+}
+
 }  // namespace
 
 // One execution of a node: its tensors, and the stream, memory and threads it may use.
@@ -137,12 +163,13 @@ Node::Node(const Api& api, Variant variant, const OrtKernelInfo* info)
     return int32_t(value);
   };
 
+  if (variant.op == Operator::kNextToken) return;
   scale_ = real("scale");
   if (variant.op == Operator::kPackedSoftmax) {
     heads_ = integer("heads");
     return;
   }
-  const bool cached = variant.op == Operator::kCachedAttention;
+  const bool cached = variant.is_cached();
   const bool packed = variant.op == Operator::kPackedAttention;
   band_ = {integer("window_left"), cached ? 0 : integer("window_right"), 0,
            cached || packed ? 0 : flag("top_left")};
@@ -150,7 +177,8 @@ Node::Node(const Api& api, Variant variant, const OrtKernelInfo* info)
 
   softcap_ = real("softcap");
   default_scale_ = flag("default_scale");
-  if (packed) return;
+  tokens_first_ = variant.is_stacked();
+  if (packed || variant.is_stacked()) return;
 
   using Axes = std::array<int64_t, 4>;
   Axes perm{};
@@ -169,9 +197,20 @@ Node::~Node() {
 
 void Node::compute(OrtKernelContext* context) {
   Run run(*this, context);
-  const bool is_softmax =
-      variant_.op == Operator::kSoftmax || variant_.op == Operator::kPackedSoftmax;
-  is_softmax ? softmax(run) : attention(run);
+  switch (variant_.op) {
+    case Operator::kSoftmax:
+    case Operator::kPackedSoftmax: return softmax(run);
+    case Operator::kNextToken: return next_token(run);
+    default: return attention(run);
+  }
+}
+
+void Node::next_token(Run& run) {
+  TsNextToken call{};
+  call.logits = run.next_input();
+  call.draws = run.next_input();
+  call.tokens = run.next_output(shaped(TS_INT64, {call.logits.shape[0]}));
+  require(ts_next_token(&call, &run.context));
 }
 
 void Node::softmax(Run& run) const {
@@ -191,16 +230,22 @@ void Node::attention(Run& run) const {
   const auto laid_out = [&](const TsTensor& t) {
     return tokens_first_ ? swap_heads_and_tokens(t) : t;
   };
-  const bool cached = variant_.op == Operator::kCachedAttention;
+  const bool cached = variant_.is_cached();
   TsAttention call{};
   call.band = band_;
   call.scale = scale_;
   call.softcap = softcap_;
   call.default_scale = default_scale_;
-  for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = laid_out(run.next_input());
+  TsTensor qkv{};
+  if (variant_.is_stacked()) {
+    qkv = run.next_input();
+  } else {
+    for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = laid_out(run.next_input());
+  }
   if (cached) {
     for (TsTensor* t : {&call.k_cache, &call.v_cache, &call.lengths}) *t = run.next_input();
   }
+  if (variant_.is_stacked()) unstack(qkv, call);
   if (variant_.op == Operator::kPackedAttention) {
     for (TsTensor* t : {&call.cu_seqlens_q, &call.cu_seqlens_k}) *t = run.next_input();
   }
@@ -212,7 +257,11 @@ void Node::attention(Run& run) const {
   require(ts_attention(&call, &check_only));
   TsTensor out = call.q;
   out.shape[out.rank - 1] = call.v.shape[out.rank - 1];
-  call.out = laid_out(run.next_output(laid_out(out)));
+  out = contiguous(laid_out(out));
+  const TsTensor merged =
+      shaped(out.dtype, {out.shape[0], out.shape[1], out.shape[2] * out.shape[3]});
+  out.data = run.next_output(variant_.is_stacked() ? merged : out).data;
+  call.out = laid_out(out);
 
   // A present that is not bound to its past starts as a copy of it.
   for (TsTensor* cache : {&call.k_cache, &call.v_cache}) {

@@ -10,12 +10,23 @@
 
 namespace ts::ort {
 
-enum class Operator { kSoftmax, kPackedSoftmax, kAttention, kCachedAttention, kPackedAttention };
+enum class Operator {
+  kSoftmax,
+  kPackedSoftmax,
+  kAttention,
+  kCachedAttention,
+  kStackedCachedAttention,
+  kPackedAttention,
+  kNextToken
+};
 
 struct Variant {
   Operator op;
   bool masked, biased;
   TsDevice device;
+
+  bool is_stacked() const { return op == Operator::kStackedCachedAttention; }
+  bool is_cached() const { return op == Operator::kCachedAttention || is_stacked(); }
 };
 
 // Throws if ONNX Runtime reports a failure.
@@ -39,6 +50,7 @@ class Node {
 
   void softmax(Run& run) const;
   void attention(Run& run) const;
+  static void next_token(Run& run);
 
   const Api& api_;
   const Variant variant_;

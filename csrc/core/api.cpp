@@ -1,6 +1,7 @@
 // The C boundary: check, run on the caller's device, and turn any exception into a status.
 #include <cstdio>
 #include <cstring>
+#include <type_traits>
 
 #include "core/error.h"
 #include "core/operators.h"
@@ -39,7 +40,9 @@ TsStatus check_and_run(const Call* call, const TsContext* context) {
       fail(TS_BAD_VALUE, "device is ", context->device, "; expected a TsDevice");
     }
     check(*call, TsDevice(context->device));
-    if (context->device == TS_CPU) cpu::run(*call, *context);
+    if constexpr (!std::is_same_v<Call, TsNextToken>) {
+      if (context->device == TS_CPU) cpu::run(*call, *context);
+    }
     if (context->device == TS_CUDA) {
       require_cuda_build();
       if constexpr (kHasCuda) cuda::run(*call, *context);
@@ -63,6 +66,10 @@ TsStatus ts_attention(const TsAttention* call, const TsContext* context) {
 }
 
 TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
+TsStatus ts_next_token(const TsNextToken* call, const TsContext* context) {
   return ts::check_and_run(call, context);
 }
 

@@ -47,6 +47,9 @@ struct Integers {
   int64_t count = 0, stride = 0;
   bool wide = false;
 
+  TS_INLINE const void* address(int64_t i) const {
+    return static_cast<const int32_t*>(data) + (i * stride << wide);
+  }
   TS_INLINE int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i * stride]
                 : static_cast<const int32_t*>(data)[i * stride];

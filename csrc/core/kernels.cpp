@@ -17,7 +17,10 @@ constexpr const char* kNames[kKernels] = {"cpu_softmax",
                                           "cuda_attention_decode",
                                           "cuda_attention_general",
                                           "cuda_attention_backward",
-                                          "cuda_attention_general_backward"};
+                                          "cuda_attention_general_backward",
+                                          "cuda_attention_prefill_sm90",
+                                          "cuda_attention_backward_sm90",
+                                          "cuda_next_token"};
 std::atomic<int64_t> launches[kKernels];
 
 bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
@@ -26,6 +29,14 @@ bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
   const bool short_enough = greater(p.shared_rows(), p.capacity) < kShortLength;
   return gpu.code_version >= 80 && is_half(p.q.dtype) && fits(p.dim) && fits(p.v_dim) &&
          p.group > 0 && short_enough;
+}
+
+// The TMA takes no empty tensor, and items of work are counted in 32 bits.
+bool suits_hopper(const AttentionProblem& p, const Gpu& gpu) {
+  const int64_t blocks =
+      greater(p.row_blocks(Rowwise::kQueries, 64), p.row_blocks(Rowwise::kKeys, 64));
+  return gpu.is_hopper && p.queries > 0 && p.capacity > 0 &&
+         p.batch * p.q_heads() * blocks < kShortLength;
 }
 
 bool can_decode(const AttentionProblem& p) { return !p.packed && !p.dropout.seed; }
@@ -39,30 +50,14 @@ Kernel choose_cpu_attention(const AttentionProblem& p) {
 
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu) {
   if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneral;
-  return can_decode(p) && p.queries <= 16 ? Kernel::kCudaAttentionDecode
-                                          : Kernel::kCudaAttentionPrefill;
+  if (can_decode(p) && p.queries <= 16) return Kernel::kCudaAttentionDecode;
+  return suits_hopper(p, gpu) ? Kernel::kCudaAttentionPrefillSm90 : Kernel::kCudaAttentionPrefill;
 }
 
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu) {
-  return suits_tensor_cores(p, gpu) ? Kernel::kCudaAttentionBackward
-                                    : Kernel::kCudaAttentionGeneralBackward;
-}
-
-int choose_splits(Kernel kernel, const AttentionProblem& p, const Gpu& gpu) {
-  if (p.packed) return 1;
-  const bool general = kernel == Kernel::kCudaAttentionGeneral;
-  const int64_t blocks =
-      p.batch * p.kv_heads * ceil_div(p.shared_rows(), general ? kGeneralRows : kDecodeRows);
-  const int64_t resident = gpu.multiprocessors * (general                         ? 3
-                                                  : greater(p.dim, p.v_dim) <= 64 ? 4
-                                                                                  : 2);
-  const int64_t tiles =
-      ceil_div(lesser(p.capacity, p.band.left + p.band.right + p.queries), kSplitKeys);
-  // Merging splits is a second launch, which costs about as much as this many tiles.
-  const int64_t tiles_per_launch = general ? 1 : 4;
-  if (tiles <= tiles_per_launch) return 1;
-  const int64_t most = lesser<int64_t>(general ? tiles : tiles / 2, kMaxSplits);
-  return int(clamp<int64_t>(resident / blocks, 1, most));
+  if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneralBackward;
+  return suits_hopper(p, gpu) && greater(p.dim, p.v_dim) <= 128 ? Kernel::kCudaAttentionBackwardSm90
+                                                                : Kernel::kCudaAttentionBackward;
 }
 
 void count_launch(Kernel kernel) { launches[int(kernel)].fetch_add(1, std::memory_order_relaxed); }

@@ -19,22 +19,25 @@ enum class Kernel {
   kCudaAttentionGeneral,
   kCudaAttentionBackward,
   kCudaAttentionGeneralBackward,
+  kCudaAttentionPrefillSm90,
+  kCudaAttentionBackwardSm90,
+  kCudaNextToken,
   kCount,
 };
 
 struct Gpu {
   int multiprocessors;
+  int shared_bytes;  // of each
   int code_version;  // the architecture that the loaded code was written for, such as 80
+  bool is_hopper;    // the sm_90a kernels can and may run
 };
 
-// Query rows and keys per tile of the kernels that can split the keys across thread blocks.
-constexpr int kDecodeRows = 64, kGeneralRows = 32, kSplitKeys = 64, kMaxSplits = 128;
+// The next-token kernel keeps a token in this many bits.
+constexpr int kTokenBits = 23;
 
 Kernel choose_cpu_attention(const AttentionProblem& p);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu);
-// How many thread blocks share the keys of one block of rows.
-int choose_splits(Kernel kernel, const AttentionProblem& p, const Gpu& gpu);
 
 void count_launch(Kernel kernel);
 

@@ -15,7 +15,7 @@
 // attention_prefill.cu. Bound by the mma.sync rate and by reading operands from shared memory.
 #include "cuda/key_mask.cuh"
 #include "cuda/query_terms.cuh"
-#include "cuda/schedule.cuh"
+#include "cuda/score_gradients.cuh"
 
 namespace ts::cuda {
 
@@ -44,27 +44,6 @@ struct BackwardShape {
 
 namespace {
 
-// Adds a warp's dS, whose rows are keys, to the bias's gradient, which `first` points into.
-template <class T, int kBlocks, int kWidth>
-TS_DEVICE void add_bias_gradient(Fragment<T, kBlocks, kWidth>& grads, char* first, int64_t stride,
-                                 uint64_t keys, int queries, float gain) {
-#pragma unroll
-  for (int r = 0; r < grads.kRows; ++r) {
-    const bool kept = keys >> grads.row(r) & 1;
-    char* const key = first + grads.row(r) * sizeof(float);
-    float sum = 0.f;
-#pragma unroll
-    for (int i = 0; i < grads.kColumns; ++i) {
-      const float grad = kept && grads.column(i) < queries ? grads(r, i) * gain : 0.f;
-      sum += grad;
-      if (stride != 0 && grad != 0.f)
-        atomicAdd(reinterpret_cast<float*>(key + grads.column(i) * stride), grad);
-    }
-    sum = sum_over_lanes<4>(sum);
-    if (stride == 0 && kept && lane_id() % 4 == 0) atomicAdd(reinterpret_cast<float*>(key), sum);
-  }
-}
-
 template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
 __global__
 __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResident) void backward(
@@ -88,7 +67,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
             columns = kOwnsKeys ? extent.seeing_queries() : extent.seen_keys();
   const int first_row = kOwnsKeys ? extent.first_key : extent.first_query,
             first_column = kOwnsKeys ? extent.first_query : extent.first_key;
-  const int warp_offset = __shfl_sync(kFullWarp, threadIdx.x / 32 * S::kWarpRows, 0);
+  const int warp_offset = uniform(threadIdx.x / 32 * S::kWarpRows);
   const int warp_row = block_row + warp_offset,
             warp_rows = clamp(rows - warp_row, 0, +S::kWarpRows);
 
@@ -97,9 +76,9 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
   uint32_t kept_rows = (uint64_t{1} << warp_rows) - 1;
   if (kOwnsKeys && kept_rows) kept_rows &= kept.from<S::kWarpRows>(warp_row);
 
+  const Band band = kOwnsKeys ? p.band.transposed() : p.band;
   const auto columns_of = [&](int row) {
-    return (kOwnsKeys ? p.band.transposed() : p.band)
-        .keys_of<int>(min(row, rows - 1), rows, columns);
+    return band.keys_of<int>(min(row, rows - 1), rows, columns);
   };
   const int begin = columns_of(block_row).begin / S::kTile * S::kTile;
   const int end =
@@ -180,7 +159,6 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     }
   }
   const uint64_t first_stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
-  const float to_log2 = score_to_log2(p);
 
   Sums grad_own;
   [[maybe_unused]] Sums grad_v;
@@ -203,57 +181,24 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
         return first_term + (kOwnsKeys ? Weights::column(i) : Weights::row(r));
       };
 
-      Weights weights;
+      ScoreGradients<T, S::kBlocks, S::kSlice, kVariant, kOwnsKeys> tile;
+      Weights& weights = tile.weights;
+      const Patch patch{b, head, warp_row, rows, column, columns};
       weights.template add_dots<kDim>(shared_address(own(0)), streamed(0));
-      [[maybe_unused]] Weights capped;
-      if constexpr (S::kFlexible) {
-        weights.scale(p);
-        capped = weights;
-        weights.bias_and_mask(p, p.mask.data && !kept.words, [&](const View& view, int r, int i) {
-          const int down = min(warp_row + Weights::row(r), rows - 1),
-                    across = min(column + Weights::column(i), columns - 1);
-          return view.at(b, head, kOwnsKeys ? across : down) +
-                 unsigned(kOwnsKeys ? down : across) * unsigned(view.column);
-        });
-      }
+      if constexpr (S::kFlexible) tile.scale_bias_and_mask(p, !kept.words, patch);
       if (kept_columns != kAll) weights.keep_columns(kept_columns);
-      if (column < all_begin || column + S::kSlice > all_end)
-        weights.keep_band(warp_row, column, columns_of);
+      if (column < all_begin || column + S::kSlice > all_end) weights.keep_band(band, patch);
       constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
       const float* const early = shared.early + first_term + lane_id() % kTerms;
       if (__any_sync(kFullWarp, early[0] != 0.f || (kTerms > 32 && early[32] != 0.f)))
         weights.for_each([&](float& s, int r, int i) { s -= shared.early[term(r, i)]; });
 
-      Fragment<T, S::kBlocks, S::kSlice> grads;
-      grads.template add_dots<kDim>(shared_address(own(1)), streamed(1));
-      const auto differentiate = [&](int r, int i, bool keep) {
-        const float2 terms = shared.terms[term(r, i)];
-        const float weight = fast_exp2(fmaf(weights(r, i), to_log2, -terms.x));
-        grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
-        weights(r, i) = keep ? weight : 0.f;
-      };
-      if (drops<kVariant>(p)) {
-        Weights::template for_each_draw<kOwnsKeys>(p.dropout, first_stream + head, warp_row, column,
-                                                   differentiate);
-      } else {
-        grads.for_each([&](float&, int r, int i) { differentiate(r, i, true); });
-      }
-      if constexpr (S::kFlexible) {
-        if (kOwnsKeys && g.grad_bias.data && part == 0) {
-          add_bias_gradient(grads, g.grad_bias.at(b, head, column) + warp_row * sizeof(float),
-                            g.grad_bias.row, kept_rows, columns - column, p.dropout.gain);
-        }
-        if (p.softcap > 0) {
-          const float inverse = 1 / p.softcap;
-          grads.for_each([&](float& grad, int r, int i) {
-            const float tanh = capped(r, i) * inverse;
-            grad *= 1 - tanh * tanh;
-          });
-        }
-      }
+      tile.grads.template add_dots<kDim>(shared_address(own(1)), streamed(1));
+      tile.differentiate(g, patch, first_stream + head, part == 0 ? kept_rows : 0,
+                         [&](int r, int i) { return shared.terms[term(r, i)]; });
       if constexpr (kOwnsKeys)
         grad_v.template add_weighted<kDim>(weights, streamed(1) + part * 2 * S::kWidth);
-      grad_own.template add_weighted<kDim>(grads, streamed(0) + part * 2 * S::kWidth);
+      grad_own.template add_weighted<kDim>(tile.grads, streamed(0) + part * 2 * S::kWidth);
     }
     at = next;
     if (at.column < end) await_copies();
@@ -273,13 +218,12 @@ void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_m
                      QueryTerms* terms, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   using SmallSizes = std::conditional_t<kOwnsKeys, HeadSizes<64>, HeadSizes<64, 128>>;
-  with_variant<HeadSizes<64, 128, 256>, SmallSizes>(
+  with_any_variant<HeadSizes<64, 128, 256>, SmallSizes>(
       p, heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu(),
       [&](auto element, auto dim, auto variant) {
         using S = BackwardShape<dim(), variant(), kOwnsKeys>;
-        const Schedule schedule =
-            kOwnsKeys ? Schedule(p, Rowwise::kKeys, heads, S::kRows, p.shared_rows(), 1)
-                      : Schedule(p, Rowwise::kQueries, heads, S::kRows, p.capacity, p.group);
+        const Schedule schedule(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, heads, S::kRows,
+                                launch.gpu());
         launch(backward<decltype(element), dim(), variant(), kOwnsKeys>,
                schedule.blocks() * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
                key_mask, terms);

@@ -1,169 +1,301 @@
-// fp16 and bf16 attention for a few queries against many keys, on sm_80 and later.
+// fp16 and bf16 attention for a few queries against many keys, on sm_80 and later, in one launch.
 //
 // All query heads that share a K/V head become rows of one tensor-core tile, up to 64 of them, so
-// each K and V row is read once. The keys are split across thread blocks until the GPU is full,
-// and stream through a three-stage cp.async ring. With few rows, the four warps take different
-// 16-key slices of each tile and join their results at the end. New tokens are appended to the
-// cache by the same launch. Bound by memory.
-#include "cuda/attention_rows.cuh"
+// each K and V row is read once. Thread blocks take equal shares of the filled slots
+// (decode_share.cuh), stream them through a cp.async ring and join their results (decode_join.cuh).
+// With few rows, the four warps take different slices of each tile. New tokens are read from where
+// they came, and appended on their way through. Bound by memory, or by latency under some 20 MB.
+#include "cuda/decode_join.cuh"
+#include "cuda/schedule.cuh"
 #include "cuda/warp_attention.cuh"
 
 namespace ts::cuda {
 namespace {
 
-constexpr int kStages = 3, kWarps = kTileThreads / 32;
-[[maybe_unused]] constexpr int kSlice = 16;  // the kernel is empty before sm_80
-
 template <int kDim>
 struct Shape {
-  static constexpr int kKeys = kDim > 128 ? kSplitKeys / 2 : kSplitKeys;
-  static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
-                       kSharedBytes = kStages * 2 * kTileBytes;
-  using Work = Share<int, kDecodeRows, kKeys, /*kMayBePacked=*/false>;
-
-  // Takes the ring's place once the keys are done.
-  struct WarpResults {
-    float values[kWarps][16][kDim + 8];
-    float reference[kWarps][16], sum[kWarps][16];
-  };
-  static_assert(sizeof(WarpResults) <= kSharedBytes);
+  static constexpr int kKeys = 8192 / kDim, kTileBytes = kKeys * Tile<kDim>::kPitch;
+  static constexpr int kStages = kDim > 128 ? 3 : 2, kResident = kDim > 128 ? 2 : 3;
+  static constexpr int kSharedBytes = kStages * 2 * kTileBytes;
+  // Parts take the ring's place once the keys are done.
+  static constexpr int kMostParts = kSharedBytes / sizeof(Part<kDim>);
 };
 
-template <class T, int kDim>
-__global__ __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2) void decode(
-    const __grid_constant__ AttentionProblem p, const __grid_constant__ Splits splits) {
 #if __CUDA_ARCH__ >= 800
+constexpr int kWarps = kTileThreads / 32;
+
+// A thread block's work on one piece of a strand.
+template <class T, int kDim, bool kFlexible>
+class Piece {
   using S = Shape<kDim>;
+  static constexpr int kSlice = greater(S::kKeys / kWarps, 16);
   using Layout = Tile<kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  extern __shared__ __align__(128) char shared[];
+  using Share = DecodeShare<S::kKeys, S::kMostParts>;
 
-  const typename S::Work work(p, splits);
-  const auto tile_of = [&](int key) {
-    return shared_address(shared) + unsigned(key) / S::kKeys % kStages * 2 * S::kTileBytes;
+ public:
+  TS_DEVICE Piece(const AttentionProblem& p, const Share& share, char* shared)
+      : p_(p),
+        share_(share),
+        shared_(shared),
+        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(share.b, 0, 0))
+                                     : nullptr),
+        old_keys_(p.cached ? share.keys - int(p.queries) : share.keys),
+        key_shift_(share.rows <= 16 ? 2 : share.rows <= 32),
+        warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
+        to_log2_(score_to_log2(p)) {}
+
+  TS_DEVICE void attend() {
+    constexpr int kAhead = (S::kStages - 1) * S::kKeys;
+    const unsigned first = share_.first_key + first_row();
+    next_k_ = p_.k.at(share_.b, share_.kv_head, first) + 16 * chunk();
+    next_v_ = p_.v.at(share_.b, share_.kv_head, first) + 16 * chunk();
+#pragma unroll 1
+    for (int stage = 0; stage < S::kStages - 1; ++stage)
+      fetch(share_.first_key + stage * S::kKeys, stage, true);
+    load_queries();
+    // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
+    Padding upcoming = read_tile_padding(share_.first_key + kAhead);
+    int stage = 0, free_stage = S::kStages - 1;
+#pragma unroll 1
+    for (int key = share_.first_key; key < share_.end_key; key += S::kKeys) {
+      const unsigned kept = read_padding(key + key_group() * kSlice);
+      wait_for_copies<S::kStages - 2>();
+      __syncthreads();
+      const bool wanted = __any_sync(kFullWarp, upcoming.any());
+      upcoming = read_tile_padding(key + kAhead + S::kKeys);
+      fetch(key + kAhead, free_stage, wanted);
+      add_tile(key, stage, kept);
+      if (has_new_keys(key) && share_.first_row == 0) append(key, stage);
+      free_stage = stage;
+      if (++stage == S::kStages) stage = 0;
+    }
+  }
+
+  TS_DEVICE void finish(const DecodePlan& plan, const Meeting<kDim>& meeting) {
+    static_assert(kWarps * 16 <= S::kMostParts);
+    auto* const parts = reinterpret_cast<Part<kDim>*>(shared_);
+    const Sharers sharers = share_.sharers();
+    __syncthreads();
+    spill(parts);
+    __syncthreads();
+    join_all<S::kMostParts>(
+        plan, meeting, sharers, parts, share_.rows, 1 << key_shift_, to_log2_,
+        [&](int row, int column, const Columns& all) { write(row, column, all); });
+  }
+
+ private:
+  // This lane's elements of the padding mask, for one tile.
+  struct Padding {
+    unsigned kept[S::kKeys / 32];
+
+    TS_DEVICE unsigned any() const {
+      unsigned all = 0;
+      for (const unsigned one : kept) all |= one;
+      return all;
+    }
   };
-  const auto fetch = [&](int key, bool wanted) {
-    const auto load = [&](uint32_t tile, const View& cache, const View& fresh, int size) {
-      if (!p.cached || key + S::kKeys <= work.keys - p.queries) {
-        Layout::template load<S::kKeys>(tile, work.end_key - key, size,
-                                        cache.at(work.b, work.kv_head, key), cache.row);
-      } else {
-        Layout::template gather<S::kKeys>(tile, work.end_key - key, size, [&](int r) {
-          return work.key_row(cache, fresh, key + r);
-        });
+
+  // What this thread copies of a tile.
+  static TS_DEVICE int first_row() { return threadIdx.x / Layout::kChunks; }
+  static TS_DEVICE int chunk() { return threadIdx.x % Layout::kChunks; }
+
+  TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
+  TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
+  TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
+
+  TS_DEVICE void load_queries() {
+#pragma unroll
+    for (int r = 0; r < Warp::kRows; ++r) {
+      rows_[r] = share_.row(warp_row_ + Weights::row(r));
+      visible_[r] = p_.band.keys_of<int>(rows_[r].query, p_.queries, max(share_.keys, 0));
+      const char* const from =
+          p_.q.at(share_.b, rows_[r].head, rows_[r].query) + 2 * Weights::column(0);
+#pragma unroll
+      for (int i = 0; i < kDim / 8; ++i)
+        q_[i / 2][i % 2 * 2 + r] =
+            8 * i < p_.dim ? *reinterpret_cast<const uint32_t*>(from + 16 * i) : 0;
+    }
+  }
+
+  // Whether the padding mask keeps `key + lane`.
+  TS_DEVICE unsigned read_padding(int key) const {
+    if (!padding_ || key >= share_.end_key) return 1;
+    return padding_[unsigned(min(key + lane_id(), share_.end_key - 1)) * unsigned(p_.mask.column)];
+  }
+
+  TS_DEVICE Padding read_tile_padding(int key) const {
+    Padding padding;
+    for (unsigned& kept : padding.kept) kept = 1;
+    if (!padding_) return padding;
+#pragma unroll
+    for (int i = 0; i < S::kKeys / 32; ++i) padding.kept[i] = read_padding(key + 32 * i);
+    return padding;
+  }
+
+  TS_DEVICE void fetch(int key, int stage, bool wanted) {
+    if (key < share_.end_key && (wanted || has_new_keys(key))) {
+      const uint32_t k = shared_address(shared_) + tile_at(stage), v = k + S::kTileBytes;
+      const int old_rows = min(old_keys_, share_.end_key) - key;
+      const char *from_k = next_k_, *from_v = next_v_;
+#pragma unroll
+      for (int r = 0; r < S::kKeys; r += Layout::kRowsPerPass) {
+        const uint32_t at =
+            Layout::offset(first_row() + r % 8, chunk()) + r / 8 * 8 * Layout::kPitch;
+        copy_async_if(r < old_rows - first_row(), k + at, from_k, 8 * chunk() < p_.dim);
+        copy_async_if(r < old_rows - first_row(), v + at, from_v, 8 * chunk() < p_.v_dim);
+        from_k += Layout::kRowsPerPass * p_.k.row;
+        from_v += Layout::kRowsPerPass * p_.v.row;
       }
-    };
-    if (key < work.end_key && wanted) {
-      load(tile_of(key), p.k, p.new_k, p.dim);
-      load(tile_of(key) + S::kTileBytes, p.v, p.new_v, p.v_dim);
+      if (old_rows < S::kKeys) fetch_new(key, max(old_rows, 0), k, v);
     }
     commit_copies();
-  };
-#pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) fetch(work.first_key + stage * S::kKeys, true);
-
-  // A padding mask is read a turn before its tile would be fetched, so that no fetch waits for it.
-  const auto keeps_any = [&](int tile_key) -> char {
-    if (!p.mask_is_per_key() || tile_key >= work.end_key) return 1;
-    const auto keeps = [&](int key) {
-      return p.mask.at(work.b, 0, 0)[min(key, work.end_key - 1) * p.mask.column];
-    };
-    return keeps(tile_key + lane_id()) | keeps(tile_key + S::kKeys - 32 + lane_id());
-  };
-  char upcoming = keeps_any(work.first_key + (kStages - 1) * S::kKeys);
-  unsigned skipped = 0;  // bit i: the tile i turns from now
-
-  const int row_groups = work.rows <= 16   ? 1
-                         : work.rows <= 32 ? 2
-                                           : 4,
-            key_groups = kWarps / row_groups;
-  const int warp_id = threadIdx.x / 32, warp_row = warp_id / key_groups * 16,
-            key_group = warp_id % key_groups;
-  const QueryRow rows[2] = {work.row(warp_row + Weights::row(0)),
-                            work.row(warp_row + Weights::row(1))};
-  uint32_t q[kDim / 16][4];
-#pragma unroll
-  for (int i = 0; i < kDim / 4; ++i) {
-    const int d = Weights::column(i / 2 * 2);
-    q[i / 4][i % 4] =
-        d < p.dim ? *reinterpret_cast<const uint32_t*>(rows[i % 2].in(p.q) + 2 * d) : 0;
+    next_k_ += S::kKeys * p_.k.row;
+    next_v_ += S::kKeys * p_.v.row;
   }
-  work.append();
-  const float to_log2 = score_to_log2(p);
 
-  Warp warp;
-  for (int tile_key = work.first_key; tile_key < work.end_key; tile_key += S::kKeys) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    const bool wanted = __any_sync(kFullWarp, upcoming);
-    fetch(tile_key + (kStages - 1) * S::kKeys, wanted);
-    upcoming = keeps_any(tile_key + kStages * S::kKeys);
-    skipped = skipped >> 1 | !wanted << (kStages - 1);
-    if (skipped & 1) continue;
-    for (int slice = key_group * kSlice; slice < min(S::kKeys, work.end_key - tile_key);
-         slice += key_groups * kSlice) {
+  // The rows after the old ones: any new keys, then zeros to the end of the slice.
+  TS_DEVICE void fetch_new(int key, int old_rows, uint32_t k, uint32_t v) const {
+    const unsigned rows = min(share_.end_key - key, S::kKeys);
+#pragma unroll 1
+    for (unsigned r = old_rows + first_row(); r < round_up(rows, kSlice);
+         r += Layout::kRowsPerPass) {
+      const unsigned token = key + r - old_keys_, at = Layout::offset(r, chunk());
+      copy_async(k + at, p_.new_k.at(share_.b, share_.kv_head, token) + 16 * chunk(),
+                 r < rows && 8 * chunk() < p_.dim);
+      copy_async(v + at, p_.new_v.at(share_.b, share_.kv_head, token) + 16 * chunk(),
+                 r < rows && 8 * chunk() < p_.v_dim);
+    }
+  }
+
+  // Half the threads write keys, and half values.
+  TS_DEVICE void append(int key, int stage) const {
+    constexpr int kHalf = kTileThreads / 2;
+    const int i = threadIdx.x / kHalf;
+    if (8 * chunk() >= (i ? p_.v_dim : p_.dim)) return;
+#pragma unroll 1
+    for (int r = max(old_keys_ - key, 0) + threadIdx.x % kHalf / Layout::kChunks;
+         r < min(share_.keys - key, S::kKeys); r += kHalf / Layout::kChunks) {
+      *reinterpret_cast<uint4*>((i ? p_.v : p_.k).at(share_.b, share_.kv_head, unsigned(key + r)) +
+                                16 * chunk()) =
+          *reinterpret_cast<const uint4*>(shared_ + tile_at(stage) + i * S::kTileBytes +
+                                          Layout::offset(r, chunk()));
+    }
+  }
+
+  TS_DEVICE void add_tile(int tile_key, int stage, unsigned kept) {
+    if (warp_row_ >= share_.rows) return;
+#pragma unroll 1
+    for (int slice = key_group() * kSlice; slice < min(S::kKeys, share_.end_key - tile_key);
+         slice += kSlice << key_shift_) {
       const int key = tile_key + slice;
-      const uint32_t k_slice = tile_of(tile_key) + slice * Layout::kPitch;
+      const uint32_t k = shared_address(shared_) + tile_at(stage) + slice * Layout::kPitch;
+      if (slice >= kSlice << key_shift_) kept = read_padding(key);
+      const uint32_t unpadded = __ballot_sync(kFullWarp, kept) & ~0u >> 32 - kSlice;
+      if (unpadded == 0) continue;
       Weights scores;
       scores.template add_dots<kDim>(
-          [&](uint32_t (&to)[4], int, int step) { memcpy(to, q[step], sizeof to); }, k_slice);
-      scores.scale(p);
-      scores.bias_and_mask(p, p.mask.data, [&](const View& view, int r, int i) {
-        return rows[r].in(view) +
-               unsigned(min(key + Weights::column(i), work.keys - 1)) * unsigned(view.column);
-      });
+          [&](uint32_t (&to)[4], int, int step) { memcpy(to, q_[step], sizeof to); }, k);
+      if constexpr (kFlexible) {
+        scores.scale(p_);
+        scores.bias_and_mask(p_, p_.mask.data && !p_.mask_is_per_key(),
+                             [&](const View& view, int r, int i) {
+                               return view.at(share_.b, rows_[r].head, rows_[r].query) +
+                                      unsigned(min(key + Weights::column(i), share_.keys - 1)) *
+                                          unsigned(view.column);
+                             });
+      }
 #pragma unroll
       for (int r = 0; r < Warp::kRows; ++r) {
-        const auto visible = p.band.keys_of<int>(rows[r].query, p.queries, work.keys);
-        scores.keep_span(r, visible.begin - key, visible.end - key);
+        const auto before = [&](int end) { return __funnelshift_lc(~0u, 0, max(end - key, 0)); };
+        const uint32_t bits =
+            (unpadded & before(visible_[r].end) & ~before(visible_[r].begin)) >> Weights::column(0);
+#pragma unroll
+        for (int i = 0; i < Weights::kColumns; ++i)
+          scores(r, i) = bits >> Weights::column_step(i) & 1 ? scores(r, i) : -kInf;
       }
-      warp.to_weights(scores, to_log2);
-      warp.values.template add_weighted<kDim>(scores, k_slice + S::kTileBytes);
+      warp_.to_weights(scores, to_log2_);
+      warp_.values.template add_weighted<kDim>(scores, k + S::kTileBytes);
     }
   }
 
-  __syncthreads();
-  auto& results = *reinterpret_cast<typename S::WarpResults*>(shared);
+  TS_DEVICE void spill(Part<kDim>* parts) {
 #pragma unroll
-  for (int r = 0; r < Warp::kRows; ++r) {
-    const float sum = warp.row_sum(r);
-    if (warp_row + Weights::row(r) >= work.rows) continue;
-    if (lane_id() % 4 == 0) {
-      results.reference[warp_id][Weights::row(r)] = warp.reference[r];
-      results.sum[warp_id][Weights::row(r)] = sum;
+    for (int r = 0; r < Warp::kRows; ++r) {
+      const int row = warp_row_ + Weights::row(r);
+      const float sum = warp_.row_sum(r);
+      if (row >= share_.rows) continue;
+      Part<kDim>& to = parts[(row << key_shift_) + key_group()];
+      if (lane_id() % 4 == 0) to.total = {warp_.reference[r], sum};
+#pragma unroll
+      for (int i = 0; i < Warp::Values::kColumns; i += 2) {
+        *reinterpret_cast<float2*>(to.values + Weights::column(i)) = {warp_.values(r, i),
+                                                                      warp_.values(r, i + 1)};
+      }
     }
-#pragma unroll
-    for (int i = 0; i < Warp::Values::kColumns; ++i)
-      results.values[warp_id][Weights::row(r)][Weights::column(i)] = warp.values(r, i);
   }
-  __syncthreads();
 
-  for (int element = threadIdx.x; element < work.rows * kDim; element += kTileThreads) {
-    const int row = element / kDim, d = element % kDim, first_warp = row / 16 * key_groups;
-    if (d >= p.v_dim) continue;
-    float reference = -kInf, sum = 0.f, value = 0.f;
-    for (int w = first_warp; w < first_warp + key_groups; ++w)
-      reference = fmaxf(reference, results.reference[w][row % 16]);
-    for (int w = first_warp; w < first_warp + key_groups; ++w) {
-      const float weight = fast_exp2((results.reference[w][row % 16] - pivot(reference)) * to_log2);
-      sum += weight * results.sum[w][row % 16];
-      value += weight * results.values[w][row % 16][d];
-    }
-    work.emit(work.row(row), d, value, reference, sum);
+  TS_DEVICE void write(int r, int column, Columns all) const {
+    if (column >= p_.v_dim) return;
+    const auto [head, query] = share_.row(r);
+    if (share_.keys < 0) all.total.sum = kNaN;
+    const float factor = __fdividef(1, all.total.sum);
+    const float4& v = all.values;
+    *reinterpret_cast<uint2*>(p_.out.at(share_.b, head, query) + 2 * column) =
+        all.total.sum == 0.f
+            ? uint2{}
+            : uint2{pack<T>(v.x * factor, v.y * factor), pack<T>(v.z * factor, v.w * factor)};
+    if (column == 0 && p_.log_sum_exp)
+      p_.log_sum_exp[p_.flat_row(share_.b, head, query)] = all.total;
+  }
+
+  const AttentionProblem& p_;
+  const Share& share_;
+  char* const shared_;
+  const uint8_t* const padding_;
+  const int old_keys_;
+  const int key_shift_;  // 2^key_shift_ warps divide the keys of each 16 rows
+  const int warp_row_;
+  const float to_log2_;
+  typename Share::Row rows_[Warp::kRows];
+  SpanOf<int> visible_[Warp::kRows];
+  uint32_t q_[kDim / 16][4];
+  const char *next_k_, *next_v_;  // this thread's first row of the next tile to fetch
+  Warp warp_;
+};
+#endif
+
+template <class T, int kDim, bool kFlexible>
+__global__ __launch_bounds__(kTileThreads, Shape<kDim>::kResident) void decode(
+    const __grid_constant__ AttentionProblem p, const __grid_constant__ DecodePlan plan,
+    const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Meeting<kDim> meeting) {
+#if __CUDA_ARCH__ >= 800
+  extern __shared__ __align__(128) char shared[];
+  using Share = DecodeShare<Shape<kDim>::kKeys, Shape<kDim>::kMostParts>;
+  for (Share share = look_ahead.during(p, [&] { return Share(p, plan); }); share.advance();) {
+    Piece<T, kDim, kFlexible> piece(p, share, shared);
+    piece.attend();
+    piece.finish(plan, meeting);
   }
 #endif
 }
 
 }  // namespace
 
-void attention_decode(const AttentionProblem& p, const Splits& splits, const Launcher& launch) {
-  HeadSizes<64, 128, 256>::round_up(greater(p.dim, p.v_dim), [&](auto dim) {
+void attention_decode(const AttentionProblem& p, const Launcher& launch) {
+  const auto run = [&](auto element, auto dim, auto variant) {
     using S = Shape<dim()>;
-    launch(p.q.dtype == TS_FLOAT16 ? decode<__half, dim()> : decode<__nv_bfloat16, dim()>,
-           S::Work::blocks(p, splits), kTileThreads, S::kSharedBytes, p, splits);
-  });
-  merge_splits(p, splits, score_to_log2(p), launch);
+    const Gpu& gpu = launch.gpu();
+    const int resident = clamp(gpu.shared_bytes / (S::kSharedBytes + 1024), 1, S::kResident);
+    const DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
+    const Grid grid = plan.grid(p);
+    launch(decode<decltype(element), dim(), variant() == Variant::kFlexible>, grid, kTileThreads,
+           S::kSharedBytes, p, plan, LookAhead(p, grid.blocks), Meeting<dim()>(p, plan, launch));
+  };
+  using Sizes = HeadSizes<64, 128, 256>;
+  needs_flexible(p) ? with_variant<Sizes, Variant::kFlexible>(p, run)
+                    : with_variant<Sizes, Variant::kPlain>(p, run);
 }
 
 }  // namespace ts::cuda

@@ -10,14 +10,13 @@ namespace ts::cuda {
 namespace {
 
 constexpr int kKeys = kSplitKeys;
-using Work = Share<int64_t, kGeneralRows, kKeys, /*kMayBePacked=*/true>;
 
 template <int kValueSlabs>
 __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void general(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Splits splits) {
   __shared__ __align__(16) SlabRow q_slab[kGeneralRows], kv_slab[kKeys], weights[kGeneralRows];
   __shared__ QueryRow rows[kGeneralRows];
-  const Work work(p, splits);
+  const Share work(p, splits);
   if (work.rows <= 0) return;
   const int x = patch_x(), y = patch_y();
   const bool warp_has_rows = int(threadIdx.x / 32 * 8) < work.rows, fp32 = p.q.dtype == TS_FLOAT32;
@@ -113,11 +112,12 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
 
 }  // namespace
 
-void attention_general(const AttentionProblem& p, const Splits& splits, const Launcher& launch) {
+void attention_general(const AttentionProblem& p, const Launcher& launch) {
+  const Splits splits = plan_splits(p, launch);
   HeadSizes<64, 128, kMaxHeadSize>::round_up(p.v_dim, [&](auto size) {
-    launch(general<size() / kSlab>, Work::blocks(p, splits), kSlabThreads, 0, p, splits);
+    launch(general<size() / kSlab>, Share::blocks(p, splits), kSlabThreads, 0, p, splits);
   });
-  merge_splits(p, splits, kLog2e, launch);
+  merge_splits(p, splits, launch);
 }
 
 }  // namespace ts::cuda

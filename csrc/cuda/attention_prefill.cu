@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
   const unsigned b = place.b, head = place.head;
   const int queries = extent.queries, first_query = extent.first_query,
             block_row = place.block.first;
-  const int warp_offset = __shfl_sync(kFullWarp, threadIdx.x / 32 * S::kWarpRows, 0);
+  const int warp_offset = uniform(threadIdx.x / 32 * S::kWarpRows);
   const int warp_row = block_row + warp_offset;
   const int keys_or_error = extent.seen_keys(), keys = max(keys_or_error, 0);
 
@@ -79,16 +79,13 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
     if (key < any_end && key + S::kKeys > any_begin) {
       Weights scores;
       scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
+      const Patch patch{place.b, place.head, warp_row, queries, key, keys};
       if constexpr (kVariant == Variant::kFlexible) {
         scores.scale(p);
-        scores.bias_and_mask(p, p.mask.data && !kept.words, [&](const View& view, int r, int i) {
-          return view.at(b, head, min(warp_row + Weights::row(r), queries - 1)) +
-                 unsigned(min(key + Weights::column(i), keys - 1)) * unsigned(view.column);
-        });
+        scores.template bias_and_mask<false>(p, !kept.words, patch);
       }
-      if (const uint64_t bits = kept.from<S::kKeys>(key); bits != KeyBits::kAll<S::kKeys>)
-        scores.keep_columns(bits);
-      if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(warp_row, key, keys_of);
+      kept.hide(scores, key);
+      if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(p.band, patch);
       warp.to_weights(scores, to_log2);
       if (drops<kVariant>(p)) {
         Weights::template for_each_draw<false>(
@@ -119,10 +116,10 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.cached) append_to_cache(p, launch);
   const KeyMask key_mask = pack_key_mask(p, launch);
   const int64_t heads = p.batch * p.q_heads();
-  with_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(
+  with_any_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(
       p, heads, p.queries, launch.gpu(), [&](auto element, auto dim, auto variant) {
         using S = Shape<dim(), variant()>;
-        const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, p.capacity, p.group);
+        const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, launch.gpu());
         // The commonest calls are 5% faster without the code for a padding mask.
         constexpr bool kCommon = variant() == Variant::kPlain && (dim() == 64 || dim() == 128);
         using T = decltype(element);

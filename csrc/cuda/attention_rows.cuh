@@ -1,47 +1,22 @@
-// What the attention kernels share about rows: which a thread block owns, where a key's row is
-// while it is being appended, and where a result goes when the keys are split.
+// Which rows and keys a thread block of the general kernel owns, and where its results go.
 #pragma once
 
-#include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "cuda/append.cuh"
 
 namespace ts::cuda {
 
-TS_DEVICE bool has_aligned_rows(const View& v, int size) {
-  const int64_t all =
-      reinterpret_cast<int64_t>(v.data) | v.batch | v.head | v.row | size * v.column;
-  return v.column == size_of(v.dtype) && all % 16 == 0;
-}
+constexpr int kGeneralRows = 32, kSplitKeys = 64, kMaxSplits = 128;
 
-TS_DEVICE void copy_element(char* to, const char* from, int dtype) {
-  if (dtype == TS_FLOAT32) {
-    *reinterpret_cast<uint32_t*>(to) = *reinterpret_cast<const uint32_t*>(from);
-  } else {
-    *reinterpret_cast<uint16_t*>(to) = *reinterpret_cast<const uint16_t*>(from);
-  }
-}
+// What thread blocks that share a row's keys leave for merge_splits. Unused when count is 1.
+struct Splits {
+  int count;
+  float2* stats;  // [row][split]: the reference score and the sum of weights relative to it
+  float* values;  // [row][split][v_dim], not yet divided by the sum
+};
 
-// Threads 0 to threads - 1 write new token i of one K/V head into both caches.
-TS_DEVICE void append_token(const AttentionProblem& p, int64_t b, int64_t head, int64_t i,
-                            int thread, int threads) {
-  const int64_t slot = p.lengths[b] + i;
-  const auto append = [&](const View& cache, const View& fresh, int size) {
-    char* const to = cache.at(b, head, slot);
-    const char* const from = fresh.at(b, head, i);
-    if (has_aligned_rows(cache, size) && has_aligned_rows(fresh, size)) {
-#pragma unroll 1
-      for (int byte = 16 * thread; byte < size * cache.column; byte += 16 * threads) {
-        *reinterpret_cast<uint4*>(to + byte) = *reinterpret_cast<const uint4*>(from + byte);
-      }
-    } else {
-#pragma unroll 1
-      for (int d = thread; d < size; d += threads)
-        copy_element(to + d * cache.column, from + d * fresh.column, cache.dtype);
-    }
-  };
-  append(p.k, p.new_k, p.dim);
-  append(p.v, p.new_v, p.v_dim);
-}
+// As many as fill the GPU.
+Splits plan_splits(const AttentionProblem& p, const Launcher& launch);
+void merge_splits(const AttentionProblem& p, const Splits& splits, const Launcher& launch);
 
 struct QueryRow {
   int64_t b, head, query;
@@ -49,52 +24,51 @@ struct QueryRow {
   TS_DEVICE char* in(const View& view) const { return view.at(b, head, query); }
 };
 
-// One thread block's share of a problem: up to kRows of the query rows that read one K/V head, and
-// one split of the key tiles they see. `Index` is wide enough to count rows and keys.
-template <class Index, int kRows, int kKeys, bool kMayBePacked>
+// One thread block's share of a problem: some of the query rows that read one K/V head, and one
+// split of the key tiles they see.
 struct Share {
   const AttentionProblem& p;
   const Splits& splits;
   int split, b, kv_head, rows;  // rows may be <= 0 in a packed batch
   Extent extent;
-  Index first_row, keys, first_key, end_key;  // keys < 0: the length is out of range
+  int64_t first_row, keys, first_key, end_key;  // keys < 0: the length is out of range
 
   static int64_t blocks(const AttentionProblem& p, const Splits& splits) {
-    return p.batch * p.kv_heads * p.row_blocks(Rowwise::kSharedRows, kRows) * splits.count;
+    return p.batch * p.kv_heads * p.row_blocks(Rowwise::kSharedRows, kGeneralRows) * splits.count;
   }
 
   TS_DEVICE Share(const AttentionProblem& p, const Splits& splits) : p(p), splits(splits) {
-    if (!kMayBePacked) __builtin_assume(!p.packed);
-    const unsigned row_blocks = p.row_blocks(Rowwise::kSharedRows, kRows), kv_heads = p.kv_heads;
+    const unsigned row_blocks = p.row_blocks(Rowwise::kSharedRows, kGeneralRows),
+                   kv_heads = p.kv_heads;
     const unsigned block = blockIdx.x / splits.count, head = block / row_blocks;
     split = blockIdx.x % splits.count;
     b = head / kv_heads;
     kv_head = head % kv_heads;
     // The longest rows start first.
     const RowBlock own =
-        p.row_block(Rowwise::kSharedRows, kRows, b, row_blocks - 1 - block % row_blocks);
+        p.row_block(Rowwise::kSharedRows, kGeneralRows, b, row_blocks - 1 - block % row_blocks);
     extent = own.extent;
     first_row = own.first;
-    rows = lesser<Index>(kRows, own.rows);
+    rows = lesser<int64_t>(kGeneralRows, own.rows);
     keys = extent.seen_keys();
-    const auto seen = p.band.template keys_of<Index>(row(0).query - extent.first_query,
-                                                     row(rows - 1).query - extent.first_query,
-                                                     extent.queries, greater<Index>(keys, 0));
-    const Index first_tile = Index(seen.begin) / kKeys;
-    const Index each = ceil_div(ceil_div(Index(seen.end), kKeys) - first_tile, splits.count);
-    first_key = (first_tile + split * each) * kKeys;
-    end_key = lesser<Index>(first_key + each * kKeys, seen.end);
+    const auto seen =
+        p.band.keys_of(row(0).query - extent.first_query, row(rows - 1).query - extent.first_query,
+                       extent.queries, greater<int64_t>(keys, 0));
+    const int64_t first_tile = seen.begin / kSplitKeys;
+    const int64_t each = ceil_div(ceil_div(seen.end, kSplitKeys) - first_tile, splits.count);
+    first_key = (first_tile + split * each) * kSplitKeys;
+    end_key = lesser<int64_t>(first_key + each * kSplitKeys, seen.end);
   }
 
   // Rows past the last repeat it, so that they can be computed and ignored.
   TS_DEVICE QueryRow row(int r) const {
-    const Index shared = first_row + lesser(r, rows - 1), group = p.group;
+    const int64_t shared = first_row + lesser(r, rows - 1), group = p.group;
     return {b, kv_head * p.group + shared % group, extent.first_query + shared / group};
   }
 
   // New tokens are read from where they came, so no block waits for another to append them.
-  TS_DEVICE const char* key_row(const View& cache, const View& fresh, Index key) const {
-    const Index old = p.cached ? keys - Index(p.queries) : keys;
+  TS_DEVICE const char* key_row(const View& cache, const View& fresh, int64_t key) const {
+    const int64_t old = p.cached ? keys - p.queries : keys;
     return key < old ? cache.at(b, kv_head, extent.first_key + key)
                      : fresh.at(b, kv_head, key - old);
   }
@@ -102,8 +76,8 @@ struct Share {
   // The block that holds a token's first query row appends that token.
   TS_DEVICE void append() const {
     if (!p.cached || split != 0 || keys < 0) return;
-    const Index group = p.group;
-    for (Index i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
+    const int64_t group = p.group;
+    for (int64_t i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
          i += blockDim.x / 16) {
       append_token(p, b, kv_head, i, threadIdx.x % 16, 16);
     }

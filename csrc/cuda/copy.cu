@@ -1,7 +1,7 @@
 // Two strided copies: any tensor into any layout, and new keys and values into their caches.
 // One thread moves one element, or 16 bytes where the layouts allow. Bound by memory.
 #include "core/tensor.h"
-#include "cuda/attention_rows.cuh"
+#include "cuda/append.cuh"
 
 namespace ts::cuda {
 namespace {

@@ -109,20 +109,33 @@ struct Fragment {
 
   // Writes the first `rows` rows and `size` columns, each row times factor(r), or zeros where that
   // is 0. They pass through `staging`, which is this warp's alone, to leave in 16-byte pieces.
-  template <class Factor>
+  template <class Layout = Tile<kWidth>, class Factor>
   TS_DEVICE void store(char* first_row, int64_t stride, int rows, int size, char* staging,
                        Factor factor) {
-    using Layout = Tile<kWidth>;
+    float factors[kRows];
+    bool has_zero = false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) has_zero |= (factors[r] = factor(r)) == 0.f;
+    if (__any_sync(kFullWarp, has_zero))
+      for_each([&](float& x, int r, int) { x = factors[r] == 0.f ? 0.f : x; });
     __syncwarp();
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const float f = factor(r);
+    for (int block = 0; block < kBlocks * kWidth / 16; ++block) {
+      const int m = block % kBlocks, n = block / kBlocks;
+      uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < kColumns; i += 2) {
-        const uint32_t pair = pack<T>((*this)(r, i) * f, (*this)(r, i + 1) * f);
+      for (int w = 0; w < 4; ++w) {
+        const int r = 2 * m + w % 2, i = 4 * n + w / 2 * 2;
+        pairs[w] = pack<T>((*this)(r, i) * factors[r], (*this)(r, i + 1) * factors[r]);
+#if __CUDA_ARCH__ < 900
         *reinterpret_cast<uint32_t*>(staging + Layout::offset(row(r), i / 2) + lane_id() % 4 * 4) =
-            f == 0.f ? 0 : pair;
+            pairs[w];
+#endif
       }
+#if __CUDA_ARCH__ >= 900
+      store_matrices(Layout::block(shared_address(staging) + Layout::operand_offset(), m, n),
+                     pairs);
+#endif
     }
     __syncwarp();
     store_chunks(first_row, stride, rows, size, [&](int first, int r, int chunk) {

@@ -5,7 +5,7 @@
 namespace ts::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kWidestTile = 128;
 
 __global__ void pack_keys(View mask, int64_t keys, int64_t padded_keys, int64_t count,
                           uint32_t* words) {
@@ -21,7 +21,7 @@ __global__ void pack_keys(View mask, int64_t keys, int64_t padded_keys, int64_t 
 
 KeyMask pack_key_mask(const AttentionProblem& p, const Launcher& launch) {
   if (!p.mask_is_per_key() || p.capacity == 0) return {};
-  const int64_t padded_keys = round_up(p.capacity, 64),
+  const int64_t padded_keys = round_up(p.capacity, kWidestTile),
                 count = (p.mask.batch ? p.batch : 1) * padded_keys;
   void* const words = launch.allocate(count / 8);
   launch(pack_keys, ceil_div(count, kThreads), kThreads, 0, p.mask, p.capacity, padded_keys, count,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "cuda/scores.cuh"
 
 namespace ts::cuda {
 
@@ -13,7 +13,7 @@ struct KeyBits {
   TS_DEVICE KeyBits(const KeyMask& mask, int b)
       : words(mask.words ? mask.words + b * mask.stride : nullptr) {}
 
-  // The bits of kCount keys, which start on a multiple of kCount and before the last key.
+  // The bits of up to 64 keys, which start on a multiple of kCount within a tile that exists.
   template <int kCount>
   TS_DEVICE uint64_t from(unsigned key) const {
     if (!words) return kAll<kCount>;
@@ -24,9 +24,24 @@ struct KeyBits {
   // The first tile from `key` on that keeps any key, or one at or past `end`.
   template <int kTile>
   TS_DEVICE int next_tile(int key, int end) const {
+    const auto bits = [&] {
+      return kTile > 64 ? from<64>(key) | from<64>(key + 64) : from<lesser(kTile, 64)>(key);
+    };
     // The vote tells the compiler that all lanes agree, which keeps `key` out of their registers.
-    while (words && key < end && !__any_sync(kFullWarp, from<kTile>(key) != 0)) key += kTile;
+    while (words && key < end && !__any_sync(kFullWarp, bits() != 0)) key += kTile;
     return key;
+  }
+
+  // Applies the mask to scores whose columns are the keys from `key` on.
+  template <class T, int kBlocks, int kWidth>
+  TS_DEVICE void hide(Scores<T, kBlocks, kWidth>& scores, int key) const {
+    if (!words) return;
+    constexpr int kRun = lesser(kWidth, 64);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kRun) {
+      const uint64_t bits = from<kRun>(key + first);
+      if (__any_sync(kFullWarp, bits != kAll<kRun>)) scores.keep_columns(bits, first);
+    }
   }
 
   template <int kCount>

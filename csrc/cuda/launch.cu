@@ -1,4 +1,6 @@
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -9,7 +11,41 @@
 namespace ts::cuda {
 namespace {
 
+// Its launch bound tells the host whether the code that the driver chose is sm_90a's.
+constexpr int kHopperBound = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ __launch_bounds__(kHopperBound) void probe() {}
+#else
 __global__ void probe() {}
+#endif
+
+bool may_use_hopper() {
+  const char* const wanted = std::getenv("TE_SOFTMAX_CUDA_ISA");
+  if (!wanted || !*wanted) return true;
+  if (std::strcmp(wanted, "sm_80") == 0) return false;
+  fail(TS_BAD_VALUE, "TE_SOFTMAX_CUDA_ISA is '", wanted, "'; expected sm_80, or nothing");
+}
+
+// `device` must be current.
+const Gpu& properties_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  Gpu gpu;
+  cudaFuncAttributes code;
+  require(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device),
+          "querying the GPU");
+  require(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                                 device),
+          "querying the GPU");
+  require(cudaFuncGetAttributes(&code, probe), "loading the kernels");
+  gpu.code_version = code.ptxVersion;
+  gpu.is_hopper = may_use_hopper() && code.maxThreadsPerBlock == kHopperBound;
+  return known[device] = gpu;
+}
+
+}  // namespace
 
 void require(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -28,23 +64,6 @@ void require(cudaError_t status, const char* doing) {
   }
   fail(TS_FAILED, "CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice);
 }
-
-// `device` must be current.
-const Gpu& properties_of(int device) {
-  static std::mutex mutex;
-  static std::map<int, Gpu> known;
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find(device); found != known.end()) return found->second;
-  Gpu gpu;
-  cudaFuncAttributes code;
-  require(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device),
-          "querying the GPU");
-  require(cudaFuncGetAttributes(&code, probe), "loading the kernels");
-  gpu.code_version = code.ptxVersion;
-  return known[device] = gpu;
-}
-
-}  // namespace
 
 Launcher::Launcher(const TsContext& context) : context_(context) {
   require(cudaGetDevice(&previous_device_), "looking for a GPU");
@@ -69,31 +88,38 @@ void* Launcher::allocate(size_t bytes) const {
 }
 
 void* Launcher::upload(const void* host, size_t bytes) const {
-  const auto stream = static_cast<cudaStream_t>(context_.cuda_stream);
   cudaStreamCaptureStatus capture;
-  require(cudaStreamIsCapturing(stream, &capture), "querying the stream");
+  require(cudaStreamIsCapturing(stream(), &capture), "querying the stream");
   if (capture != cudaStreamCaptureStatusNone) {
     fail(TS_BAD_VALUE,
          "a CUDA graph cannot capture this many lengths from the host; move them to the GPU");
   }
   void* const memory = allocate(bytes);
-  require(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, stream),
+  require(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, stream()),
           "copying to the GPU");
   return memory;
 }
 
-void Launcher::launch(const void* kernel, int64_t blocks, int threads, int shared_bytes,
+void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_bytes,
                       const void** arguments) const {
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX)
-    fail(TS_BAD_VALUE, "the input needs ", blocks,
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX)
+    fail(TS_BAD_VALUE, "the input needs ", grid.blocks,
          " thread blocks, over CUDA's limit; split the batch");
   if (shared_bytes > 48 * 1024) {
     require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
   }
-  require(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), const_cast<void**>(arguments),
-                           shared_bytes, static_cast<cudaStream_t>(context_.cuda_stream)),
+  if (grid.cluster > 8) {
+    require(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "allowing large clusters");
+  }
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(threads), size_t(shared_bytes),
+                                  stream(),          &cluster,      grid.cluster > 1};
+  require(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)),
           "launching a kernel");
 }
 

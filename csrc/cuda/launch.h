@@ -10,6 +10,19 @@
 
 namespace ts::cuda {
 
+// Throws if a CUDA call failed.
+void require(cudaError_t status, const char* doing);
+
+constexpr int kCounters = 512;
+
+// Thread blocks, in clusters of more than one only on Hopper.
+struct Grid {
+  int64_t blocks;
+  int cluster;
+
+  Grid(int64_t blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+};
+
 // One call's device, stream and scratch memory. Makes the device current while it lives.
 class Launcher {
  public:
@@ -24,28 +37,24 @@ class Launcher {
     return count ? static_cast<Element*>(allocate(count * sizeof(Element))) : nullptr;
   }
   void* upload(const void* host, size_t bytes) const;
+  // kCounters zeros on the device, which the kernel must leave as zeros.
+  unsigned* counters() const;
 
   template <class... Parameters>
-  void operator()(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
+  void operator()(void (*kernel)(Parameters...), Grid grid, int threads, int shared_bytes,
                   const std::remove_const_t<Parameters>&... arguments) const {
     const void* pointers[] = {&arguments...};
-    launch(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes, pointers);
+    launch(reinterpret_cast<const void*>(kernel), grid, threads, shared_bytes, pointers);
   }
 
  private:
-  void launch(const void* kernel, int64_t blocks, int threads, int shared_bytes,
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.cuda_stream); }
+  void launch(const void* kernel, Grid grid, int threads, int shared_bytes,
               const void** arguments) const;
 
   const TsContext& context_;
   const Gpu* gpu_;
   int device_, previous_device_;
-};
-
-// What thread blocks that share a row's keys leave for merge_splits. Unused when count is 1.
-struct Splits {
-  int count;
-  float2* stats;  // [row][split]: the reference score and the sum of weights relative to it
-  float* values;  // [row][split][v_dim], not yet divided by the sum
 };
 
 // Bit j % 64 of words[b * stride + j / 64] keeps key j. Null unless the mask is a padding mask.
@@ -70,12 +79,17 @@ struct HeadSizes {
 };
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
-void attention_decode(const AttentionProblem& p, const Splits& splits, const Launcher& launch);
-void attention_general(const AttentionProblem& p, const Splits& splits, const Launcher& launch);
+void attention_decode(const AttentionProblem& p, const Launcher& launch);
+void attention_general(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
 void attention_general_backward(const GradientProblem& g, const Launcher& launch);
-void merge_splits(const AttentionProblem& p, const Splits& splits, float to_log2,
-                  const Launcher& launch);
+
+namespace hopper {
+void attention_prefill(const AttentionProblem& p, const Launcher& launch);
+void attention_backward(const GradientProblem& g, const Launcher& launch);
+}  // namespace hopper
+
+void next_token(const TsNextToken& call, const Launcher& launch);
 
 void softmax_forward(const SoftmaxProblem& p, const Launcher& launch);
 void softmax_backward(const SoftmaxProblem& p, const Launcher& launch);

@@ -5,7 +5,7 @@
 namespace ts::cuda {
 namespace {
 
-__global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits, float to_log2) {
+__global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits) {
   __shared__ float2 stats[kMaxSplits];
   __shared__ float weights[kMaxSplits];
   const int64_t first = int64_t{blockIdx.x} * splits.count;
@@ -17,7 +17,7 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits,
   for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, stats[s].x);
   most = max_over_lanes(most);
   const float offset = pivot(most);
-  weights[thread] = fast_exp2((stats[thread].x - offset) * to_log2);
+  weights[thread] = fast_exp(stats[thread].x - offset);
   __syncthreads();
   for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * stats[s].y;
   sum = sum_over_lanes(sum);
@@ -36,10 +36,21 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits,
 
 }  // namespace
 
-void merge_splits(const AttentionProblem& p, const Splits& splits, float to_log2,
-                  const Launcher& launch) {
-  if (splits.count > 1)
-    launch(merge, p.batch * p.q_heads() * p.queries, kMaxSplits, 0, p, splits, to_log2);
+Splits plan_splits(const AttentionProblem& p, const Launcher& launch) {
+  constexpr int kResident = 3;
+  const int64_t blocks = p.batch * p.kv_heads * ceil_div(p.shared_rows(), kGeneralRows),
+                tiles = ceil_div(lesser(p.capacity, p.band.left + p.band.right + p.queries),
+                                 kSplitKeys);
+  const int count = int(lesser<int64_t>(kResident * launch.gpu().multiprocessors / blocks,
+                                        lesser<int64_t>(tiles, kMaxSplits)));
+  if (p.packed || count <= 1) return {1, nullptr, nullptr};
+  const int64_t slots = p.batch * p.q_heads() * p.queries * count;
+  auto* const stats = static_cast<float2*>(launch.allocate(slots * (2 + p.v_dim) * sizeof(float)));
+  return {count, stats, reinterpret_cast<float*>(stats + slots)};
+}
+
+void merge_splits(const AttentionProblem& p, const Splits& splits, const Launcher& launch) {
+  if (splits.count > 1) launch(merge, p.batch * p.q_heads() * p.queries, kMaxSplits, 0, p, splits);
 }
 
 }  // namespace ts::cuda

@@ -16,6 +16,9 @@ constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
 TS_DEVICE int lane_id() { return threadIdx.x % 32; }
 
+// A value that all lanes share, in a way the compiler can see.
+TS_DEVICE int uniform(int x) { return __shfl_sync(kFullWarp, x, 0); }
+
 TS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 TS_DEVICE float fast_exp2(float x) {
@@ -26,9 +29,56 @@ TS_DEVICE float fast_exp2(float x) {
 
 TS_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 
+TS_DEVICE float fast_sqrt(float x) {
+  float y;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Adds 1 to a counter that wraps to 0 after `last`, and returns what it held. Whoever counts later
+// sees what was written before.
+TS_DEVICE unsigned count_in(unsigned* counter, unsigned last) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(last)
+               : "memory");
+  return before;
+}
+
 // Waits for `threads` threads that name the same barrier.
 TS_DEVICE void sync_group(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A barrier for a whole cluster, which exists from sm_90 on. It orders only shared memory, so it
+// waits for no store to global memory.
+TS_DEVICE void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __syncwarp();
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed.aligned;"
+      "barrier.cluster.wait.aligned;" ::
+          : "memory");
+#endif
+}
+
+// The same place in the shared memory of another thread block of the cluster.
+template <class Element>
+TS_DEVICE const Element* in_block(const Element* mine, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<const Element*>(__cluster_map_shared_rank(mine, rank));
+#else
+  return mine;
+#endif
+}
+
+// A load that starts here, however late its result is used.
+TS_DEVICE uint32_t load_now(const void* word) {
+  uint32_t value;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(word));
+  return value;
 }
 
 // Asks for up to `bytes` bytes to be brought into the L2 cache. Does nothing before sm_90.
@@ -61,6 +111,14 @@ TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   }
 }
 
+// The same, but unless `wanted` it writes nothing either.
+TS_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool valid) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], 16, "
+      "%3; }" ::"r"(int{wanted}),
+      "r"(to), "l"(from), "r"(valid ? 16 : 0));
+}
+
 TS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int kStillInFlight>
@@ -68,12 +126,16 @@ TS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
 }
 
-// A barrier after which every copy that the thread block has started is there.
-TS_DEVICE void await_copies() {
+TS_DEVICE void wait_for_all_copies() {
 #if __CUDA_ARCH__ >= 800
   commit_copies();
   wait_for_copies<0>();
 #endif
+}
+
+// A barrier after which every copy that the thread block has started is there.
+TS_DEVICE void await_copies() {
+  wait_for_all_copies();
   __syncthreads();
 }
 
@@ -88,6 +150,13 @@ TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(row));
+}
+
+// The reverse of load_matrices, from sm_90 on.
+TS_DEVICE void store_matrices(uint32_t row, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
 }
 
 // Transposes an 8x8 matrix of 16-bit elements that the warp holds as ldmatrix leaves one.
@@ -182,6 +251,18 @@ TS_DEVICE float sum_over_lanes(float x, int lanes = kMost) {
     if (step < lanes) x += other;
   }
   return x;
+}
+
+// The sum of x over the lanes before this one.
+template <class Integer>
+TS_DEVICE Integer sum_before_lane(Integer x) {
+  Integer sum = x;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const Integer earlier = __shfl_up_sync(kFullWarp, sum, step);
+    if (lane_id() >= step) sum += earlier;
+  }
+  return sum - x;
 }
 
 }  // namespace ts::cuda

@@ -11,8 +11,17 @@ struct alignas(16) QueryTerms {
   float early;
 };
 
-// Lane l gets the terms of row l of two tiles. The mean comes from the tensor cores, rounded as
-// grad_out . v will be, so that a query with one key has no gradient at all.
+// `dot` is grad_out . out. It must come from the tensor cores, rounded as grad_out . v will be, so
+// that a query with one key has no gradient at all.
+TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float dot) {
+  const float offset = pivot(total.reference) * score_to_log2(p);
+  const bool huge = fabsf(offset) > kLargestOffset;
+  return {(huge ? 0.f : offset) + (total.sum == 0.f ? 0.f : __log2f(total.sum)),
+          p.dropout.seed && p.dropout.gain > 0 ? dot / p.dropout.gain : dot,
+          huge ? total.reference : 0.f};
+}
+
+// Lane l gets the terms of row l of two tiles.
 template <class T, int kDim, int kBlocks>
 TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, uint32_t grad_out,
                                    uint32_t out) {
@@ -29,11 +38,7 @@ TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, u
       if (lane_id() / 8 == 2 * m + r) dot = diagonal;
     }
   }
-  const float offset = pivot(total.reference) * score_to_log2(p);
-  const bool huge = fabsf(offset) > kLargestOffset;
-  return {(huge ? 0.f : offset) + (total.sum == 0.f ? 0.f : __log2f(total.sum)),
-          p.dropout.seed && p.dropout.gain > 0 ? dot / p.dropout.gain : dot,
-          huge ? total.reference : 0.f};
+  return terms_of(p, total, dot);
 }
 
 }  // namespace ts::cuda

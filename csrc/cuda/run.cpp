@@ -36,7 +36,7 @@ class Staging {
     if (!present(t)) return;
     bool aligned = is_aligned(t.data) && t.strides[t.rank - 1] == 1;
     for (int axis = 0; axis < t.rank - 1; ++axis)
-      aligned &= t.shape[axis] == 1 || t.strides[axis] % 8 == 0;
+      aligned &= t.shape[axis] == 1 || (t.strides[axis] >= 0 && t.strides[axis] % 8 == 0);
     if (!aligned) replace(t, t.dtype, /*full_rows=*/true, written);
   }
 
@@ -70,14 +70,6 @@ class Staging {
   std::vector<std::pair<TsTensor, TsTensor>> written_;
 };
 
-Splits make_splits(Kernel kernel, const AttentionProblem& p, const Launcher& launch) {
-  const int count = choose_splits(kernel, p, launch.gpu());
-  if (count == 1) return {1, nullptr, nullptr};
-  const int64_t slots = p.batch * p.q_heads() * p.queries * count;
-  auto* const stats = static_cast<float2*>(launch.allocate(slots * (2 + p.v_dim) * sizeof(float)));
-  return {count, stats, reinterpret_cast<float*>(stats + slots)};
-}
-
 }  // namespace
 
 void run(const TsAttention& call, const TsContext& context) {
@@ -98,10 +90,11 @@ void run(const TsAttention& call, const TsContext& context) {
   count_launch(kernel);
   switch (kernel) {
     case Kernel::kCudaAttentionPrefill: attention_prefill(p, launch); break;
-    case Kernel::kCudaAttentionDecode:
-      attention_decode(p, make_splits(kernel, p, launch), launch);
+    case Kernel::kCudaAttentionPrefillSm90:
+      if constexpr (TS_HAS_HOPPER) hopper::attention_prefill(p, launch);
       break;
-    default: attention_general(p, make_splits(kernel, p, launch), launch);
+    case Kernel::kCudaAttentionDecode: attention_decode(p, launch); break;
+    default: attention_general(p, launch);
   }
   staging.write_back();
 }
@@ -116,7 +109,7 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
   TsAttention& forward = c.forward;
   Staging staging(launch);
   staging.mask_and_bias(forward.mask, forward.bias, forward.q.dtype);
-  if (kernel == Kernel::kCudaAttentionBackward) {
+  if (kernel != Kernel::kCudaAttentionGeneralBackward) {
     for (TsTensor* t : {&forward.q, &forward.k, &forward.v, &forward.out, &c.grad_out})
       staging.aligned_rows(*t, /*written=*/false);
     for (TsTensor* t : {&c.grad_q, &c.grad_k, &c.grad_v})
@@ -124,8 +117,13 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
   }
 
   count_launch(kernel);
-  (kernel == Kernel::kCudaAttentionBackward ? attention_backward : attention_general_backward)(
-      describe(c), launch);
+  switch (kernel) {
+    case Kernel::kCudaAttentionBackward: attention_backward(describe(c), launch); break;
+    case Kernel::kCudaAttentionBackwardSm90:
+      if constexpr (TS_HAS_HOPPER) hopper::attention_backward(describe(c), launch);
+      break;
+    default: attention_general_backward(describe(c), launch);
+  }
   staging.write_back();
 }
 
@@ -152,6 +150,12 @@ void run(const TsSoftmaxBackward& call, const TsContext& context) {
   count_launch(Kernel::kCudaSoftmaxBackward);
   softmax_backward(describe(c), launch);
   staging.write_back();
+}
+
+void run(const TsNextToken& call, const TsContext& context) {
+  if (numel(call.tokens) == 0) return;
+  count_launch(Kernel::kCudaNextToken);
+  next_token(call, Launcher(context));
 }
 
 }  // namespace ts::cuda

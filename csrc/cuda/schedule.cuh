@@ -20,53 +20,68 @@ TS_DEVICE bool drops(const AttentionProblem& p) {
          (kVariant == Variant::kFlexible && p.dropout.seed);
 }
 
-template <Variant kVariant>
-constexpr std::integral_constant<Variant, kVariant> kChosen{};
-
-// Calls body(T{}, head size, variant) with compile-time values, for `heads` heads of `rows` rows.
-template <class PlainSizes, class SmallSizes, class Body>
-void with_variant(const AttentionProblem& p, int64_t heads, int64_t rows, const Gpu& gpu,
-                  Body body) {
-  const auto choose = [&](auto sizes, auto variant) {
-    return sizes.round_up(greater(p.dim, p.v_dim), [&](auto dim) {
-      p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
-    });
-  };
-  if (scale_is_folded(p) && (!p.mask.data || p.mask_is_per_key())) {
-    const bool few = rows <= 64 || heads * ceil_div(rows, 128) < 2 * gpu.multiprocessors;
-    const bool chosen = p.dropout.seed
-                            ? (few && choose(SmallSizes{}, kChosen<Variant::kSmallDropped>)) ||
-                                  choose(HeadSizes<64, 128>{}, kChosen<Variant::kDropped>)
-                            : (few && choose(SmallSizes{}, kChosen<Variant::kSmall>)) ||
-                                  choose(PlainSizes{}, kChosen<Variant::kPlain>);
-    if (chosen) return;
-  }
-  choose(HeadSizes<64, 128, 256>{}, kChosen<Variant::kFlexible>);
+// Calls body(T{}, head size, variant) with compile-time values. False if no size is large enough.
+template <class Sizes, Variant kVariant, class Body>
+bool with_variant(const AttentionProblem& p, Body body) {
+  constexpr std::integral_constant<Variant, kVariant> variant;
+  return Sizes::round_up(greater(p.dim, p.v_dim), [&](auto dim) {
+    p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
+  });
 }
 
-// Heads go in batches whose streamed operands fit the L2 cache. Within a batch the blocks that see
-// the most under a causal mask start first, so that short ones fill the end of the run.
+inline bool needs_flexible(const AttentionProblem& p) {
+  return !scale_is_folded(p) || (p.mask.data && !p.mask_is_per_key());
+}
+
+// Chooses among the variants that are not small.
+template <class PlainSizes, class FlexibleSizes, class Body>
+void with_large_variant(const AttentionProblem& p, Body body) {
+  const bool chosen = !needs_flexible(p) &&
+                      (p.dropout.seed ? with_variant<HeadSizes<64, 128>, Variant::kDropped>(p, body)
+                                      : with_variant<PlainSizes, Variant::kPlain>(p, body));
+  if (!chosen) with_variant<FlexibleSizes, Variant::kFlexible>(p, body);
+}
+
+// Chooses among them all, for `heads` heads of `rows` rows.
+template <class PlainSizes, class SmallSizes, class Body>
+void with_any_variant(const AttentionProblem& p, int64_t heads, int64_t rows, const Gpu& gpu,
+                      Body body) {
+  const bool few = rows <= 64 || heads * ceil_div(rows, 128) < 2 * gpu.multiprocessors;
+  const bool chosen = few && !needs_flexible(p) &&
+                      (p.dropout.seed ? with_variant<SmallSizes, Variant::kSmallDropped>(p, body)
+                                      : with_variant<SmallSizes, Variant::kSmall>(p, body));
+  if (!chosen) with_large_variant<PlainSizes, HeadSizes<64, 128, 256>>(p, body);
+}
+
+// Heads go in batches whose streamed operands fit the L2 cache, if that leaves enough blocks to
+// fill the GPU twice. Within a batch the blocks that see the most under a causal mask start first,
+// so that short ones fill the end of the run. The last batch takes the heads left over.
 class Schedule {
  public:
-  // `streamed`: how many rows of both operands `sharers` neighbouring heads read between them.
-  Schedule(const AttentionProblem& p, Rowwise rowwise, Heads heads, int rows, int64_t streamed,
-           int64_t sharers)
+  Schedule() = default;
+  Schedule(const AttentionProblem& p, Rowwise rowwise, Heads heads, int rows, const Gpu& gpu)
       : first_head_(heads.first),
         head_step_(heads.step),
         heads_(heads.count),
         row_blocks_(p.row_blocks(rowwise, rows)) {
     constexpr int64_t kCacheBytes = 16 << 20;
     const auto at_least_one = [](int64_t n) { return greater<int64_t>(n, 1); };
-    const int64_t fit = kCacheBytes / (2 * at_least_one(streamed) * (p.dim + p.v_dim));
-    const int64_t batch = p.band.hides_any() ? lesser(at_least_one(fit) * sharers, heads.count) : 1;
+    const bool owns_keys = rowwise == Rowwise::kKeys;
+    const int64_t sharers = owns_keys ? 1 : p.group,
+                  streamed = at_least_one(owns_keys ? p.shared_rows() : p.capacity);
+    const int64_t fit = kCacheBytes / (2 * streamed * (p.dim + p.v_dim)) * sharers,
+                  enough = ceil_div(2 * gpu.multiprocessors, at_least_one(row_blocks_));
+    const int64_t batch = at_least_one(
+        p.band.hides_any() ? lesser(round_up(greater(fit, enough), sharers), heads_) : 1);
+    last_first_ = int(at_least_one(heads_ / batch) - 1) * batch;
     batch_ = Divisor(batch);
-    last_batch_ = Divisor(at_least_one(heads.count % batch));
+    last_batch_ = Divisor(at_least_one(heads_ - last_first_));
     batch_blocks_ = Divisor(at_least_one(batch * row_blocks_));
-    entry_heads_ = Divisor(rowwise == Rowwise::kKeys ? p.kv_heads : p.q_heads());
-    group_ = Divisor(rowwise == Rowwise::kKeys ? 1 : p.group);
+    entry_heads_ = Divisor(owns_keys ? p.kv_heads : p.q_heads());
+    group_ = Divisor(sharers);
   }
 
-  int64_t blocks() const { return heads_ * row_blocks_; }
+  TS_INLINE int64_t blocks() const { return heads_ * row_blocks_; }
 
   struct Place {
     int b, head, kv_head;
@@ -74,9 +89,9 @@ class Schedule {
   };
 
   TS_DEVICE Place place(const AttentionProblem& p, Rowwise rowwise, int rows, int block) const {
-    const int first = batch_blocks_.quotient(block) * int(batch_.value),
+    const int first = min(batch_blocks_.quotient(block) * int(batch_.value), last_first_),
               index = block - first * int(row_blocks_);
-    const Divisor& count = int(heads_) - first < int(batch_.value) ? last_batch_ : batch_;
+    const Divisor& count = first == last_first_ ? last_batch_ : batch_;
     const int turn = count.quotient(index);
     const int flat = first_head_ + (first + index - turn * int(count.value)) * head_step_;
     const int b = entry_heads_.quotient(flat), head = flat - b * int(entry_heads_.value);
@@ -86,7 +101,7 @@ class Schedule {
   }
 
  private:
-  int first_head_, head_step_;
+  int first_head_, head_step_, last_first_;
   int64_t heads_, row_blocks_;
   Divisor batch_, last_batch_, batch_blocks_, entry_heads_, group_;
 };

@@ -19,6 +19,11 @@ TS_INLINE float score_to_log2(const AttentionProblem& p) {
 // swamp the exponent, so then the reference score is subtracted before scaling.
 constexpr float kLargestOffset = 1024;
 
+// Where a warp's scores lie: their first row and column, and how many the sequence has.
+struct Patch {
+  int b, head, row, rows, column, columns;
+};
+
 template <class T, int kBlocks, int kWidth>
 struct Scores : Fragment<T, kBlocks, kWidth> {
   using Base = Fragment<T, kBlocks, kWidth>;
@@ -51,30 +56,47 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
       this->for_each([&](float& s, int r, int i) { s = *element(p.mask, r, i) ? s : -kInf; });
   }
 
-  // Hides the columns of row r outside [begin, end).
-  TS_DEVICE void keep_span(int r, int begin, int end) {
-    const unsigned from = Base::column(0) - begin, width = end - begin;
-#pragma unroll
-    for (int i = 0; i < Base::kColumns; ++i)
-      (*this)(r, i) = from + Base::column_step(i) < width ? (*this)(r, i) : -kInf;
+  // The same for a patch whose rows are queries, or keys if kTransposed.
+  template <bool kTransposed>
+  TS_DEVICE void bias_and_mask(const AttentionProblem& p, bool with_mask, const Patch& at) {
+    bias_and_mask(p, with_mask && p.mask.data, [&](const View& view, int r, int i) {
+      const int down = min(at.row + Base::row(r), at.rows - 1),
+                across = min(at.column + Base::column(i), at.columns - 1);
+      return view.at(at.b, at.head, kTransposed ? across : down) +
+             unsigned(kTransposed ? down : across) * unsigned(view.column);
+    });
   }
 
-  // Hides what the band does. span_of(row) gives the columns that a row of the whole matrix sees.
-  template <class SpanOfRow>
-  TS_DEVICE void keep_band(int first_row, int first_column, SpanOfRow span_of) {
+  // Hides the columns of row r outside [begin, end).
+  TS_DEVICE void keep_span(int r, int begin, int end) {
+    // A bit for each of this thread's columns before `column`.
+    const auto before = [](int column) {
+      column = clamp(column, 0, kWidth);
+      return __funnelshift_lc(~0u, 0, column / 8 * 2 + clamp(column % 8 - Base::column(0), 0, 2));
+    };
+    const uint32_t kept = before(end) & ~before(begin);
+#pragma unroll
+    for (int i = 0; i < Base::kColumns; ++i) (*this)(r, i) = kept & 1u << i ? (*this)(r, i) : -kInf;
+  }
+
+  TS_DEVICE void keep_band(const Band& band, Patch at) {
     // Few tiles come here, so the spans are worked out again rather than held in registers.
-    asm volatile("" : "+r"(first_row));
+    asm volatile("" : "+r"(at.row));
 #pragma unroll
     for (int r = 0; r < Base::kRows; ++r) {
-      const auto visible = span_of(first_row + Base::row(r));
-      keep_span(r, visible.begin - first_column, visible.end - first_column);
+      const auto seen =
+          band.keys_of<int>(min(at.row + Base::row(r), at.rows - 1), at.rows, at.columns);
+      keep_span(r, seen.begin - at.column, seen.end - at.column);
     }
   }
 
-  // Hides from every row the columns whose bit is clear.
-  TS_DEVICE void keep_columns(uint64_t bits) {
+  // Of the 64 columns from `first` on, hides from every row those whose bit is clear.
+  TS_DEVICE void keep_columns(uint64_t bits, int first = 0) {
     bits >>= Base::column(0);
-    this->for_each([&](float& s, int, int i) { s = bits >> Base::column_step(i) & 1 ? s : -kInf; });
+    this->for_each([&](float& s, int, int i) {
+      const int bit = Base::column_step(i) - first;
+      if (bit >= 0 && bit < 64) s = bits >> bit & 1 ? s : -kInf;
+    });
   }
 };
 

@@ -75,17 +75,6 @@ struct Cursor {
   }
 };
 
-// The sum of x over the lanes before this one.
-TS_DEVICE int64_t sum_before_lane(int64_t x) {
-  int64_t sum = x;
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const int64_t earlier = __shfl_up_sync(kFullWarp, sum, step);
-    if (lane_id() >= step) sum += earlier;
-  }
-  return sum - x;
-}
-
 // The whole thread block moves `found`, which is in shared memory, to fewer than 32 sequences
 // before the first that starts too late. Each round, the threads add up a slice of the candidates
 // each and keep one slice. The result is ready after the caller's next barrier, and has no length

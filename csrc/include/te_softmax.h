@@ -121,10 +121,20 @@ typedef struct {
   int64_t deterministic;  // non-zero: add to grad_bias in a fixed order, as the CPU always does
 } TsAttentionBackward;
 
+// Picks each sequence's next token: temperature, then top-k, then top-p. CUDA only.
+typedef struct {
+  TsTensor logits;  // contiguous, float32, [batch, vocabulary]
+  // Contiguous, float64, [batch, 4]: the temperature (0 is greedy), top-k (0 keeps all), top-p, and
+  // a uniform random number below 1.
+  TsTensor draws;
+  TsTensor tokens;  // contiguous, int64, [batch]; -1 where a logit is NaN or the largest infinite
+} TsNextToken;
+
 TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);
 TS_API TsStatus ts_softmax_backward(const TsSoftmaxBackward* call, const TsContext* context);
 TS_API TsStatus ts_attention(const TsAttention* call, const TsContext* context);
 TS_API TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext* context);
+TS_API TsStatus ts_next_token(const TsNextToken* call, const TsContext* context);
 
 // Copies bytes within the context's device.
 TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);

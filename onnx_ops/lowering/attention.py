@@ -129,3 +129,24 @@ def cached_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attribut
     out = _attend(g, q, k_present, values, lambda _: visible, inputs, attributes)
     out = _permuted(g, g.op("Where", fits, out, g.real(math.nan)), attributes["perm"])
     return [g.cast_like(out, inputs["q"]), k_present, v_present]
+
+
+def stacked_cached_attention(
+    g: Graph, inputs: Mapping[str, Value], attributes: Attributes
+) -> list[Value]:
+    """The caches give the heads and sizes of k and v, and q is the rest."""
+    qkv = inputs["qkv"]
+    batch, tokens, width = (g.length(qkv, axis) for axis in range(3))
+    kv_heads = g.length(inputs["k_cache"], 1)
+    size, v_size = (g.length(inputs[cache], 3) for cache in ("k_cache", "v_cache"))
+    k_width, v_width = (g.op("Mul", kv_heads, n) for n in (size, v_size))
+    q_width = g.op("Sub", width, g.op("Add", k_width, v_width))
+    heads = g.op("Div", q_width, size)
+    q, k, v = g.node("Split", [qkv, g.shape(q_width, k_width, v_width)], {"axis": 2}, outputs=3)
+    parts = {
+        "q": g.reshape(q, batch, tokens, heads, size),
+        "k": g.reshape(k, batch, tokens, kv_heads, size),
+        "v": g.reshape(v, batch, tokens, kv_heads, v_size),
+    }
+    out, *presents = cached_attention(g, {**inputs, **parts}, {**attributes, "perm": TOKENS_FIRST})
+    return [g.reshape(out, batch, tokens, g.op("Mul", heads, v_size)), *presents]

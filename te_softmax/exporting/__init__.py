@@ -53,6 +53,7 @@ def export(
 def _finish(model: ir.Model) -> None:
     rewrites.check_caches_are_returned(model)
     rewrites.absorb_transposes(model)
+    rewrites.absorb_splits(model)
     functions.add_functions(model)
 
 

@@ -56,9 +56,19 @@ class _Step(torch.nn.Module):
         return logits.float(), *caches
 
 
+def _as_linear(layer: Any) -> torch.nn.Linear:
+    """transformers' Conv1D exports with a Reshape on each side."""
+    linear = torch.nn.Linear(layer.nx, layer.nf, device="meta")
+    linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T), layer.bias
+    return linear
+
+
 def _prepare(model: Any) -> None:
     attention.register()
     model.set_attn_implementation(attention.CACHED_NAME)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, transformers.pytorch_utils.Conv1D):
+            model.set_submodule(name, _as_linear(module))
     if model.config.activation_function in _TANH_GELUS:
         for block in model.base_model.h:  # one node in place of eight
             block.mlp.act = torch.nn.GELU(approximate="tanh")

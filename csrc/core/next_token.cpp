@@ -1,0 +1,21 @@
+#include "core/error.h"
+#include "core/kernels.h"
+#include "core/operators.h"
+#include "core/tensor.h"
+
+namespace ts {
+
+void check(const TsNextToken& c, TsDevice device) {
+  if (device == TS_CPU) fail(TS_BAD_VALUE, "ts_next_token runs only on CUDA");
+  check_values("logits", c.logits, 2, "[batch, vocabulary]");
+  const int64_t batch = c.logits.shape[0], vocabulary = c.logits.shape[1];
+  check_contiguous("logits", c.logits, shaped(TS_FLOAT32, {batch, vocabulary}), "float32");
+  if (vocabulary < 1 || vocabulary > 1 << kTokenBits)
+    fail(TS_BAD_VALUE, "the vocabulary has ", vocabulary, " tokens; expected 1 to ",
+         1 << kTokenBits);
+  check_contiguous("draws", c.draws, shaped(TS_FLOAT64, {batch, 4}), "four numbers per sequence");
+  if (device == TS_CHECK_ONLY) return;
+  check_contiguous("tokens", c.tokens, shaped(TS_INT64, {batch}), "one per sequence");
+}
+
+}  // namespace ts

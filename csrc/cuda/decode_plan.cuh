@@ -1,0 +1,99 @@
+// What the host decides about a launch of the decode kernel, without knowing the lengths.
+#pragma once
+
+#include "core/divisor.h"
+#include "cuda/launch.h"
+#include "cuda/ptx.cuh"
+
+namespace ts::cuda {
+
+// A strand is up to this many query rows that share a K/V head, with the tiles of keys they see.
+constexpr int kStrandRows = 64;
+
+// A team is a cluster of thread blocks that work on one strand at a time. It has more than one only
+// on Hopper, and only if there are too few strands to fill the GPU.
+struct DecodePlan {
+  // Shares are counted in 1/1024 of a tile, which places up to kCounters of them exactly.
+  static constexpr int kFractionBits = 10, kMostTiles = 1 << (31 - kFractionBits);
+  static constexpr int kMostSequences = 1024;
+
+  Divisor strands;  // per sequence
+  Divisor row_blocks, group;
+  int teams, team_shift = 0;
+  bool may_cut;     // false gives each strand a team, however many that makes
+  int least_share;  // the tiles that a team gets through in the time it takes to meet others
+  float part_cost;  // the tiles that it gets through in the time it takes to join one's part
+
+  DecodePlan(const AttentionProblem& p, int tile_keys, int resident, bool has_clusters)
+      : row_blocks(p.row_blocks(Rowwise::kSharedRows, kStrandRows)), group(p.group) {
+    strands = Divisor(p.kv_heads * row_blocks.value);
+    const int64_t all = p.batch * strands.value, longest = ceil_div(p.capacity, tile_keys);
+    resident = lesser(resident, kCounters);
+    // Clusters cannot fill every multiprocessor, and those of 16 load them too unevenly.
+    const int64_t largest = has_clusters ? lesser<int64_t>(8, longest) : 1;
+    while (team_size() < largest && 2 * team_size() * all <= resident * 3 / 4) ++team_shift;
+    // Two thirds of the thread blocks that fit are enough to keep the memory busy.
+    const int size = team_size(), fit = resident / size;
+    teams = int(lesser(all * ceil_div(longest, size), clamp<int64_t>(all, fit - fit / 3, fit)));
+    least_share = size > 1 ? 4 * size : 2;
+    may_cut = longest > greater<int64_t>(least_share, 2 * all / resident) &&
+              all * longest < kMostTiles && p.batch <= kMostSequences;
+    part_cost = float((block_rows(p) + 1) * size) / tile_keys;
+  }
+
+  Grid grid(const AttentionProblem& p) const {
+    return {(may_cut ? teams : p.batch * strands.value) * team_size(), team_size()};
+  }
+
+  // The most rows of a strand that one thread block of a team finishes.
+  int block_rows(const AttentionProblem& p) const {
+    return ceil_div(int(lesser<int64_t>(p.shared_rows(), kStrandRows)), team_size());
+  }
+
+  TS_INLINE int team_size() const { return 1 << team_shift; }
+  TS_DEVICE int team() const { return blockIdx.x >> team_shift; }
+  TS_DEVICE int rank() const { return blockIdx.x & team_size() - 1; }
+};
+
+// The first keys are asked for two microseconds into the kernel, once the lengths have come. So
+// that the memory is not idle until then, the start of every head is brought into the L2 cache.
+class LookAhead {
+ public:
+  LookAhead(const AttentionProblem& p, int64_t blocks)
+      : heads_(p.batch * p.kv_heads), kv_heads_(p.kv_heads) {
+    constexpr int64_t kBytes = 4 << 20;
+    const bool is_dense = p.k.row == 2 * p.dim && p.v.row == 2 * p.v_dim;
+    if (!p.cached || !is_dense || p.band.left < p.capacity) return;
+    const int64_t runs = greater<int64_t>(blocks / heads_.value, 1);
+    rows_ = int(lesser(p.capacity, kBytes / (heads_.value * (p.k.row + p.v.row))) / runs);
+    blocks_ = rows_ ? int(lesser(runs * heads_.value, blocks)) : 0;
+  }
+
+  // Returns read_lengths(). They are asked for first, or they would queue behind it all.
+  template <class ReadLengths>
+  TS_DEVICE auto during(const AttentionProblem& p, ReadLengths read_lengths) const {
+    const unsigned b = 4 * threadIdx.x;
+    const uint32_t word = p.cached && b < unsigned(p.batch) ? load_now(p.lengths.address(b)) : 0;
+    if (threadIdx.x == 96 && blockIdx.x < blocks_) start(p);
+    const auto result = read_lengths();
+    // Never true. It keeps the load, which unlike a prefetch the hardware cannot drop.
+    if (p.dim == 0) *reinterpret_cast<uint32_t*>(p.out.data) = word;
+    return result;
+  }
+
+ private:
+  TS_DEVICE void start(const AttentionProblem& p) const {
+    const unsigned run = heads_.quotient(int(blockIdx.x)),
+                   flat = blockIdx.x - run * unsigned(heads_.value),
+                   b = kv_heads_.quotient(int(flat)), head = flat - b * unsigned(kv_heads_.value);
+    for (const View* cache : {&p.k, &p.v}) {
+      const unsigned bytes = rows_ * unsigned(cache->row);
+      prefetch(cache->at(b, head, 0) + run * bytes, bytes);
+    }
+  }
+
+  Divisor heads_, kv_heads_;
+  unsigned blocks_ = 0, rows_ = 0;  // each of these thread blocks fetches this many rows
+};
+
+}  // namespace ts::cuda

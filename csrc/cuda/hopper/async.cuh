@@ -1,0 +1,90 @@
+// Hopper's barriers in shared memory and its tensor copy engine (TMA), by name.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx.cuh"
+
+namespace ts::cuda::hopper {
+
+// True in one lane of a converged warp. Under it the compiler can keep operands uniform.
+TS_DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Moves registers between the warpgroups of a thread block.
+template <int kRegisters>
+TS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Lets the TMA see the barriers that this thread has set up.
+TS_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Counts towards a sync_group without waiting.
+TS_DEVICE void signal_group(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A phase ends when all arrivals, and all the bytes that they announced, are in.
+class Barrier {
+ public:
+  TS_DEVICE void set_up(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  TS_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  TS_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Holds the phase open until this thread's copy_async calls so far are done.
+  TS_DEVICE void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. Before phase 0 ends, parity 1 counts as ended.
+  TS_DEVICE void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "@!p bra.uni again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  TS_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+TS_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Starts copying one box of a tensor. What lies outside the tensor arrives as zeros.
+TS_DEVICE void copy_box(uint32_t to, Barrier& barrier, const CUtensorMap& map, int column, int row,
+                        int head, int b) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier.address()), "r"(column), "r"(row), "r"(head), "r"(b)
+      : "memory");
+}
+
+}  // namespace ts::cuda::hopper

@@ -1,0 +1,158 @@
+// A consumer warpgroup's side of the pipeline, and the body of a kernel that has one.
+#pragma once
+
+#include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace ts::cuda::hopper {
+
+template <class S>
+class Consumer {
+ public:
+  using OwnTile = Descriptor<kBox, S::kDim>;
+  using StreamedTile = Descriptor<S::kTile, S::kDim>;
+  static constexpr int kNoSlot = -1;
+
+  const int index;
+  int stage;
+
+  TS_DEVICE Consumer(Shared<S>& shared, int index) : index(index), shared_(shared) {
+    if (S::kTakesTurns && index == S::kConsumers - 1) end_turn();
+  }
+
+  // False when no work is left.
+  TS_DEVICE bool take_task() {
+    stage = shared_.own_ring.take_full(own_at_);
+    return uniform(task().begin) >= 0;
+  }
+
+  TS_DEVICE void release_task() {
+    __syncwarp();
+    shared_.own_ring.release(stage);
+  }
+
+  TS_DEVICE const Task& task() const { return shared_.tasks[stage][index]; }
+  TS_DEVICE int warp_offset() const { return threadIdx.x / 32 % 4 * 16; }
+  TS_DEVICE OwnTile own(int i) const { return {shared_address(shared_.own[stage][index][i])}; }
+
+  // Where this warp's scores for the tile at `column` lie.
+  TS_DEVICE Patch patch(int head, int column) const {
+    const Task& t = task();
+    return {t.b, head, t.row + warp_offset(), t.rows, column, t.columns};
+  }
+
+  TS_DEVICE int take_tile() { return shared_.ring.take_full(at_); }
+  TS_DEVICE void release(int slot) { shared_.ring.release(slot); }
+  TS_DEVICE StreamedTile tile(int slot) const { return {shared_address(shared_.streamed[slot])}; }
+
+  // Lets the tiles go by that start before `column`.
+  TS_DEVICE void pass(Walk<S>& walk, int column) {
+    for (; walk.column < min(column, walk.end); walk.advance()) {
+      release(take_tile());
+      release(take_tile());
+      begin_turn();
+      end_turn();
+    }
+  }
+
+  // Consumers start their products in turn, so that one's run while the others' weights are made.
+  TS_DEVICE void begin_turn() {
+    if (S::kTakesTurns) sync_group(1 + index, 2 * kGroupThreads);
+  }
+  TS_DEVICE void end_turn() {
+    if (S::kTakesTurns) signal_group(index + 1 == S::kConsumers ? 1 : 2 + index, 2 * kGroupThreads);
+  }
+
+  // Writes this warp's rows of `sums`, as Fragment::store does, by way of own tile i.
+  template <class Sums, class Factor>
+  TS_DEVICE void store(Sums& sums, int i, const View& to, int size, Factor factor) const {
+    const Task& t = task();
+    const int row = t.row + warp_offset();
+    sums.template store<typename S::Own>(
+        to.at(unsigned(t.b), unsigned(t.head), unsigned(t.first_row + row)), to.row, t.rows - row,
+        size, shared_.own[stage][index][i] + warp_offset() * S::Own::kPitch, factor);
+  }
+
+  TS_DEVICE const QueryNotes<S>& notes() const { return shared_.notes; }
+
+ private:
+  Shared<S>& shared_;
+  typename Ring<S::kStages>::Cursor own_at_;
+  typename Ring<S::kSlots>::Cursor at_;
+};
+
+// An own tile as the left operand of many products: in registers, or left where it is.
+template <bool kInRegisters, int kDim>
+TS_DEVICE auto left_operand(Descriptor<kBox, kDim> tile) {
+  if constexpr (kInRegisters) {
+    Packed<kDim> rows;
+    rows.load(tile);
+    return rows;
+  } else {
+    return tile;
+  }
+}
+
+// ptxas 13.0 gives away the registers of a left operand after a loop's last product with it, as if
+// the loop did not come round again. A use after the loop, which never runs, prevents that.
+template <class Left>
+TS_DEVICE void keep_to_here(const Left& left, const Work& work) {
+  if constexpr (sizeof(Left) > sizeof(uint32_t)) {
+    if (work.units > 0) return;
+    for (const auto& block : left.blocks) store_matrices(0, block);
+  }
+}
+
+// Gives each warpgroup its role. Consumers call do_task(consumer) for each task.
+template <class S, class DoTask>
+TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask do_task) {
+  static_assert(sizeof(Shared<S>) <= kSharedLimit);
+  extern __shared__ __align__(1024) char memory[];
+  // Otherwise the compiler works the address out again before each use, from a slow register.
+  auto& shared =
+      *static_cast<Shared<S>*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 1 && is_elected()) {
+    for (int i = 0; i < S::kOwnTiles; ++i) work.own[i].prefetch();
+    for (const Operand& operand : work.streamed) operand.prefetch();
+  }
+  if (warp == 0 && is_elected()) {
+    shared.own_ring.set_up(4 * S::kConsumers);
+    shared.ring.set_up(4 * S::kConsumers);
+    publish_barriers();
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers<S::kProducerRegisters>();
+    if (warp == 0) Producer<S>(p, work, shared).run();
+  } else {
+    grow_registers<S::kConsumerRegisters>();
+    Consumer<S> consumer(shared, warp / 4 - 1);
+    for (; consumer.take_task(); consumer.release_task()) do_task(consumer);
+    if (consumer.index == 0) consumer.begin_turn();
+  }
+}
+
+// Plans a launch over `heads`: as many units per item as leave no multiprocessor idle.
+template <class S, class Problem>
+void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
+                     const AttentionProblem& p, Heads heads, Work work, const Launcher& launch) {
+  const int blocks = launch.gpu().multiprocessors;
+  const auto items = [&](int units) {
+    return heads.count * p.row_blocks(S::kRowwise, units * kBox);
+  };
+  // Under a causal mask, a long item and a short one take as long as the longest alone.
+  const bool is_triangular =
+      p.band.right == 0 && p.band.left >= p.capacity && 2 * p.queries > p.capacity;
+  const int64_t room = is_triangular ? 2 * blocks : blocks;
+  work.units = S::kConsumers;
+  while (work.units > 1 && items(work.units - 1) <= greater(room, items(work.units))) --work.units;
+  work.schedule = Schedule(p, S::kRowwise, heads, work.units * kBox, launch.gpu());
+  work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
+  const int64_t count = work.schedule.blocks();
+  work.tickets = count > 2 * blocks ? launch.counters() : nullptr;
+  launch(kernel, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>), problem, work);
+}
+
+}  // namespace ts::cuda::hopper

@@ -1,0 +1,105 @@
+// Tiles of a [batch, head, row, column] tensor in shared memory, and how one warp fetches them.
+#pragma once
+
+#include "cuda/hopper/async.cuh"
+#include "cuda/launch.h"
+#include "cuda/tile.cuh"
+
+namespace ts::cuda::hopper {
+
+// The rows and columns that the TMA copies at a time.
+constexpr int kBox = 64;
+
+// A tile is one Tile<64> for each 64 columns, whose layout is the TMA's and wgmma's 128-byte
+// swizzle. It starts on a multiple of 1024 bytes.
+template <int kRows, int kDim>
+struct Panels {
+  static constexpr int kPitch = Tile<kBox>::kPitch, kPanelBytes = kRows * kPitch;
+  static constexpr int kBytes = kDim / kBox * kPanelBytes;
+
+  static TS_DEVICE uint32_t offset(int row, int chunk) {
+    return chunk / 8 * kPanelBytes + Tile<kBox>::offset(row, chunk % 8);
+  }
+
+  // As in Tile.
+  static TS_DEVICE uint32_t operand_offset() { return Tile<kBox>::operand_offset(); }
+  static TS_DEVICE uint32_t block(uint32_t address, int down, int across) {
+    return Tile<kBox>::block(address, down, across % 4) + across / 4 * kPanelBytes;
+  }
+};
+
+// The rows from `first` on of one head. Those from `end` on belong to another sequence, or to none.
+struct Rows {
+  int b, head, first, end;
+};
+
+class Operand {
+ public:
+  Operand() = default;
+  Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size);
+
+  TS_DEVICE void prefetch() const { prefetch_map(map_); }
+
+  // The TMA stops only at the end of the tensor. What follows a sequence may be NaN, which a weight
+  // of 0 would not hide.
+  template <int kRows>
+  TS_DEVICE bool is_whole(const Rows& rows) const {
+    return rows.first + kRows <= rows.end || rows.end == rows_;
+  }
+
+  // One thread starts filling a tile that is whole.
+  template <int kRows, int kDim, class Layout = Panels<kRows, kDim>>
+  TS_DEVICE void fetch_whole(uint32_t tile, Barrier& barrier, const Rows& rows) const {
+#pragma unroll
+    for (int row = 0; row < kRows; row += kBox) {
+#pragma unroll
+      for (int column = 0; column < kDim; column += kBox) {
+        copy_box(tile + column / kBox * Layout::kPanelBytes + row * Layout::kPitch, barrier, map_,
+                 column, rows.first + row, rows.head, rows.b);
+      }
+    }
+  }
+
+  // A warp starts filling any tile, with zeros past the end. Returns the bytes that `barrier` must
+  // be told to expect.
+  template <int kRows, int kDim>
+  TS_DEVICE int fetch(uint32_t tile, Barrier& barrier, const Rows& rows) const {
+    using Layout = Panels<kRows, kDim>;
+    int bytes = 0;
+#pragma unroll 1
+    for (int row = rows.first; row < rows.first + kRows; row += kBox) {
+      const Rows box{rows.b, rows.head, row < rows.end ? row : rows_, rows.end};
+      if (row < rows.end && !is_whole<kBox>(box)) {
+        fetch_part<Layout, kDim>(tile, box);
+        barrier.hold_for_copies();
+      } else {
+        if (is_elected()) fetch_whole<kBox, kDim, Layout>(tile, barrier, box);
+        __syncwarp();
+        bytes += kBox * kDim * 2;
+      }
+      tile += kBox * Layout::kPitch;
+    }
+    return bytes;
+  }
+
+ private:
+  // The lanes copy the box in which a sequence ends.
+  template <class Layout, int kDim>
+  TS_DEVICE void fetch_part(uint32_t tile, const Rows& box) const {
+    constexpr int kChunks = kDim / 8, kStep = 32 / kChunks;
+    const int chunk = lane_id() % kChunks, first = lane_id() / kChunks;
+    int count = box.end - box.first;
+    const char* from =
+        view_.at(unsigned(box.b), unsigned(box.head), unsigned(box.first + first)) + 16 * chunk;
+    if (chunk * 8 >= size_) count = 0;
+#pragma unroll 4
+    for (int row = first; row < kBox; row += kStep, from += kStep * view_.row)
+      copy_async(tile + Layout::offset(row, chunk), from, row < count);
+  }
+
+  CUtensorMap map_;
+  View view_;
+  int rows_, size_;
+};
+
+}  // namespace ts::cuda::hopper

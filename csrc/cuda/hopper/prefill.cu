@@ -1,0 +1,127 @@
+// fp16 and bf16 attention for many queries, padded, packed or cached, on sm_90a.
+//
+// A consumer warpgroup (pipeline.cuh) owns 64 queries of one head. It starts the weighted values of
+// one tile and the scores of the next together, and makes the weights while the tensor cores work
+// for the other consumers. Bound by wgmma, and at head size 64 by exponentials just as much.
+#include "cuda/hopper/consumer.cuh"
+#include "cuda/hopper/online_softmax.cuh"
+
+namespace ts::cuda::hopper {
+namespace {
+
+// A third stage lets short items start their fetches while two are still in hand.
+template <int kDim, Variant kVariant>
+struct Shape : PipelineShape<Pass::kForward, kDim,
+                             /*kConsumers=*/kDim == 64 && kVariant == Variant::kPlain ? 3 : 2,
+                             /*kTile=*/kDim == 256 ? 64 : 128,
+                             /*kStages=*/kDim == 256 ? 1
+                             : kDim == 64            ? 3
+                                                     : 2> {
+  static constexpr bool kHoldsQueries = kVariant == Variant::kPlain && kDim == 128;
+  static constexpr bool kTakesTurns = kDim > 64;
+};
+
+template <class T, Variant kVariant, class S>
+TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
+  using Softmax = OnlineSoftmax<T, S::kDim, S::kTile>;
+  using Dots = typename Softmax::Dots;
+  const Task& task = consumer.task();
+  const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
+            all_end = uniform(task.all_end);
+  const float to_log2 = score_to_log2(p);
+  Walk<S> walk(p, work, uniform(task.b), uniform(task.begin), uniform(task.end));
+  consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
+
+  Softmax softmax;
+  const auto queries = left_operand<S::kHoldsQueries>(consumer.own(0));
+  const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
+  consumer.begin_turn();
+  if (walk.column < any_end) {
+    int v = consumer.kNoSlot;
+    do {
+      const int key = walk.column;
+      const bool is_cut = key < all_begin || key + S::kTile > all_end;
+      const int k = consumer.take_tile();
+      Dots scores;
+      begin_products();
+      start_dots(scores, queries, consumer.tile(k));
+      commit_products();
+      consumer.end_turn();
+
+      const int summed = v;
+      v = consumer.take_tile();
+      walk.advance();
+      wait_for_products<0>(scores, softmax.values);
+      if (summed != consumer.kNoSlot) consumer.release(summed);
+      consumer.release(k);
+
+      if constexpr (kVariant == Variant::kFlexible) {
+        scores.scale(p);
+        scores.template bias_and_mask<false>(p, !walk.kept.words, consumer.patch(task.head, key));
+      }
+      walk.kept.hide(scores, key);
+      if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
+      Packed<S::kTile> weights;
+      softmax.weigh(scores, weights, to_log2);
+      if (drops<kVariant>(p)) {
+        Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
+                                            key, [&](int r, int i, bool keep) {
+                                              if (!keep)
+                                                weights(r, i) &= i % 2 ? 0x0000FFFF : 0xFFFF0000;
+                                            });
+      }
+
+      consumer.begin_turn();
+      begin_products();
+      start_weighted(softmax.values, weights, consumer.tile(v));
+      commit_products();
+    } while (walk.column < any_end);
+    consumer.end_turn();
+    wait_for_products<0>(softmax.values);
+    consumer.release(v);
+    keep_to_here(queries, work);
+  } else {
+    consumer.end_turn();
+  }
+
+  if (uniform(task.row < task.rows)) {
+    LogSumExp totals[] = {softmax.total(0), softmax.total(1)};
+    if (task.is_out_of_range) totals[0].sum = totals[1].sum = kNaN;
+    consumer.store(softmax.values, 0, p.out, p.v_dim, [&](int r) {
+      return totals[r].sum == 0.f ? 0.f : __fdividef(p.dropout.gain, totals[r].sum);
+    });
+    // Lanes 0 and 1 of each four write one row each.
+    const unsigned r = lane_id() % 4, query = task.row + consumer.warp_offset() + Dots::row(r);
+    if (p.log_sum_exp && r < 2 && query < task.rows) {
+      p.log_sum_exp[p.flat_row(unsigned(task.b), unsigned(task.head), task.first_row + query)] =
+          r ? totals[1] : totals[0];
+    }
+  }
+  consumer.pass(walk, walk.end);
+}
+
+template <class T, int kDim, Variant kVariant>
+__global__ __launch_bounds__(Shape<kDim, kVariant>::kThreads,
+                             1) void prefill(const __grid_constant__ AttentionProblem p,
+                                             const __grid_constant__ Work work) {
+  run_pipeline<Shape<kDim, kVariant>>(
+      p, work, [&](auto& consumer) { attend<T, kVariant>(p, work, consumer); });
+}
+
+}  // namespace
+
+void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
+  if (p.cached) append_to_cache(p, launch);
+  Work work{};
+  work.own[0] = Operand(p.q, p.batch, p.q_heads(), p.queries, p.dim);
+  work.streamed[0] = Operand(p.k, p.batch, p.kv_heads, p.capacity, p.dim);
+  work.streamed[1] = Operand(p.v, p.batch, p.kv_heads, p.capacity, p.v_dim);
+  work.key_mask = pack_key_mask(p, launch);
+  using Sizes = HeadSizes<64, 128, 256>;
+  with_large_variant<Sizes, Sizes>(p, [&](auto element, auto dim, auto variant) {
+    launch_pipeline<Shape<dim(), variant()>>(prefill<decltype(element), dim(), variant()>, p, p,
+                                             {0, 1, p.batch * p.q_heads()}, work, launch);
+  });
+}
+
+}  // namespace ts::cuda::hopper

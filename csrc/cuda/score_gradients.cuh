@@ -1,0 +1,79 @@
+// From a warp's dot products to the weights P and the scores' gradients dS, for every tensor-core
+// backward kernel. Rows are queries, or keys if kOwnsKeys.
+#pragma once
+
+#include "cuda/schedule.cuh"
+
+namespace ts::cuda {
+
+template <class T, int kBlocks, int kWidth, Variant kVariant, bool kOwnsKeys>
+struct ScoreGradients {
+  using Weights = Scores<T, kBlocks, kWidth>;
+
+  Weights weights;                     // q . k, then P
+  Fragment<T, kBlocks, kWidth> grads;  // grad_out . v, then dS
+
+  TS_DEVICE void scale_bias_and_mask(const AttentionProblem& p, bool with_mask, const Patch& at) {
+    weights.scale(p);
+    capped_ = weights;
+    weights.template bias_and_mask<kOwnsKeys>(p, with_mask, at);
+  }
+
+  // terms_of(r, i) gives the offset and the mean of an element's query. The rows in `bias_rows` add
+  // to the bias's gradient.
+  template <class TermsOf>
+  TS_DEVICE void differentiate(const GradientProblem& g, const Patch& at, uint64_t dropout_stream,
+                               uint32_t bias_rows, TermsOf terms_of) {
+    const AttentionProblem& p = g.forward;
+    const float to_log2 = score_to_log2(p);
+    const auto element = [&](int r, int i, bool keep) {
+      const float2 terms = terms_of(r, i);
+      const float weight = fast_exp2(fmaf(weights(r, i), to_log2, -terms.x));
+      grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
+      weights(r, i) = keep ? weight : 0.f;
+    };
+    if (drops<kVariant>(p)) {
+      Weights::template for_each_draw<kOwnsKeys>(p.dropout, dropout_stream, at.row, at.column,
+                                                 element);
+    } else {
+      grads.for_each([&](float&, int r, int i) { element(r, i, true); });
+    }
+    if constexpr (kVariant == Variant::kFlexible) {
+      if (kOwnsKeys && g.grad_bias.data && bias_rows) add_to_bias(g, at, bias_rows);
+      if (p.softcap > 0) {
+        const float inverse = 1 / p.softcap;
+        grads.for_each([&](float& grad, int r, int i) {
+          const float tanh = capped_(r, i) * inverse;
+          grad *= 1 - tanh * tanh;
+        });
+      }
+    }
+  }
+
+ private:
+  TS_DEVICE void add_to_bias(const GradientProblem& g, const Patch& at, uint32_t keys) {
+    const int64_t stride = g.grad_bias.row;
+    const int queries = at.columns - at.column;
+#pragma unroll
+    for (int r = 0; r < grads.kRows; ++r) {
+      const bool kept = keys >> grads.row(r) & 1;
+      char* const key =
+          g.grad_bias.at(at.b, at.head, at.column) + (at.row + grads.row(r)) * sizeof(float);
+      float sum = 0.f;
+#pragma unroll
+      for (int i = 0; i < grads.kColumns; ++i) {
+        const float grad =
+            kept && grads.column(i) < queries ? grads(r, i) * g.forward.dropout.gain : 0.f;
+        sum += grad;
+        if (stride != 0 && grad != 0.f)
+          atomicAdd(reinterpret_cast<float*>(key + grads.column(i) * stride), grad);
+      }
+      sum = sum_over_lanes<4>(sum);
+      if (stride == 0 && kept && lane_id() % 4 == 0) atomicAdd(reinterpret_cast<float*>(key), sum);
+    }
+  }
+
+  Weights capped_;  // the scores before the bias
+};
+
+}  // namespace ts::cuda

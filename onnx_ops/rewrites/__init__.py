@@ -1,0 +1,6 @@
+"""Passes over a model that holds fused nodes."""
+
+from onnx_ops.rewrites.attention import absorb_splits, absorb_transposes
+from onnx_ops.rewrites.caches import CACHE_RULE, check_caches_are_returned
+
+__all__ = ["CACHE_RULE", "absorb_splits", "absorb_transposes", "check_caches_are_returned"]

@@ -1,0 +1,92 @@
+"""Lets attention nodes read and write tensors as the model has them, which saves copies."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from onnx_ops.functions import fused_nodes
+from onnx_ops.lowering.attention import HEADS_FIRST, TOKENS_FIRST
+from onnx_ops.operators import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
+from onnx_ops.rewrites.caches import is_cached_attention
+from onnx_ops.rewrites.patterns import consumer, producer, replace
+from onnx_ops.rewrites.shapes import Shapes, same
+
+
+def _swaps_heads_and_tokens(node: ir.Node | None) -> bool:
+    if node is None or (node.domain, node.op_type) != ("", "Transpose"):
+        return False
+    return tuple(node.attributes.get_ints("perm", ())) == TOKENS_FIRST
+
+
+def absorb_transposes(model: ir.Model) -> None:
+    """Lets attention read and write `[batch, tokens, heads, size]` where the model has that.
+
+    PyTorch's four transposes around attention are views; in ONNX each would be a copy.
+    """
+    for node in fused_nodes(model):
+        if tuple(node.attributes.get_ints("perm", ())) != HEADS_FIRST or node.graph is None:
+            continue
+        out = node.outputs[0]
+        before = [value.producer() for value in node.inputs[:3] if value is not None]
+        after = list(out.consumers())
+        if out.is_graph_output() or len(after) != 1 or after[0].graph is not node.graph:
+            continue
+        if not all(map(_swaps_heads_and_tokens, before + after)):
+            continue
+        node.attributes["perm"] = ir.AttrInt64s("perm", TOKENS_FIRST)
+        for index, transpose in enumerate(before):
+            assert transpose is not None
+            node.replace_input_with(index, transpose.inputs[0])
+            result = transpose.outputs[0]
+            if not result.uses() and not result.is_graph_output() and transpose.graph is not None:
+                transpose.graph.remove(transpose, safe=True)
+        result = after[0].outputs[0]
+        result.replace_all_uses_with(out, replace_graph_outputs=True)
+        node.graph.remove(after[0], safe=True)
+        out.name, out.shape = result.name, result.shape
+
+
+def absorb_splits(model: ir.Model) -> None:
+    """Lets cached attention take `[batch, tokens, q | k | v]` and give `[batch, tokens, width]`.
+
+    A step of generation is bound by its number of nodes, so its shape arithmetic goes too.
+    """
+    if not any(map(is_cached_attention, model.graph)):
+        return
+    shapes = Shapes(model)
+    shapes.make_reshapes_constant()
+    RemoveUnusedNodesPass()(model)
+    for node in list(filter(is_cached_attention, model.graph)):
+        operator, masked, biased = VARIANTS[node.op_type]
+        if operator is not CACHED_ATTENTION or not (found := _stacked(node, shapes)):
+            continue
+        qkv, merged = found
+        stacked = ir.Node(
+            DOMAIN,
+            STACKED_CACHED_ATTENTION.name(masked, biased),
+            [qkv, *node.inputs[3:]],
+            [node.attributes[name] for name in STACKED_CACHED_ATTENTION.neutral],
+            num_outputs=3,
+        )
+        replace(node, stacked, [merged, *node.outputs[1:]])
+    RemoveUnusedNodesPass()(model)
+
+
+def _stacked(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value] | None:
+    """What q, k and v are cut from, and the result with its heads merged."""
+    reshapes = [producer(value, "Reshape") for value in node.inputs[:3]]
+    merge = consumer(node.outputs[0], "Reshape")
+    if tuple(node.attributes.get_ints("perm", ())) != TOKENS_FIRST or merge is None:
+        return None
+    parts = [reshape.inputs[0] for reshape in reshapes if reshape is not None]
+    split = producer(parts[0], "Split") if len(parts) == 3 else None
+    if split is None or list(split.outputs) != parts or (qkv := split.inputs[0]) is None:
+        return None
+    merged, rows = merge.outputs[0], shapes.of(qkv)[:2]
+    found = [shapes.of(value) for value in (qkv, merged, *node.inputs[:3])]
+    keep_rows = all(same(shape[:2], rows) for shape in found)
+    cuts_width = split.attributes.get_int("axis", 0) in (2, -1)
+    return (
+        (qkv, merged)
+        if keep_rows and cuts_width and list(map(len, found)) == [3, 3, 4, 4, 4]
+        else None
+    )

@@ -1,0 +1,29 @@
+"""The check that an exported model hands on every cache that it updates."""
+
+import onnx_ir as ir
+
+from onnx_ops.functions import fused_nodes
+from onnx_ops.operators import CACHED_ATTENTION, DOMAIN
+
+CACHE_RULE = (
+    "to export cached_attention, make each cache an input of forward of its own, not a view or a "
+    "buffer, and return it; otherwise the exported model would go on using a stale cache"
+)
+
+
+def is_cached_attention(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type.endswith(CACHED_ATTENTION.base_name)
+
+
+def _is_returned(present: ir.Value) -> bool:
+    return present.is_graph_output() or any(
+        _is_returned(node.outputs[0]) if node.op_type == "Identity" else is_cached_attention(node)
+        for node in present.consumers()
+    )
+
+
+def check_caches_are_returned(model: ir.Model) -> None:
+    for node in filter(is_cached_attention, fused_nodes(model)):
+        presents = node.outputs[1:]
+        if len(presents) != 2 or not all(map(_is_returned, presents)):
+            raise ValueError(f"forward does not return a cache that it updates: {CACHE_RULE}")

@@ -1,0 +1,35 @@
+"""Small steps for finding and replacing nodes."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+
+def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The node that makes `value`, if it is this standard operator."""
+    node = None if value is None else value.producer()
+    return node if node is not None and (node.domain, node.op_type) == ("", op_type) else None
+
+
+def consumer(value: ir.Value, op_type: str) -> ir.Node | None:
+    """The node that reads `value`, if it is this standard operator and nothing else does."""
+    nodes = list(value.consumers())
+    if value.is_graph_output() or len(nodes) != 1:
+        return None
+    return producer(nodes[0].outputs[0], op_type)
+
+
+def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> None:
+    """Puts `new` before `old`. Its outputs take over from `values`, with their names.
+
+    Nodes that this leaves unused stay in the graph.
+    """
+    assert old.graph is not None
+    old.graph.insert_before(old, new)
+    for output, value in zip(new.outputs, values, strict=True):
+        if value is None:
+            output.name = ""
+            continue
+        name, value.name = value.name, f"{value.name}.replaced"
+        output.name, output.type, output.shape = name, value.type, value.shape
+        value.replace_all_uses_with(output, replace_graph_outputs=True)

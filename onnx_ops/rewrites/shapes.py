@@ -1,0 +1,189 @@
+"""The shapes in a model's main graph, followed through the arithmetic that exporters write.
+
+ONNX's own inference loses a named axis at the first Reshape that has a -1.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_ops.operators import ATTENTION, CACHED_ATTENTION, DOMAIN, VARIANTS
+
+Size = int | str | None  # a number, the name of a dynamic axis, or unknown
+_LARGEST_SHAPE = 16
+
+
+def same(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return None not in a and list(a) == list(b)
+
+
+def _sizes(shape: ir.Shape | None) -> list[Size] | None:
+    return None if shape is None else [n if isinstance(n, int) else n.value for n in shape]
+
+
+def _quotient(whole: Sequence[Size], part: Sequence[Size]) -> Size:
+    """The size that makes the product of `part` that of `whole`."""
+    if None in (*whole, *part):
+        return None
+    above, below = (math.prod(n for n in ns if isinstance(n, int)) for ns in (whole, part))
+    names, divided = (Counter(n for n in ns if isinstance(n, str)) for ns in (whole, part))
+    if below == 0 or above % below or divided - names:
+        return None
+    left = list((names - divided).elements())
+    if not left:
+        return above // below
+    return left[0] if len(left) == 1 and above == below else None
+
+
+class Shapes:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._shapes: dict[ir.Value, list[Size]] = {}
+        self._types: dict[ir.Value, ir.DataType] = {}
+        self._contents: dict[ir.Value, list[Size]] = {}  # of scalars and vectors of int64
+        for value in (*model.graph.inputs, *model.graph.initializers.values()):
+            self._note(value, value.dtype, _sizes(value.shape))
+            if value.const_value is not None and not value.is_graph_input():
+                self._note_constant(value, value.const_value)
+        for node in model.graph:
+            self._visit(node)
+
+    def of(self, value: ir.Value | None) -> list[Size]:
+        """Empty if not even the rank is known."""
+        return [] if value is None else self._shapes.get(value, [])
+
+    def make_reshapes_constant(self) -> None:
+        """Drops a Reshape that changes nothing, and gives a constant shape to one that can."""
+        graph = self._model.graph
+        for node in list(graph):
+            if (node.domain, node.op_type) != ("", "Reshape"):
+                continue
+            data, result = node.inputs[0], node.outputs[0]
+            before, after = self.of(data), self.of(result)
+            if data is None or not after or None in after or 0 in after:
+                continue
+            if same(before, after) and not result.is_graph_output():
+                result.replace_all_uses_with(data)
+            elif all(isinstance(n, int) or [n] == before[i : i + 1] for i, n in enumerate(after)):
+                sizes = np.array([n if isinstance(n, int) else 0 for n in after], np.int64)
+                constant = ir.node("Constant", [], {"value": ir.tensor(sizes)})
+                constant.outputs[0].name = f"{result.name}.shape"
+                graph.insert_before(node, constant)
+                node.replace_input_with(1, constant.outputs[0])
+                node.attributes.pop("allowzero", None)
+
+    def _note(self, value: ir.Value, dtype: ir.DataType | None, shape: list[Size] | None) -> None:
+        if dtype is not None:
+            self._types[value] = dtype
+        if shape is not None:
+            self._shapes[value] = shape
+
+    def _note_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        self._note(value, tensor.dtype, list(map(int, tensor.shape.dims)))  # type: ignore[arg-type]
+        is_small = len(tensor.shape) <= 1 and tensor.size <= _LARGEST_SHAPE
+        if tensor.dtype == ir.DataType.INT64 and is_small:
+            self._contents[value] = tensor.numpy().reshape(-1).tolist()
+
+    def _visit(self, node: ir.Node) -> None:
+        inputs = [value for value in node.inputs if value is not None]
+        if any(value not in self._types for value in inputs):
+            return
+        if node.domain == DOMAIN:
+            self._visit_fused(node, inputs)
+        elif node.domain != "":
+            return
+        elif node.op_type == "Constant":
+            if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
+                self._note_constant(node.outputs[0], tensor)
+        elif node.op_type == "Reshape" and inputs[1] in self._contents:
+            self._note(node.outputs[0], self._types[inputs[0]], self._reshaped(node, inputs))
+        else:
+            self._ask_onnx(node, inputs)
+            if (contents := self._evaluate(node, inputs)) is not None:
+                self._contents[node.outputs[0]] = contents
+
+    def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
+        operator, dtype = VARIANTS[node.op_type][0], self._types[inputs[0]]
+        shape = self._shapes.get(inputs[0])
+        if operator in (ATTENTION, CACHED_ATTENTION):
+            shape = shape and [*shape[:-1], *(self.of(inputs[2])[-1:] or [None])]
+        elif shape:
+            shape = [*shape[:-1], None]
+        self._note(node.outputs[0], dtype, shape)
+        if "k_cache" in operator.inputs:
+            pasts = inputs[operator.inputs.index("k_cache") :]
+            for past, present in zip(pasts, node.outputs[1:], strict=False):
+                self._note(present, dtype, self._shapes.get(past))
+
+    def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size]:
+        before, after = self._shapes.get(inputs[0]), list(self._contents[inputs[1]])
+        if not node.attributes.get_int("allowzero", 0):
+            after = [n if n != 0 else before[i] if before else None for i, n in enumerate(after)]
+        if -1 in after:
+            rest = [n for n in after if n != -1]
+            after[after.index(-1)] = None if before is None else _quotient(before, rest)
+        return after
+
+    def _ask_onnx(self, node: ir.Node, inputs: list[ir.Value]) -> None:
+        if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
+            return
+        types = {
+            str(value.name): onnx.helper.make_tensor_type_proto(
+                self._types[value], self._shapes.get(value)
+            )
+            for value in inputs
+        }
+        constants = {
+            str(value.name): onnx.numpy_helper.from_array(
+                np.array(numbers, np.int64).reshape(-1 if self.of(value) else ())
+            )
+            for value in inputs
+            if (numbers := self._numbers(value)) is not None
+        }
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self._model.opset_imports[""])
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, ir.to_proto(node), types, constants
+            )
+        except (
+            onnx.defs.SchemaError,
+            onnx.checker.ValidationError,
+            onnx.shape_inference.InferenceError,
+        ):
+            return  # the runtime says what is wrong, if anything is
+        for output in node.outputs:
+            if (proto := found.get(str(output.name))) and proto.tensor_type.elem_type:
+                shape = _sizes(ir.serde.deserialize_type_proto_for_shape(proto))
+                self._note(output, ir.DataType(proto.tensor_type.elem_type), shape)
+
+    def _numbers(self, value: ir.Value) -> list[int] | None:
+        contents = self._contents.get(value, [None])
+        numbers = [n for n in contents if isinstance(n, int)]
+        return numbers if len(numbers) == len(contents) else None
+
+    def _evaluate(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
+        """The contents of a node's result, if it only moves sizes about."""
+        if node.op_type == "Shape":
+            start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
+            return self.of(inputs[0])[start:end] if inputs[0] in self._shapes else None
+        result = self._shapes.get(node.outputs[0])
+        if result is None or len(result) > 1 or any(v not in self._contents for v in inputs):
+            return None
+        sizes = self._contents[inputs[0]] if inputs else []
+        if node.op_type in ("Squeeze", "Unsqueeze", "Identity"):
+            return sizes
+        if node.op_type == "Concat":
+            return [size for value in inputs for size in self._contents[value]]
+        arguments = [self._numbers(value) for value in inputs[1:]]
+        match node.op_type, arguments:
+            case "Gather", [[*indices]] if all(-len(sizes) <= i < len(sizes) for i in indices):
+                return [sizes[i] for i in indices]
+            case "Slice", [[start], [end]] | [[start], [end], [_]] if len(inputs) == len(
+                node.inputs
+            ):
+                return sizes[start:end]
+        return None

@@ -1,0 +1,126 @@
+"""The rewrites that leave a decode step with few nodes keep its meaning."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+
+import te_softmax
+from models import greedy, tiny_gpt2
+from onnx_ops import Generator
+from onnx_ops.rewrites import decode_step
+from paths import export, open_session, run_bound
+
+HEADS, KV_HEADS, SIZE, V_SIZE = 4, 2, 8, 16
+WIDTHS = [HEADS * SIZE, KV_HEADS * SIZE, KV_HEADS * V_SIZE]
+DYNAMIC = [
+    {0: "batch", 1: "tokens"},
+    {0: "batch", 2: "slots"},
+    {0: "batch", 2: "slots"},
+    {0: "batch"},
+]
+
+
+def layer(qkv, k_cache, v_cache, lengths, cut=lambda qkv: qkv.split(WIDTHS, -1)):
+    q, k, v = (
+        t.view(*qkv.shape[:2], -1, size).transpose(1, 2)
+        for t, size in zip(cut(qkv), (SIZE, SIZE, V_SIZE), strict=True)
+    )
+    out = te_softmax.cached_attention(q, k, v, k_cache, v_cache, lengths)
+    return out.transpose(1, 2).reshape(*qkv.shape[:2], -1), k_cache, v_cache
+
+
+def keys_first(*inputs):
+    def cut(qkv):
+        k, q, v = qkv.split([WIDTHS[1], WIDTHS[0], WIDTHS[2]], -1)
+        return q, k, v
+
+    return layer(*inputs, cut=cut)
+
+
+def scaled_queries(*inputs):
+    def cut(qkv):
+        q, k, v = qkv.split(WIDTHS, -1)
+        return 2 * q, k, v
+
+    return layer(*inputs, cut=cut)
+
+
+def layer_inputs(batch, tokens):
+    caches = [torch.randn(batch, KV_HEADS, 30, size) for size in (SIZE, V_SIZE)]
+    return [torch.randn(batch, tokens, sum(WIDTHS)), *caches, torch.arange(batch) * 3]
+
+
+@pytest.mark.parametrize("function", [layer, keys_first, scaled_queries])
+def test_projection_is_taken_whole_only_where_that_means_the_same(function, dynamo, device):
+    model = export(function, layer_inputs(2, 3), fused=True, dynamo=dynamo, dynamic=DYNAMIC)
+    types = [node.op_type for node in onnx.load_from_string(model).graph.node]
+    if function is layer:
+        assert [t for t in types if t != "Identity"] == ["StackedCachedAttention"]
+    else:
+        assert "CachedAttention" in types
+    for library in (True, False):
+        session = open_session(model, device, library=library)
+        for batch, tokens in ((1, 1), (3, 20)):
+            inputs = [t.to(device) for t in layer_inputs(batch, tokens)]
+            wanted = function(*(t.clone() for t in inputs))
+            outputs = [torch.empty_like(t) for t in wanted]
+            run_bound(session, inputs, outputs)
+            torch.testing.assert_close(outputs, list(wanted))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return te_softmax.export_pretrained(tiny_gpt2(), tmp_path_factory.mktemp("tiny"))
+
+
+def test_exported_graph(folder):
+    graph = onnx.load(folder / "model.onnx").graph
+    types = Counter(node.op_type for node in graph.node)
+    assert types["MaskedStackedCachedAttention"] == 2
+    assert not types.keys() & {"Transpose", "Split", "Reshape", "Shape", "Concat"}
+    assert {node.domain for node in graph.node} == {"", "te_softmax"}
+    assert sum(list(weight.dims) in ([257, 64], [64, 257]) for weight in graph.initializer) == 1
+
+
+def test_tuning_at_load_time_keeps_the_logits(tmp_path, monkeypatch):
+    """The CPU provider has the same fused operators, though not the pick."""
+    model = tiny_gpt2()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    path = te_softmax.export_pretrained(model, tmp_path) / "model.onnx"
+    monkeypatch.setattr(decode_step, "_FLOAT32_SUMS_SINCE", (0, 0))
+    monkeypatch.setattr(decode_step, "_pick_next_token", lambda graph: None)
+    tuned = ir.load(path)
+    decode_step.tune(tuned)
+    types = Counter(node.op_type for node in tuned.graph)
+    assert (types["SkipLayerNormalization"], types["FastGelu"], types["Add"]) == (5, 2, 2)
+
+    tokens = torch.tensor([[5, 9, 200], [7, 7, 1]])
+    ir.save(tuned, path)
+    logits = Generator(tmp_path, device="cpu").new_batch(2, 8).start(tokens.tolist())
+    np.testing.assert_allclose(logits, model(tokens).logits[:, -1].detach(), atol=1e-4)
+
+
+def test_weights_beside_the_file(folder, device, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "a copy") / "model.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
+    results = Generator(path.parent, device=device).generate([[5, 9]], max_new_tokens=6)
+    assert [results[0].token_ids] == greedy(tiny_gpt2(), [[5, 9]], 6)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_folder_exported_with_separate_q_k_and_v(fused, device):
+    generator = Generator(
+        Path(__file__).parent / "fixtures/gpt2-unstacked", device=device, fused=fused
+    )
+    results = generator.generate([[5, 9, 20], [1, 2, 3, 4, 5, 6, 7]], max_new_tokens=10)
+    assert [result.token_ids for result in results] == [
+        [41, 10, 41, 10, 10, 41, 46, 41, 46, 16],
+        [46, 16, 52, 32, 46, 46, 16, 46, 46, 11],
+    ]

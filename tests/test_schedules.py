@@ -1,0 +1,121 @@
+"""CUDA attention with more work than the GPU holds at once, and from many streams and threads."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import reference
+import te_softmax
+from paths import runs_hopper_kernels
+from problems import PADDING, _attention, _packed_attention
+
+pytestmark = pytest.mark.gpu
+
+LARGE = {
+    "short": _attention(40, 12, 12, 100, 128, 64),
+    "causal": _attention(5, 12, 4, 1100, 1100, 128, causal=True),
+    "seven heads a group": _attention(6, 14, 2, 700, 700, 64, causal=True),
+    "window": _attention(3, 16, 16, 1500, 1600, 64, window=(200, 30)),
+    "padded": _attention(12, 16, 8, 390, 390, 64, mask=(12, 1, 1, 390), types=PADDING),
+    "biased": _attention(12, 16, 8, 300, 300, 128, bias=(16, 300, 300)),
+    "size 256": _attention(8, 8, 4, 900, 900, 256, causal=True),
+    "ragged": _packed_attention(
+        12, 12, 64, lengths=[n * 97 % 513 for n in range(30)], tail=300, causal=True
+    ),
+}
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", LARGE)
+def test_many_items_for_each_multiprocessor(name, half):
+    ours, plain = (LARGE[name].function(module) for module in (te_softmax, reference))
+    inputs = [t.cuda() for t in LARGE[name].inputs(half)]
+    incoming = torch.randn_like(ours(*inputs))
+    reference.assert_trains_accurately(ours, plain, inputs, incoming)
+    first, *later = (reference.differentiated(ours, inputs, incoming)[:4] for _ in range(4))
+    assert all(all(map(torch.equal, first, results)) for results in later)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 200, 64), (3, 1, 200, 64), (3, 4, 1, 64)])
+def test_expanded_keys(shape):
+    q, k, v = normal(3, 4, 150, 64), *(normal(*shape).expand(3, 4, 200, 64) for _ in "kv")
+    results = [
+        reference.differentiated(te_softmax.attention, inputs, q)
+        for inputs in ((q, k, v), (q, k.contiguous(), v.contiguous()))
+    ]
+    assert all(map(torch.equal, *results))
+
+
+def replay(graph, out, inputs_kept_alive):
+    graph.replay()
+    return out.clone()
+
+
+@pytest.mark.parametrize("queries", [1, 3000], ids=["decode", "prefill"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_streams_and_graphs_keep_their_own_counters(queries, captured):
+    """Each new thread has launched nothing before."""
+    k, v = (normal(1, 2, 9000, 64) for _ in "kv")
+    calls = [
+        partial(te_softmax.attention, normal(1, 32, queries, 64), k, v, causal=True)
+        for _ in range(4)
+    ]
+    wanted = [call() for call in calls]
+    if captured:
+        for i, call in enumerate(calls):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                out = call()
+            calls[i] = partial(replay, graph, out, call.args)
+    torch.cuda.synchronize()
+
+    def run(call, right):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(torch.equal(out, right) for out in [call() for _ in range(50)])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(run, calls, wanted))
+
+
+def with_switch(value, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env={**os.environ, "TE_SOFTMAX_CUDA_ISA": value},
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        ("tests/test_accuracy.py", "-k", "attention and (test_torch or gradients) and not fp32"),
+        ("tests/test_accuracy.py::test_every_tensor_core_head_size",),
+        ("tests/test_training.py", "tests/test_cases_backward.py", "-k", "not fp32"),
+        ("tests/test_cases.py", "-k", "torch-cuda and not fp32"),
+        ("tests/test_decode.py",),
+    ],
+    ids=["accuracy", "head sizes", "training", "cases", "decode"],
+)
+def test_sm_80_kernels_on_hopper(tests):
+    if not runs_hopper_kernels():
+        pytest.skip("the other tests already run them")
+    result = with_switch(
+        "sm_80", "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "gpu", *tests
+    )
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-3000:]
+
+
+def test_unknown_switch_is_refused():
+    result = with_switch("sm_70", "-c", "from onnx_ops import native; native.cuda_device()")
+    assert "TE_SOFTMAX_CUDA_ISA is 'sm_70'; expected sm_80" in result.stderr
