@@ -101,7 +101,7 @@ class Report:
 
     def add(self, case: str, times: Mapping[str, float]) -> None:
         print(
-            f"{case:<38}" + "  ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True
+            f"{case:<52}" + "  ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True
         )
         self._rows += [
             {"case": case, "what": name, "microseconds": round(us, 2), "machine": self._machine}

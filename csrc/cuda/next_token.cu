@@ -33,6 +33,11 @@ struct Crossing {
   uint64_t rank, sum;  // of the item that passes the target, and of all up to and including it
 };
 
+struct Bin {
+  uint32_t digit, token;  // one of those in it
+  uint64_t start, end;    // the running sum before it and after it
+};
+
 class Row {
  public:
   TS_DEVICE Row(const float* logits, int count) : logits_(logits), count_(count) {}
@@ -56,12 +61,13 @@ class Row {
   TS_DEVICE Crossing cross(int bits, uint64_t target, ItemOf item_of) const {
     using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage storage;
-    __shared__ uint32_t low[kBins], high[kBins];
-    __shared__ uint64_t found[3];
+    __shared__ uint32_t low[kBins], high[kBins], latest[kBins];
+    __shared__ Bin found;
     uint64_t prefix = 0, before = 0;
 #pragma unroll 1
-    for (int shift = (bits - 1) / kDigitBits * kDigitBits; shift >= 0; shift -= kDigitBits) {
-      for (int bin = threadIdx.x; bin < kBins; bin += kThreads) low[bin] = high[bin] = 0;
+    for (int shift = (bits - 1) / kDigitBits * kDigitBits;; shift -= kDigitBits) {
+      for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
+        low[bin] = high[bin] = latest[bin] = 0;
       __syncthreads();
       for_each([&](int token, float logit) {
         const Item item = item_of(token, logit);
@@ -69,6 +75,7 @@ class Row {
         const uint32_t bin = (item.rank >> shift) % kBins, part = item.amount;
         const uint32_t carry = (item.amount >> 32) + (atomicAdd(low + bin, part) + part < part);
         if (carry) atomicAdd(high + bin, carry);
+        atomicMax(latest + bin, token);
       });
       __syncthreads();
       uint64_t amounts[kEach], sums[kEach];
@@ -78,13 +85,15 @@ class Row {
       for (int i = 0; i < kEach; ++i) {
         const uint64_t start = before + sums[i], end = start + amounts[i];
         if (start <= target && target < end)
-          found[0] = threadIdx.x * kEach + i, found[1] = start, found[2] = end;
+          found = {threadIdx.x * kEach + i, latest[threadIdx.x * kEach + i], start, end};
       }
       __syncthreads();
-      prefix = prefix * kBins + found[0];
-      before = found[1];
+      // A bin soon holds a single item, at the latest after the last digit.
+      const Item one = item_of(found.token, logits_[found.token]);
+      if (shift == 0 || one.amount == found.end - found.start) return {one.rank, found.end};
+      prefix = prefix * kBins + found.digit;
+      before = found.start;
     }
-    return {prefix, found[2]};
   }
 
   template <class ItemOf>

@@ -134,7 +134,7 @@ TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask 
   }
 }
 
-// Plans a launch over `heads`: as many units per item as leave no multiprocessor idle.
+// Plans a launch over `heads`: items as small as they can be without taking more rounds.
 template <class S, class Problem>
 void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
                      const AttentionProblem& p, Heads heads, Work work, const Launcher& launch) {
@@ -145,9 +145,12 @@ void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
   // Under a causal mask, a long item and a short one take as long as the longest alone.
   const bool is_triangular =
       p.band.right == 0 && p.band.left >= p.capacity && 2 * p.queries > p.capacity;
-  const int64_t room = is_triangular ? 2 * blocks : blocks;
+  const auto room = [&](int units) {
+    return is_triangular ? greater<int64_t>(2 * blocks, items(units))
+                         : round_up(items(units), blocks);
+  };
   work.units = S::kConsumers;
-  while (work.units > 1 && items(work.units - 1) <= greater(room, items(work.units))) --work.units;
+  while (work.units > 1 && items(work.units - 1) <= room(work.units)) --work.units;
   work.schedule = Schedule(p, S::kRowwise, heads, work.units * kBox, launch.gpu());
   work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
   const int64_t count = work.schedule.blocks();
