@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 
 import te_softmax
-from attention import MORE_PREFILL, PREFILL, RATIOS, assert_close, normal, peers, sdpa
+from attention import MORE_PREFILL, PREFILL, RATIOS, assert_close, checked_us, normal, peers, sdpa
 from harness import HALVES, Report, device_us
 from ort_nodes import Forward
 
@@ -56,6 +56,18 @@ def dense(
         **peers(q, k, v, is_causal=causal, dropout_p=dropout_p),
     }
     return device_us(steps(forwards, (q, k, v), check=dropout_p == 0))
+
+
+def with_a_matrix(kind: str, size: int, backward: bool) -> dict[str, float]:
+    """A mask for each sequence or a bias for each head, with an element for every score."""
+    q, k, v = (normal(32, HEADS, LONGEST, size).requires_grad_(backward) for _ in "qkv")
+    mask = normal(32, 1, LONGEST, LONGEST) > 0 if kind == "mask" else None
+    bias = normal(1, HEADS, LONGEST, LONGEST) if kind == "bias" else None
+    forwards: dict[str, Forward] = {"ours": lambda: te_softmax.attention(q, k, v, mask, bias=bias)}
+    for name in ("cudnn", "efficient"):
+        matrix = bias if mask is None else mask
+        forwards[name] = functools.partial(sdpa, TAKE_A_MASK[name], q, k, v, attn_mask=matrix)
+    return device_us(steps(forwards, (q, k, v))) if backward else checked_us(forwards)
 
 
 def ragged(lengths: Sequence[int], backward: bool) -> dict[str, float]:
@@ -102,6 +114,10 @@ def main() -> None:
     report.compare(
         {f"dropout fp16 {shape}": dense(shape, torch.float16, 0.1) for shape in PREFILL}, RATIOS
     )
+
+    for kind, size, backward in itertools.product(("mask", "bias"), (64, 128), (True, False)):
+        case = f"full {kind}, size {size}{'' if backward else ' forward'}"
+        report.add(case, with_a_matrix(kind, size, backward))
 
     for seed, backward in itertools.product(range(3), (True, False)):
         draw = random.Random(seed)

@@ -18,7 +18,7 @@ struct Shape {
   static constexpr int kStages = kDim > 128 ? 3 : 2, kResident = kDim > 128 ? 2 : 3;
   static constexpr int kSharedBytes = kStages * 2 * kTileBytes;
   // Parts take the ring's place once the keys are done.
-  static constexpr int kMostParts = kSharedBytes / sizeof(Part<kDim>);
+  [[maybe_unused]] static constexpr int kMostParts = kSharedBytes / sizeof(Part<kDim>);
 };
 
 #if __CUDA_ARCH__ >= 800

@@ -38,6 +38,15 @@ struct Bin {
   uint64_t start, end;    // the running sum before it and after it
 };
 
+using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+struct Histogram {
+  uint32_t low[kBins], high[kBins], latest[kBins];  // the halves of a bin's sum, and its last token
+  Scan::TempStorage scan;
+  Bin found;
+};
+__shared__ Histogram histogram;
+
 class Row {
  public:
   TS_DEVICE Row(const float* logits, int count) : logits_(logits), count_(count) {}
@@ -59,10 +68,9 @@ class Row {
   // differ, and have at most `bits` bits. The whole sum must exceed the target.
   template <class ItemOf>
   TS_DEVICE Crossing cross(int bits, uint64_t target, ItemOf item_of) const {
-    using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage storage;
-    __shared__ uint32_t low[kBins], high[kBins], latest[kBins];
-    __shared__ Bin found;
+    uint32_t *const low = histogram.low, *const high = histogram.high,
+                    *const latest = histogram.latest;
+    Bin& found = histogram.found;
     uint64_t prefix = 0, before = 0;
 #pragma unroll 1
     for (int shift = (bits - 1) / kDigitBits * kDigitBits;; shift -= kDigitBits) {
@@ -81,7 +89,7 @@ class Row {
       uint64_t amounts[kEach], sums[kEach];
       for (int i = 0; i < kEach; ++i)
         amounts[i] = uint64_t{high[threadIdx.x * kEach + i]} << 32 | low[threadIdx.x * kEach + i];
-      Scan(storage).ExclusiveSum(amounts, sums);
+      Scan(histogram.scan).ExclusiveSum(amounts, sums);
       for (int i = 0; i < kEach; ++i) {
         const uint64_t start = before + sums[i], end = start + amounts[i];
         if (start <= target && target < end)
