@@ -17,12 +17,14 @@ struct Shape {
   static constexpr int kKeys = 8192 / kDim, kTileBytes = kKeys * Tile<kDim>::kPitch;
   static constexpr int kStages = kDim > 128 ? 3 : 2, kResident = kDim > 128 ? 2 : 3;
   static constexpr int kSharedBytes = kStages * 2 * kTileBytes;
-  // Parts take the ring's place once the keys are done.
-  [[maybe_unused]] static constexpr int kMostParts = kSharedBytes / sizeof(Part<kDim>);
 };
 
 #if __CUDA_ARCH__ >= 800
 constexpr int kWarps = kTileThreads / 32;
+
+// Parts take the ring's place once the keys are done.
+template <int kDim>
+constexpr int kMostParts = Shape<kDim>::kSharedBytes / sizeof(Part<kDim>);
 
 // A thread block's work on one piece of a strand.
 template <class T, int kDim, bool kFlexible>
@@ -32,7 +34,7 @@ class Piece {
   using Layout = Tile<kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  using Share = DecodeShare<S::kKeys, S::kMostParts>;
+  using Share = DecodeShare<S::kKeys, kMostParts<kDim>>;
 
  public:
   TS_DEVICE Piece(const AttentionProblem& p, const Share& share, char* shared)
@@ -74,13 +76,13 @@ class Piece {
   }
 
   TS_DEVICE void finish(const DecodePlan& plan, const Meeting<kDim>& meeting) {
-    static_assert(kWarps * 16 <= S::kMostParts);
+    static_assert(kWarps * 16 <= kMostParts<kDim>);
     auto* const parts = reinterpret_cast<Part<kDim>*>(shared_);
     const Sharers sharers = share_.sharers();
     __syncthreads();
     spill(parts);
     __syncthreads();
-    join_all<S::kMostParts>(
+    join_all<kMostParts<kDim>>(
         plan, meeting, sharers, parts, share_.rows, 1 << key_shift_, to_log2_,
         [&](int row, int column, const Columns& all) { write(row, column, all); });
   }
@@ -272,7 +274,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim>::kResident) void decode(
     const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Meeting<kDim> meeting) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  using Share = DecodeShare<Shape<kDim>::kKeys, Shape<kDim>::kMostParts>;
+  using Share = DecodeShare<Shape<kDim>::kKeys, kMostParts<kDim>>;
   for (Share share = look_ahead.during(p, [&] { return Share(p, plan); }); share.advance();) {
     Piece<T, kDim, kFlexible> piece(p, share, shared);
     piece.attend();
