@@ -13,6 +13,7 @@ from onnx_ops.runtime import Device
 from onnx_ops.sampling import Sampler
 
 NO_GRAPH = -1
+DEFAULT_CHUNK = 1024
 # What changes from step to step is uploaded at once, as rows of one 8-byte word per sequence.
 _TOKENS, _POSITIONS, _LENGTHS, _DRAWS, _ROWS = 0, 1, 2, 3, 7
 _TYPES = {
@@ -36,8 +37,9 @@ class Batch:
         size: int,
         capacity: int,
         graph_id: int,
+        chunk: int = DEFAULT_CHUNK,
     ) -> None:
-        self.size, self.capacity = size, capacity
+        self.size, self.capacity, self._chunk = size, capacity, chunk
         self._session, self._device = session, device
         self._mask = self._upload(np.ones((size, capacity), np.bool_))
         self._words = np.zeros((_ROWS, size), np.int64)
@@ -45,7 +47,7 @@ class Batch:
         picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
         self._picked = self._upload(np.zeros(size, np.int64)) if picks else None
         self._logits = self._upload(np.zeros((size, manifest.vocab_size), np.float32))
-        self._padding = np.zeros(size, np.int64)
+        self._positions = np.broadcast_to(np.arange(capacity), (size, capacity))
         self.filled = 0
 
         shape = (size, manifest.kv_heads, capacity, manifest.head_size)
@@ -76,20 +78,36 @@ class Batch:
         tokens = np.zeros((self.size, width), np.int64)
         for row, prompt in zip(tokens, prompts, strict=True):
             row[width - len(prompt) :] = prompt
-        self._padding = np.array([width - len(prompt) for prompt in prompts], np.int64)
-        self._mask.update_inplace(np.arange(self.capacity) >= self._padding[:, None])
-        positions = np.maximum(np.arange(width) - self._padding[:, None], 0)
-        self.filled = 0
-        binding = self._bind()
-        binding.bind_ortvalue_input("input_ids", self._upload(tokens))
-        binding.bind_ortvalue_input("position_ids", self._upload(positions))
-        self._run(binding, self._prompt_options, width, sample)
+        self.reset(np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts]))
+        for begin in range(0, width, self._chunk):
+            end = begin + self._chunk
+            self.extend(tokens[:, begin:end], sample if end >= width else None)
 
-    def feed(self, tokens: Sequence[int], sample: Sampler | None = None) -> None:
+    def feed(self, tokens: npt.ArrayLike, sample: Sampler | None = None) -> None:
         """As `step`, likewise."""
         self._words[_TOKENS] = np.reshape(tokens, self.size)
-        self._words[_POSITIONS] = self.filled - self._padding
+        self._words[_POSITIONS] = self._next_positions(1)[:, 0]
         self._run(self._step_binding, self._step_options, 1, sample)
+
+    def reset(self, is_real: npt.NDArray[np.bool_]) -> None:
+        """Empties the caches, and says which of their first slots will not be padding."""
+        self.filled = 0
+        self._next_positions(is_real.shape[1])
+        mask = np.ones((self.size, self.capacity), np.bool_)
+        mask[:, : is_real.shape[1]] = is_real
+        self._mask.update_inplace(mask)
+        self._positions = np.maximum(mask.cumsum(1) - 1, 0)
+
+    def extend(self, tokens: npt.NDArray[np.int64], sample: Sampler | None = None) -> None:
+        """Appends `[sequences, count]` tokens."""
+        if tokens.shape[1] == 1:
+            return self.feed(tokens, sample)
+        binding = self._bind()
+        binding.bind_ortvalue_input("input_ids", self._upload(tokens))
+        binding.bind_ortvalue_input(
+            "position_ids", self._upload(self._next_positions(tokens.shape[1]))
+        )
+        self._run(binding, self._prompt_options, tokens.shape[1], sample)
 
     def logits(self) -> npt.NDArray[np.float32]:
         logits: npt.NDArray[np.float32] = self._logits.numpy()
@@ -104,6 +122,14 @@ class Batch:
                 return {index: picked[index] for index in sequences}
         logits = self.logits()
         return {index: sample(index, logits[index]) for index in sequences}
+
+    def _next_positions(self, count: int) -> npt.NDArray[np.int64]:
+        if self.filled + count > self.capacity:
+            raise ValueError(
+                f"{count} more tokens do not fit a cache with {self.filled} of its "
+                f"{self.capacity} slots filled"
+            )
+        return self._positions[:, self.filled : self.filled + count]
 
     def _run(
         self, binding: ort.IOBinding, options: ort.RunOptions, tokens: int, sample: Sampler | None
@@ -143,7 +169,7 @@ class Batch:
         value = ort.OrtValue.ortvalue_from_shape_and_type(
             list(array.shape), array.dtype.type, device.kind, device.index
         )
-        value.update_inplace(array)
+        value.update_inplace(np.ascontiguousarray(array))
         return value
 
     def _cache(self, shape: tuple[int, ...], dtype: str) -> ort.OrtValue:

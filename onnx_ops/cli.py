@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnx_ops import __version__, info, native
+from onnx_ops import __version__, files, fusion, info, native
 from onnx_ops.generator import DEFAULT_NEW_TOKENS, Generator
 
 if TYPE_CHECKING:
@@ -23,7 +23,23 @@ def make_parser(program: str) -> "tuple[argparse.ArgumentParser, Commands]":
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     about = commands.add_parser("info", help="show versions, the GPU, and what is missing")
     about.set_defaults(run=lambda _: print(info.report()))
+    fuse = commands.add_parser("fuse", help="put our attention into a file that others exported")
+    fuse.add_argument("source", type=Path, metavar="IN", help="an .onnx file")
+    fuse.add_argument("target", type=Path, metavar="OUT", help="the file to write")
+    fuse.set_defaults(run=lambda args: _fuse(args.source, args.target))
     return parser, commands
+
+
+def _fuse(source: Path, target: Path) -> None:
+    model = files.load(source)
+    with files.staged_file(target) as staged:
+        outcomes = fusion.fuse_in_place(model)
+        files.save(model, staged)
+    for outcome in outcomes:
+        print(outcome)
+    print(
+        f"Fused {sum(outcome.fused for outcome in outcomes)} of {len(outcomes)}, and wrote {target}"
+    )
 
 
 def add_generate(commands: "Commands", model_help: str) -> argparse.ArgumentParser:
@@ -44,6 +60,8 @@ def add_generate(commands: "Commands", model_help: str) -> argparse.ArgumentPars
         metavar="N",
         help="default: %(default)s",
     )
+    parser.add_argument("--chat", action="store_true", help="ask through the model's chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     parser.add_argument(
         "--temperature", type=float, help="default: 0 (greedy), or 1 with --top-k or --top-p"
@@ -66,8 +84,12 @@ def generate(folder: Path, args: argparse.Namespace) -> None:
     """Streams the text to standard output and the report to standard error."""
     generator = Generator(folder, device=args.device, fused=args.fused)
     narrowed = args.top_k is not None or args.top_p is not None
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    is_chat = args.chat or bool(system)
     tokens = generator.stream(
-        args.prompt,
+        [[*system, {"role": "user", "content": text}] for text in args.prompt]
+        if is_chat
+        else args.prompt,
         max_new_tokens=args.max_new_tokens,
         temperature=float(narrowed) if args.temperature is None else args.temperature,
         top_k=args.top_k,
@@ -76,11 +98,11 @@ def generate(folder: Path, args: argparse.Namespace) -> None:
     )
     before = native.kernel_launches() if args.fused else {}
     # The first prompt streams; the others, which advance with it, are printed after it.
-    texts, times = list(args.prompt), [time.perf_counter()]
+    texts, times = ["" if is_chat else text for text in args.prompt], [time.perf_counter()]
     print(texts[0], end="", flush=True)
     for token in tokens:
         times.append(time.perf_counter())
-        texts[token.index] += token.text
+        texts[token.index] += token.text or ""
         if token.index == 0:
             print(token.text, end="", flush=True)
     print("".join(f"\n\n{text}" for text in texts[1:]), flush=True)

@@ -1,11 +1,27 @@
-"""The files of an exported language model. docs/generation.md describes the format."""
+"""The files of an exported model. docs/models.md describes the format."""
 
 import dataclasses
 import json
 from pathlib import Path
 
 FORMAT_VERSION = 1
-MODEL_FILE, MANIFEST_FILE, TOKENIZER_FILE = "model.onnx", "te_softmax.json", "tokenizer.json"
+MODEL_FILE = "model.onnx"
+MANIFEST_FILE = "te_softmax.json"
+TOKENIZER_FILE = "tokenizer.json"
+GENERATION = "text-generation"
+FEATURES = "features"
+MASKED_LM = "masked-lm"
+SEQUENCE_CLASSIFICATION = "sequence-classification"
+TOKEN_CLASSIFICATION = "token-classification"
+QUESTION_ANSWERING = "question-answering"
+TASKS = (
+    GENERATION,
+    FEATURES,
+    SEQUENCE_CLASSIFICATION,
+    TOKEN_CLASSIFICATION,
+    QUESTION_ANSWERING,
+    MASKED_LM,
+)
 DTYPES = ("float32", "float16", "bfloat16")
 DTYPE_NAMES = {
     **{name: name for name in DTYPES},
@@ -27,6 +43,12 @@ class Manifest:
     bos_token_id: int | None
     eos_token_ids: list[int]
     has_tokenizer: bool
+    # A manifest may lack the rest.
+    task: str = GENERATION
+    source: str | None = None
+    labels: list[str] = dataclasses.field(default_factory=list)
+    special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)
+    chat_template: str | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
@@ -51,7 +73,11 @@ class Manifest:
                 raise ValueError(f"format_version is {version!r}, not an integer")
             if version == FORMAT_VERSION:
                 manifest = cls(
-                    **{field.name: fields[field.name] for field in dataclasses.fields(cls)}
+                    **{
+                        field.name: fields[field.name]
+                        for field in dataclasses.fields(cls)
+                        if field.name in fields or field.default is field.default_factory
+                    }
                 )
                 manifest._check()
         except (ValueError, KeyError, TypeError) as error:
@@ -78,3 +104,14 @@ class Manifest:
             raise ValueError(f"bos_token_id is {self.bos_token_id!r}, not an integer or null")
         if type(self.has_tokenizer) is not bool:
             raise ValueError(f"has_tokenizer is {self.has_tokenizer!r}, not true or false")
+        if self.task not in TASKS:
+            raise ValueError(f"task is {self.task!r}, not one of {', '.join(TASKS)}")
+        kinds = {
+            "source": str | None,
+            "labels": list,
+            "special_tokens": dict,
+            "chat_template": str | None,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+                raise ValueError(f"{name} is {getattr(self, name)!r}")

@@ -4,23 +4,22 @@ import itertools
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 import onnxruntime as ort
-from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer
 
-from onnx_ops import runtime
-from onnx_ops.batch import NO_GRAPH, Batch
-from onnx_ops.folder import MODEL_FILE, TOKENIZER_FILE, Manifest
+from onnx_ops import chat, files, runtime
+from onnx_ops.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
+from onnx_ops.folder import GENERATION, MODEL_FILE, TOKENIZER_FILE, Manifest
 from onnx_ops.rewrites import decode_step
 from onnx_ops.sampling import Sampler
 
-Prompts = Iterable[str | Iterable[int]]
+Prompt = str | Iterable[int] | Sequence[chat.Message]
+Prompts = Iterable[Prompt]
 DEFAULT_NEW_TOKENS = 32
 _CAPACITY_STEP = 128  # requests of about the same length reuse a cache and its CUDA graph
 
@@ -52,6 +51,7 @@ class Generator:
         cuda_graph: whether the one-token step replays a CUDA graph. None means yes on CUDA
             with the library.
         options: ONNX Runtime's session options.
+        prompt_chunk: a longer prompt runs this many tokens at a time, which bounds the memory.
     """
 
     def __init__(
@@ -63,12 +63,20 @@ class Generator:
         capacity: int | None = None,
         cuda_graph: bool | None = None,
         options: ort.SessionOptions | None = None,
+        prompt_chunk: int = DEFAULT_CHUNK,
     ) -> None:
         folder = Path(out_dir)
         self.manifest = Manifest.read(folder)
+        if self.manifest.task != GENERATION:
+            raise ValueError(
+                f"{folder} holds an encoder for {self.manifest.task}, which generates nothing; "
+                f"open its {MODEL_FILE} with onnx_ops.session"
+            )
+        if not _is_whole(prompt_chunk, 1):
+            raise ValueError(f"prompt_chunk is {prompt_chunk!r}; expected a whole number from 1")
         self.device = runtime.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
-        if capacity is not None and not (isinstance(capacity, numbers.Integral) and capacity >= 1):
+        if capacity is not None and not _is_whole(capacity, 1):
             raise ValueError(f"capacity is {capacity!r}; expected a whole number from 1, or None")
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")
@@ -77,7 +85,7 @@ class Generator:
                 f"{folder} is bfloat16, for which ONNX Runtime has no CPU MatMul; run it on CUDA "
                 "or export it as float32"
             )
-        self.capacity = capacity
+        self.capacity, self.prompt_chunk = capacity, prompt_chunk
         self.cuda_graph = on_gpu and fused if cuda_graph is None else cuda_graph
         self.tokenizer = (
             _read_tokenizer(folder / TOKENIZER_FILE) if self.manifest.has_tokenizer else None
@@ -111,7 +119,10 @@ class Generator:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> list[Result]:
-        """Continues a list of texts or of token-id lists, as one batch.
+        """Continues a list of texts, token-id lists or conversations, as one batch.
+
+        A conversation is a list of `{"role": ..., "content": ...}`, and is answered through the
+        model's chat template.
 
         A sequence ends at its end-of-text token, which is in `token_ids` but not in `text`.
         """
@@ -140,7 +151,9 @@ class Generator:
     def new_batch(self, size: int, capacity: int) -> Batch:
         """Fresh buffers for driving the model step by step."""
         graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
-        return Batch(self.session, self.manifest, self.device, size, capacity, graph_id)
+        return Batch(
+            self.session, self.manifest, self.device, size, capacity, graph_id, self.prompt_chunk
+        )
 
     def _tokens(
         self, prompts: list[list[int]], limit: int, sample: Sampler
@@ -202,7 +215,7 @@ class Generator:
     def _encode(self, prompts: Prompts, max_new_tokens: int) -> list[list[int]]:
         if isinstance(prompts, str | bytes):
             raise TypeError("prompts is one text; pass a list of them, such as [text]")
-        if not (isinstance(max_new_tokens, numbers.Integral) and max_new_tokens >= 0):
+        if not _is_whole(max_new_tokens, 0):
             raise ValueError(
                 f"max_new_tokens is {max_new_tokens!r}; expected a whole number from 0"
             )
@@ -226,16 +239,26 @@ class Generator:
                 )
         return encoded
 
-    def _token_ids(self, number: int, prompt: str | Iterable[int]) -> list[int]:
+    def _tokenize(self, number: int, text: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise ValueError(
+                "this folder has no tokenizer; pass token ids, or export with tokenizer="
+            )
+        if text.encode(errors="replace").decode() != text:
+            raise ValueError(f"prompt {number} is not valid Unicode; pass it as UTF-8")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def _token_ids(self, number: int, prompt: Prompt) -> list[int]:
         ids: Sequence[object]
         if isinstance(prompt, str):
-            if self.tokenizer is None:
-                raise ValueError(
-                    "this folder has no tokenizer; pass token ids, or export with tokenizer="
-                )
-            if prompt.encode(errors="replace").decode() != prompt:
-                raise ValueError(f"prompt {number} is not valid Unicode; pass it as UTF-8")
-            ids = self.tokenizer.encode(prompt).ids
+            ids = self._tokenize(number, prompt, add_special_tokens=True)
+        elif isinstance(prompt, Sequence) and any(isinstance(part, Mapping) for part in prompt):
+            text = chat.render(self.manifest, prompt)  # type: ignore[arg-type]
+            ids = self._tokenize(number, text, add_special_tokens=False)
+        elif isinstance(prompt, Mapping):
+            raise TypeError(
+                f"prompt {number} is one message; pass a list of conversations, such as [messages]"
+            )
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
         else:
@@ -257,12 +280,13 @@ class Generator:
         return checked
 
 
+def _is_whole(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= least
+
+
 def _tuned(path: Path, options: ort.SessionOptions) -> bytes:
     """Weights that lie beside the file stay there."""
-    try:
-        model = ir.from_proto(onnx.load(path, load_external_data=False))
-    except DecodeError as error:
-        raise ValueError(f"cannot read {path} ({error}); export the model again") from None
+    model = files.load(path)
     decode_step.tune(model)
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(path.parent.resolve())

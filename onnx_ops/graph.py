@@ -113,7 +113,7 @@ class IrGraph(Graph):
             domain,
             op_type,
             inputs,
-            [_ir_attribute(name, value) for name, value in attributes.items()],
+            [ir_attribute(name, value) for name, value in attributes.items()],
             num_outputs=outputs,
             version=1 if domain else self._opset,
         )
@@ -128,7 +128,7 @@ class IrGraph(Graph):
         return size if isinstance(size, int) else None
 
 
-def _ir_attribute(name: str, value: Any) -> ir.Attr:
+def ir_attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, Ref):
         return ir.RefAttr(name, value.name, value.type)
     if isinstance(value, np.ndarray):

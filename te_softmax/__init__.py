@@ -11,7 +11,7 @@ from te_softmax.functional import (
     packed_softmax,
     softmax,
 )
-from te_softmax.huggingface import export_pretrained, register_transformers
+from te_softmax.huggingface import export_pretrained, register_transformers, verify_pretrained
 from te_softmax.mlperf import (
     FastMaskSoftmax,
     FastMaskSoftmaxDropout,
@@ -31,6 +31,7 @@ from te_softmax.transformer_engine import (
     is_in_onnx_export_mode,
     onnx_export,
 )
+from te_softmax.verification import verify
 
 __all__ = [
     "FMHA",
@@ -60,4 +61,6 @@ __all__ = [
     "packed_softmax",
     "register_transformers",
     "softmax",
+    "verify",
+    "verify_pretrained",
 ]

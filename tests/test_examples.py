@@ -1,9 +1,16 @@
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
+import onnxruntime as ort
 import pytest
+import torch
+
+import onnx_ops
+import te_softmax
+from models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
 
 EXAMPLES = Path(__file__).parents[1] / "export_examples"
 COUNTS = "ONNX Runtime counts: 1 4 7 10 13 16 19 22 25 28 31 34 37"
@@ -18,9 +25,8 @@ RUNS = [
 
 
 def test_every_example_is_run():
-    assert {"train_gpt.py", *(run[0] for run in RUNS)} == {
-        path.name for path in EXAMPLES.glob("*.py")
-    }
+    own_tests = {"train_gpt.py", "embeddings.py", "classifier.py", "chat.py"}
+    assert {*own_tests, *(run[0] for run in RUNS)} == {path.name for path in EXAMPLES.glob("*.py")}
 
 
 @pytest.mark.parametrize(("script", "arguments", "limit", "wanted"), RUNS)
@@ -41,3 +47,65 @@ def test_trained_gpt_follows_sdpa_and_ships(device, monkeypatch, capsys):
     assert all(ours == pytest.approx(sdpa, rel=0.02) for ours, sdpa in curve)
     texts = re.findall(r"(?:PyTorch|library|stock ONNX Runtime): (.*)", printed)
     assert len(texts) == 3 and len(set(texts)) == 1
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.download
+def test_embeddings(run_example):
+    assert run_example("embeddings.py").splitlines()[0].endswith("Reset it from the login page.")
+
+
+def test_classifier(run_example, tmp_path):
+    model, tokenizer = tiny("DistilBertForSequenceClassification", num_labels=5), byte_tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    texts = ["good", "rather bad"]
+    logits = [model(torch.tensor([tokenizer.encode(text)])).logits for text in texts]
+    wanted = [
+        f"LABEL_{row.argmax()} {row.softmax(-1).max():.2f} {text}"
+        for row, text in zip(logits, texts, strict=True)
+    ]
+    assert run_example("classifier.py", "--model", tmp_path, *texts).splitlines() == wanted
+
+
+def test_chat(run_example, tmp_path, monkeypatch):
+    model, tokenizer = tiny("LlamaForCausalLM", max_position_embeddings=400), byte_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "stdin", ["Hi\n", "And?\n"])
+    messages, wanted = [], ""
+    for question in ("Hi", "And?"):
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answer = tokenizer.decode(greedy(model, [prompt], 9)[0], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+        wanted += answer + "\n"
+    assert run_example("chat.py", "--model", tmp_path, "--max-new-tokens", 9) == wanted
+
+
+def test_server_in_cpp(tmp_path):
+    headers = EXAMPLES.parent / "build/onnxruntime/include/onnxruntime/core/session"
+    if not headers.is_dir():
+        pytest.skip(".ci/run fetches ONNX Runtime's headers")
+    (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
+    command = ["c++", "-std=c++17", f"-I{headers}", EXAMPLES / "serve.cpp", runtime]
+    subprocess.run([*command, f"-Wl,-rpath,{tmp_path}", "-o", tmp_path / "serve"], check=True)
+    model = tiny("BertForSequenceClassification", num_labels=3)
+    path = te_softmax.export_pretrained(model, tmp_path / "folder") / "model.onnx"
+    printed = subprocess.check_output(
+        [tmp_path / "serve", onnx_ops.library_path(), path], input="5 9 200\n7\n", text=True
+    )
+    actual = torch.tensor([list(map(float, line.split())) for line in printed.splitlines()])
+    wanted = torch.cat([model(torch.tensor([ids])).logits for ids in ([5, 9, 200], [7])])
+    torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=1e-4)

@@ -258,6 +258,3 @@ def test_other_refusals(folder, tmp_path):
         te_softmax.export_pretrained(tiny_gpt2().transformer, tmp_path)
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         te_softmax.export_pretrained(tiny_gpt2(), tmp_path, dtype="int8")
-    transformers.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"'bert'.*GPT-2 family"):
-        te_softmax.export_pretrained(tmp_path, tmp_path / "out")

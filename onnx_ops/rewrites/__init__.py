@@ -2,5 +2,6 @@
 
 from onnx_ops.rewrites.attention import absorb_splits, absorb_transposes
 from onnx_ops.rewrites.caches import CACHE_RULE, check_caches_are_returned
+from onnx_ops.rewrites.sizes import tidy
 
-__all__ = ["CACHE_RULE", "absorb_splits", "absorb_transposes", "check_caches_are_returned"]
+__all__ = ["CACHE_RULE", "absorb_splits", "absorb_transposes", "check_caches_are_returned", "tidy"]

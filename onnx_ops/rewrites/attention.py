@@ -9,6 +9,7 @@ from onnx_ops.operators import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTIO
 from onnx_ops.rewrites.caches import is_cached_attention
 from onnx_ops.rewrites.patterns import consumer, producer, replace
 from onnx_ops.rewrites.shapes import Shapes, same
+from onnx_ops.rewrites.sizes import fold_sizes
 
 
 def _swaps_heads_and_tokens(node: ir.Node | None) -> bool:
@@ -53,8 +54,7 @@ def absorb_splits(model: ir.Model) -> None:
     if not any(map(is_cached_attention, model.graph)):
         return
     shapes = Shapes(model)
-    shapes.make_reshapes_constant()
-    RemoveUnusedNodesPass()(model)
+    fold_sizes(model, shapes)
     for node in list(filter(is_cached_attention, model.graph)):
         operator, masked, biased = VARIANTS[node.op_type]
         if operator is not CACHED_ATTENTION or not (found := _stacked(node, shapes)):

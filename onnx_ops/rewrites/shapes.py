@@ -3,6 +3,7 @@
 ONNX's own inference loses a named axis at the first Reshape that has a -1.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +12,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.operators import ATTENTION, CACHED_ATTENTION, DOMAIN, VARIANTS
+from onnx_ops.operators import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    DOMAIN,
+    PACKED_ATTENTION,
+    STACKED_CACHED_ATTENTION,
+    VARIANTS,
+)
+from onnx_ops.rewrites.arithmetic import Size, evaluate
 
-Size = int | str | None  # a number, the name of a dynamic axis, or unknown
 _LARGEST_SHAPE = 16
 
 
@@ -40,8 +48,14 @@ def _quotient(whole: Sequence[Size], part: Sequence[Size]) -> Size:
 
 
 class Shapes:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    """A size that is not known gets a name of its own, so that it still equals itself."""
+
+    def __init__(self, model: ir.Model, *, trusts_the_file: bool = False) -> None:
+        """`trusts_the_file` takes what cannot be worked out from the shapes that it declares."""
+        self._model, self._trusts_the_file = model, trusts_the_file
+        values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+        taken = {size for value in values for size in _sizes(value.shape) or ()}
+        self._names = (name for n in itertools.count() if (name := f"size.{n}") not in taken)
         self._shapes: dict[ir.Value, list[Size]] = {}
         self._types: dict[ir.Value, ir.DataType] = {}
         self._contents: dict[ir.Value, list[Size]] = {}  # of scalars and vectors of int64
@@ -51,36 +65,34 @@ class Shapes:
                 self._note_constant(value, value.const_value)
         for node in model.graph:
             self._visit(node)
+            for value in node.outputs:
+                if value not in self._shapes:
+                    self._note(value, None, None)
 
     def of(self, value: ir.Value | None) -> list[Size]:
         """Empty if not even the rank is known."""
         return [] if value is None else self._shapes.get(value, [])
 
-    def make_reshapes_constant(self) -> None:
-        """Drops a Reshape that changes nothing, and gives a constant shape to one that can."""
-        graph = self._model.graph
-        for node in list(graph):
-            if (node.domain, node.op_type) != ("", "Reshape"):
-                continue
-            data, result = node.inputs[0], node.outputs[0]
-            before, after = self.of(data), self.of(result)
-            if data is None or not after or None in after or 0 in after:
-                continue
-            if same(before, after) and not result.is_graph_output():
-                result.replace_all_uses_with(data)
-            elif all(isinstance(n, int) or [n] == before[i : i + 1] for i, n in enumerate(after)):
-                sizes = np.array([n if isinstance(n, int) else 0 for n in after], np.int64)
-                constant = ir.node("Constant", [], {"value": ir.tensor(sizes)})
-                constant.outputs[0].name = f"{result.name}.shape"
-                graph.insert_before(node, constant)
-                node.replace_input_with(1, constant.outputs[0])
-                node.attributes.pop("allowzero", None)
+    def has_rank(self, value: ir.Value) -> bool:
+        return value in self._shapes
+
+    def inherit(self, new: ir.Value, old: ir.Value) -> None:
+        self._note(new, self._types.get(old), self._shapes.get(old))
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        return None if value is None else self._types.get(value)
 
     def _note(self, value: ir.Value, dtype: ir.DataType | None, shape: list[Size] | None) -> None:
+        if self._trusts_the_file:
+            dtype, declared = dtype or self._types.get(value, value.dtype), _sizes(value.shape)
+            if shape is None or declared is None or len(shape) != len(declared):
+                shape = declared if shape is None else shape
+            else:
+                shape = [d if n is None else n for n, d in zip(shape, declared, strict=True)]
         if dtype is not None:
             self._types[value] = dtype
         if shape is not None:
-            self._shapes[value] = shape
+            self._shapes[value] = [next(self._names) if n is None else n for n in shape]
 
     def _note_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         self._note(value, tensor.dtype, list(map(int, tensor.shape.dims)))  # type: ignore[arg-type]
@@ -92,26 +104,28 @@ class Shapes:
         inputs = [value for value in node.inputs if value is not None]
         if any(value not in self._types for value in inputs):
             return
-        if node.domain == DOMAIN:
+        if node.domain == DOMAIN and node.op_type in VARIANTS:
             self._visit_fused(node, inputs)
         elif node.domain != "":
             return
         elif node.op_type == "Constant":
             if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
                 self._note_constant(node.outputs[0], tensor)
-        elif node.op_type == "Reshape" and inputs[1] in self._contents:
-            self._note(node.outputs[0], self._types[inputs[0]], self._reshaped(node, inputs))
         else:
-            self._ask_onnx(node, inputs)
+            if node.op_type in ("Reshape", "Expand") and inputs[1] in self._contents:
+                find = self._reshaped if node.op_type == "Reshape" else self._expanded
+                self._note(node.outputs[0], self._types[inputs[0]], find(node, inputs))
+            else:
+                self._ask_onnx(node, inputs)
             if (contents := self._evaluate(node, inputs)) is not None:
                 self._contents[node.outputs[0]] = contents
 
     def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         operator, dtype = VARIANTS[node.op_type][0], self._types[inputs[0]]
         shape = self._shapes.get(inputs[0])
-        if operator in (ATTENTION, CACHED_ATTENTION):
+        if operator in (ATTENTION, CACHED_ATTENTION, PACKED_ATTENTION):
             shape = shape and [*shape[:-1], *(self.of(inputs[2])[-1:] or [None])]
-        elif shape:
+        elif shape and operator is STACKED_CACHED_ATTENTION:
             shape = [*shape[:-1], None]
         self._note(node.outputs[0], dtype, shape)
         if "k_cache" in operator.inputs:
@@ -119,7 +133,7 @@ class Shapes:
             for past, present in zip(pasts, node.outputs[1:], strict=False):
                 self._note(present, dtype, self._shapes.get(past))
 
-    def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size]:
+    def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
         before, after = self._shapes.get(inputs[0]), list(self._contents[inputs[1]])
         if not node.attributes.get_int("allowzero", 0):
             after = [n if n != 0 else before[i] if before else None for i, n in enumerate(after)]
@@ -127,6 +141,16 @@ class Shapes:
             rest = [n for n in after if n != -1]
             after[after.index(-1)] = None if before is None else _quotient(before, rest)
         return after
+
+    def _expanded(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
+        def joined(a: Size, b: Size) -> Size:
+            fixed = [n for n in (a, b) if isinstance(n, int) and n != 1]
+            return fixed[0] if fixed else a if b in (1, a) else b if a == 1 else None
+
+        if inputs[0] not in self._shapes:
+            return None
+        backwards = (reversed(sizes) for sizes in (self.of(inputs[0]), self._contents[inputs[1]]))
+        return [joined(a, b) for a, b in itertools.zip_longest(*backwards, fillvalue=1)][::-1]
 
     def _ask_onnx(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
@@ -142,10 +166,12 @@ class Shapes:
                 np.array(numbers, np.int64).reshape(-1 if self.of(value) else ())
             )
             for value in inputs
-            if (numbers := self._numbers(value)) is not None
+            if (numbers := self.numbers(value)) is not None
         }
         try:
-            schema = onnx.defs.get_schema(node.op_type, self._model.opset_imports[""])
+            # Before opset 16, these two have no shape inference of their own.
+            opset = 16 if node.op_type.endswith("OrEqual") else self._model.opset_imports[""]
+            schema = onnx.defs.get_schema(node.op_type, opset)
             found = onnx.shape_inference.infer_node_outputs(
                 schema, ir.to_proto(node), types, constants
             )
@@ -160,30 +186,22 @@ class Shapes:
                 shape = _sizes(ir.serde.deserialize_type_proto_for_shape(proto))
                 self._note(output, ir.DataType(proto.tensor_type.elem_type), shape)
 
-    def _numbers(self, value: ir.Value) -> list[int] | None:
+    def numbers(self, value: ir.Value) -> list[int] | None:
+        """The contents of a short vector of sizes, if they are fixed."""
         contents = self._contents.get(value, [None])
         numbers = [n for n in contents if isinstance(n, int)]
-        return numbers if len(numbers) == len(contents) else None
+        is_fixed = len(numbers) == len(contents) and self.dtype(value) == ir.DataType.INT64
+        return numbers if is_fixed else None
 
     def _evaluate(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
         """The contents of a node's result, if it only moves sizes about."""
         if node.op_type == "Shape":
             start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
             return self.of(inputs[0])[start:end] if inputs[0] in self._shapes else None
-        result = self._shapes.get(node.outputs[0])
-        if result is None or len(result) > 1 or any(v not in self._contents for v in inputs):
+        result = self._shapes.get(node.outputs[0], [None])
+        length = result[0] if result else 1
+        if len(result) > 1 or not isinstance(length, int) or length > _LARGEST_SHAPE:
             return None
-        sizes = self._contents[inputs[0]] if inputs else []
-        if node.op_type in ("Squeeze", "Unsqueeze", "Identity"):
-            return sizes
-        if node.op_type == "Concat":
-            return [size for value in inputs for size in self._contents[value]]
-        arguments = [self._numbers(value) for value in inputs[1:]]
-        match node.op_type, arguments:
-            case "Gather", [[*indices]] if all(-len(sizes) <= i < len(sizes) for i in indices):
-                return [sizes[i] for i in indices]
-            case "Slice", [[start], [end]] | [[start], [end], [_]] if len(inputs) == len(
-                node.inputs
-            ):
-                return sizes[start:end]
-        return None
+        if inputs != list(node.inputs) or any(value not in self._contents for value in inputs):
+            return None
+        return evaluate(node, [self._contents[value] for value in inputs], length)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnx_ops import functions, rewrites
+from onnx_ops import files, functions, rewrites
 from te_softmax.exporting import dynamo, torchscript
 from te_softmax.exporting.translations import FUSED
 
@@ -69,22 +68,9 @@ def _staged(path: Any) -> Iterator[Any]:
     if path is None:
         yield None
     elif isinstance(path, str | os.PathLike):
-        if not Path(path).parent.is_dir() or Path(path).is_dir():
-            raise FileNotFoundError(
-                f"cannot write {path}; give a file name in a folder that exists"
-            )
-        with staged_folder(Path(path).parent, last=Path(path).name) as staging:
-            yield str(staging / Path(path).name)
+        with files.staged_file(Path(path)) as staged:
+            yield str(staged)
     else:
         buffer = io.BytesIO()
         yield buffer
         path.write(buffer.getvalue())
-
-
-@contextlib.contextmanager
-def staged_folder(folder: Path, last: str) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` on success, the one named `last` last."""
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-        yield Path(staging)
-        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == last):
-            file.replace(folder / file.name)

@@ -1,10 +1,15 @@
 """transformers models. That package is slow to import, so it is imported on first use."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from te_softmax.verification import Report
+
+DEFAULT_MAX_LENGTH = 8192
 
 
 def register_transformers() -> None:
@@ -21,15 +26,47 @@ def export_pretrained(
     dtype: torch.dtype | str | None = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
+    task: str | None = None,
+    verify: bool = False,
 ) -> Path:
-    """Writes a GPT-2 family model as a folder for `onnx_ops.Generator`, and returns the folder.
+    """Writes a model as a folder for ONNX Runtime, and returns the folder.
+
+    A decoder's is for `onnx_ops.Generator`. An encoder's `model.onnx` takes padded batches.
 
     Args:
         name_or_model: a name on the Hugging Face Hub, a checkpoint folder, or a loaded model,
             which is left as it is.
         dtype: float32 unless given; float16, or bfloat16 for CUDA only.
         tokenizer: a tokenizer or its name. Defaults to the one saved with the model, if any.
+        task: an encoder's head, such as "features". Defaults to the checkpoint's own.
+        verify: first compare the export to the model on a few short inputs, and fail if it differs.
     """
-    from te_softmax.huggingface import decoder
+    from te_softmax.huggingface import folder
 
-    return decoder.export_folder(name_or_model, Path(out_dir), dtype, tokenizer, trust_remote_code)
+    return folder.export_folder(
+        name_or_model, Path(out_dir), dtype, tokenizer, trust_remote_code, task, verify
+    )
+
+
+def verify_pretrained(
+    out_dir: str | os.PathLike[str],
+    source: str | os.PathLike[str] | torch.nn.Module | None = None,
+    *,
+    device: object = None,
+    max_length: int = DEFAULT_MAX_LENGTH,
+    trust_remote_code: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Compares an exported folder, with our kernels and without, to its source model.
+
+    Args:
+        source: as for `export_pretrained`. Defaults to the name that the folder was exported from.
+        device: as for `onnx_ops.session`. The source runs on the CPU.
+        max_length: caps the longest input, which is otherwise all that the model allows.
+        progress: is told what starts to run.
+    """
+    from te_softmax.huggingface import verification
+
+    return verification.verify_folder(
+        Path(out_dir), source, device, max_length, trust_remote_code, progress
+    )

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from te_softmax import functional
 
 NAME = "te_softmax"
-CACHED_NAME = "te_softmax_cached"
+CACHED_NAME, PACKED_NAME = "te_softmax_cached", "te_softmax_packed"
 
 
 def make_mask(
@@ -119,18 +119,51 @@ def attend_cached(
     value: Tensor,
     attention_mask: Tensor,
     scaling: float | None = None,
+    sliding_window: int | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
+    window = None if sliding_window is None else (sliding_window - 1, 0)
     caches = CACHES.get()
     k_cache, v_cache = caches.tensors[2 * module.layer_idx : 2 * module.layer_idx + 2]
     out = functional.cached_attention(
-        query, key, value, k_cache, v_cache, caches.lengths, attention_mask, scale=scaling
+        query,
+        key,
+        value,
+        k_cache,
+        v_cache,
+        caches.lengths,
+        attention_mask,
+        scale=scaling,
+        window=window,
     )
     return out.transpose(1, 2), None
 
 
+# Where the queries and the keys of each sequence start, in a batch that is packed into one row.
+OFFSETS: ContextVar[tuple[Tensor, ...]] = ContextVar("te_softmax_offsets")
+
+
+def attend_packed(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    heads, size = int(query.shape[1]), int(query.shape[3])
+    q, k, v = (t.transpose(1, 2).reshape(-1, heads, size) for t in (query, key, value))
+    queries, keys = OFFSETS.get()
+    return functional.packed_attention(q, k, v, queries, keys, scale=scaling), None
+
+
 def register() -> None:
-    for name, function in ((NAME, attend), (CACHED_NAME, attend_cached)):
+    for name, function in (
+        (NAME, attend),
+        (CACHED_NAME, attend_cached),
+        (PACKED_NAME, attend_packed),
+    ):
         AttentionInterface.register(name, function)
         # Without a mask function under the same name, the mask would arrive as None.
         AttentionMaskInterface.register(name, make_mask)

@@ -1,5 +1,6 @@
 """Loads and checks what `export_pretrained` is given."""
 
+import copy
 import os
 from typing import Any
 
@@ -7,9 +8,20 @@ import tokenizers
 import torch
 import transformers
 
-from onnx_ops.folder import DTYPE_NAMES
+from onnx_ops import folder
+from onnx_ops.folder import DTYPE_NAMES, FEATURES, GENERATION, TASKS
 
-SUPPORTED_MODEL_TYPES = ("gpt2",)
+DECODERS = ("gpt2", "llama", "mistral", "qwen2")
+ENCODERS = ("bert", "distilbert", "roberta")
+# The end of a transformers class's name, after "For".
+_HEADS = {
+    GENERATION: "CausalLM",
+    FEATURES: "",
+    folder.SEQUENCE_CLASSIFICATION: "SequenceClassification",
+    folder.TOKEN_CLASSIFICATION: "TokenClassification",
+    folder.QUESTION_ANSWERING: "QuestionAnswering",
+    folder.MASKED_LM: "MaskedLM",
+}
 
 
 def dtype(given: torch.dtype | str | None) -> torch.dtype:
@@ -20,31 +32,105 @@ def dtype(given: torch.dtype | str | None) -> torch.dtype:
     return chosen
 
 
-def check_supported(config: Any) -> None:
-    if config.model_type not in SUPPORTED_MODEL_TYPES:
+def _obstacle(config: Any) -> str | None:
+    """Why a graph of ours would not mean what this model does."""
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if getattr(config, "is_encoder_decoder", False) or getattr(
+        config, "add_cross_attention", False
+    ):
+        return "it has cross-attention, for which a folder has no inputs"
+    if any(getattr(config, name, None) for name in ("num_local_experts", "num_experts")):
+        return "it routes tokens to experts, and an export would keep the example's routes"
+    if config.model_type not in DECODERS + ENCODERS:
+        return f"only {', '.join(DECODERS + ENCODERS)} are known to export faithfully"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised"
+    if "dynamic" in rope or rope == "longrope":
+        return f"its {rope!r} rotary frequencies change with the length, and a cache's would not"
+    if config.model_type in ENCODERS and getattr(config, "is_decoder", False):
+        return "it is an encoder set up as a decoder"
+    if config.model_type in DECODERS and not getattr(config, "is_causal", True):
+        return "it is a decoder set up to look ahead"
+    if getattr(config, "position_embedding_type", "absolute") != "absolute":
+        return "its relative positions would change when the padding is dropped"
+    return None
+
+
+def _task(config: Any, architecture: str, wanted: str | None) -> str:
+    if obstacle := _obstacle(config):
         raise ValueError(
-            f"the model's type is {config.model_type!r}, and export_pretrained takes the GPT-2 "
-            "family; "
-            "load it with attn_implementation='te_softmax' and use te_softmax.export"
+            f"cannot export a {config.model_type!r} model: {obstacle}. For other models, use "
+            "attn_implementation='te_softmax' and te_softmax.export"
         )
-
-
-def model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    check_supported(config)
-    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+    is_decoder = config.model_type in DECODERS
+    possible = [task for task in TASKS if (task == GENERATION) == is_decoder]
+    if wanted is not None and wanted not in possible:
+        raise ValueError(
+            f"task is {wanted!r}; a {config.model_type!r} model can do {', '.join(possible)}"
+        )
+    if wanted or is_decoder:
+        return wanted or GENERATION
+    head = architecture.partition("For")[2]
+    for task in possible:
+        if _HEADS[task] == head.replace("PreTraining", ""):
+            return task
+    raise ValueError(
+        f"cannot export the head of {architecture}; pass a task: {', '.join(possible)}"
     )
-    if report["missing_keys"]:
+
+
+def cast(model: Any, dtype: torch.dtype) -> Any:
+    """Buffers keep their type, as in `from_pretrained`: rotary frequencies need float32."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
+
+
+def _copied(given: Any, wanted: str | None) -> tuple[Any, str]:
+    name = next(c.__name__ for c in type(given).__mro__ if c.__module__.startswith("transformers."))
+    task = _task(given.config, name, wanted)
+    if task == GENERATION and given.get_output_embeddings() is None:
         raise ValueError(
-            f"{name} lacks the weights {sorted(report['missing_keys'])[:3]}, which would be "
-            "random; "
-            "export a causal language model's checkpoint"
+            f"{type(given).__name__} has no language-model head; load it with AutoModelForCausalLM"
         )
-    return loaded
+    if task not in (GENERATION, FEATURES) and not name.endswith(_HEADS[task]):
+        raise ValueError(f"{name} has no head for {task}; load it with AutoModelFor{_HEADS[task]}")
+    return copy.deepcopy(given.base_model if task == FEATURES else given).cpu(), task
 
 
-def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> tokenizers.Tokenizer | None:
+def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) -> tuple[Any, str]:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+    task = _task(config, (config.architectures or [""])[0], wanted)
+    loader = getattr(transformers, "AutoModel" + (_HEADS[task] and f"For{_HEADS[task]}"))
+    model, report = loader.from_pretrained(
+        name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+    )
+    missing = sorted(report["missing_keys"])
+    if task == FEATURES and missing and all(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    elif missing:
+        raise ValueError(
+            f"{name} lacks the weights {missing[:3]}, which would be random; export a checkpoint "
+            f"that was trained for {task}"
+        )
+    return model, task
+
+
+def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) -> tuple[Any, str]:
+    """A model on the CPU that is ours to change, and its task."""
+    if isinstance(given, transformers.PreTrainedModel):
+        own, task = _copied(given, task)
+    elif isinstance(given, str | os.PathLike):
+        own, task = _loaded(os.fspath(given), dtype, task, trusted)
+    else:
+        raise TypeError(
+            f"name_or_model is a {type(given).__name__}; expected a transformers model or its "
+            "name. Export other models with te_softmax.export"
+        )
+    return cast(own, dtype).eval(), task
+
+
+def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> Any:
     """None only if none was given and the model has none."""
     if given is None and not model_name:
         return None
@@ -63,9 +149,12 @@ def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> tokenizer
                 return None
             raise ValueError(f"{given} holds no tokenizer")
         given = loaded
-    backend = getattr(given, "backend_tokenizer", given)
-    if not isinstance(backend, tokenizers.Tokenizer):
+    if not isinstance(backend(given), tokenizers.Tokenizer):
         raise TypeError(
             f"tokenizer is a {type(given).__name__}; expected one backed by the tokenizers library"
         )
-    return backend
+    return given
+
+
+def backend(tokenizer: Any) -> Any:
+    return getattr(tokenizer, "backend_tokenizer", tokenizer)

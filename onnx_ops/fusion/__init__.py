@@ -1,0 +1,37 @@
+"""Rewrites the attention in files that other tools exported into our nodes. One rule per file."""
+
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+
+from onnx_ops.fusion.outcome import Outcome
+
+__all__ = ["Outcome", "fuse", "fuse_in_place"]
+
+
+def fuse_in_place(model: ir.Model) -> list[Outcome]:
+    """Returns what became of each Attention and Softmax node."""
+    # onnxscript is slow to import, and a server has no need of it.
+    from onnx_ops.fusion import rules
+
+    return rules.apply(model)
+
+
+def fuse(
+    model: onnx.ModelProto, *, report: Callable[[Outcome], object] | None = None
+) -> onnx.ModelProto:
+    """A copy of `model` in which attention is our nodes, wherever that provably means the same.
+
+    The copy still runs without our library.
+
+    Args:
+        report: is told of each Attention and Softmax node: fused, or why not. Try `print`.
+    """
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"model is a {type(model).__name__}; expected what onnx.load returns")
+    copy = ir.from_proto(model)
+    for outcome in fuse_in_place(copy):
+        if report is not None:
+            report(outcome)
+    return ir.to_proto(copy)

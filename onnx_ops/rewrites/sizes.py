@@ -1,0 +1,70 @@
+"""Takes the shape arithmetic that exporters write out of a graph, where the shapes are known."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from onnx_ops.rewrites.patterns import producer
+from onnx_ops.rewrites.shapes import Shapes, Size, same
+
+
+def _constant(before: ir.Node, name: str, numbers: np.ndarray) -> ir.Value:
+    node = ir.node("Constant", [], {"value": ir.tensor(numbers.astype(np.int64))})
+    node.outputs[0].name = name
+    before.prepend(node)
+    return node.outputs[0]
+
+
+def _target(before: list[Size], after: list[Size]) -> list[int] | None:
+    """A shape for Reshape, in which 0 copies an axis and -1 takes what is left."""
+    target = [
+        n if isinstance(n, int) else 0 if [n] == before[i : i + 1] else -1
+        for i, n in enumerate(after)
+    ]
+    # -1 beside a copied axis has no answer when that axis is empty.
+    is_clear = -1 not in target or sum(n <= 0 for n in target) == 1
+    return target if after and 0 not in after and is_clear else None
+
+
+def fold_sizes(model: ir.Model, shapes: Shapes) -> None:
+    """Drops a Reshape that changes nothing, and makes constants of the sizes that can be."""
+    for node in list(model.graph):
+        result = node.outputs[0]
+        if producer(result, "Reshape") and (data := node.inputs[0]) is not None:
+            before, after = shapes.of(data), shapes.of(result)
+            if after and same(before, after) and not result.is_graph_output():
+                result.replace_all_uses_with(data)
+            elif (target := _target(before, after)) is not None:
+                node.replace_input_with(
+                    1, _constant(node, f"{result.name}.shape", np.array(target))
+                )
+                node.attributes.pop("allowzero", None)
+        elif (
+            (numbers := shapes.numbers(result)) is not None
+            and node.op_type != "Constant"
+            and not result.is_graph_output()
+        ):
+            array = np.reshape(numbers, -1 if shapes.of(result) else ())
+            result.replace_all_uses_with(_constant(node, f"{result.name}.fixed", array))
+    RemoveUnusedNodesPass()(model)
+
+
+def _cancel_transposes(model: ir.Model) -> None:
+    for node in model.graph:
+        inner = producer(node.outputs[0], "Transpose") and producer(node.inputs[0], "Transpose")
+        if not inner or node.outputs[0].is_graph_output() or inner.inputs[0] is None:
+            continue
+        first, second = (n.attributes.get_ints("perm", ()) for n in (inner, node))
+        if first and [first[axis] for axis in second] == sorted(first):
+            node.outputs[0].replace_all_uses_with(inner.inputs[0])
+
+
+def tidy(model: ir.Model) -> None:
+    """Also records every shape, without which ONNX Runtime fuses nothing after a node of ours."""
+    _cancel_transposes(model)
+    shapes = Shapes(model)
+    fold_sizes(model, shapes)
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output() and shapes.of(value) and (dtype := shapes.dtype(value)):
+                value.dtype, value.shape = dtype, ir.Shape(shapes.of(value))

@@ -1,0 +1,99 @@
+"""An encoder as a graph that takes padded batches and runs its layers on the real tokens alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_ops.folder import FEATURES, QUESTION_ANSWERING, SEQUENCE_CLASSIFICATION
+from te_softmax.huggingface import attention
+from te_softmax.huggingface.trace import Trace
+
+_TOKENS = {0: "batch", 1: "tokens"}
+
+
+def input_names(model: Any) -> list[str]:
+    has_types = getattr(model.config, "type_vocab_size", 0) > 1 or model.config.model_type == "bert"
+    return ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+
+
+def output_axes(model: Any, task: str) -> dict[str, dict[int, str]]:
+    if task == FEATURES:
+        pooled = {"pooler_output": {0: "batch"}} if getattr(model, "pooler", None) else {}
+        return {"last_hidden_state": _TOKENS, **pooled}
+    if task == QUESTION_ANSWERING:
+        return {"start_logits": _TOKENS, "end_logits": _TOKENS}
+    return {"logits": {0: "batch"} if task == SEQUENCE_CLASSIFICATION else _TOKENS}
+
+
+class _Packing:
+    """Where the tokens of a padded batch go.
+
+    A head that reads position 0 gets it even if it is padding, as in transformers, where that
+    position attends and is not attended to. Its key then forms a sequence with no queries.
+    """
+
+    def __init__(self, real: Tensor, keeps_first: bool) -> None:
+        self.kept = real
+        if keeps_first:
+            self.kept = torch.cat([torch.ones_like(real[:, :1]), real[:, 1:]], 1)
+        counts = self.kept.long().sum(1)
+        ends = queries = keys = counts.cumsum(0)
+        if keeps_first:
+            starts, is_hidden = ends - counts, ~real[:, 0]
+            used = torch.stack([is_hidden, torch.ones_like(is_hidden)], 1).reshape(-1).nonzero()
+            queries, keys = (
+                torch.stack([first, ends], 1).reshape(-1).index_select(0, used.reshape(-1))
+                for first in (starts, starts + 1)
+            )
+        self.offsets = tuple(torch.cat([t.new_zeros(1), t]) for t in (queries, keys))
+
+    def pack(self, padded: Tensor, width: int) -> Tensor:
+        places = self.kept.reshape(-1).nonzero().reshape(-1)
+        return padded.reshape(1, -1, width).index_select(1, places)
+
+    def pad(self, packed: Tensor, width: int) -> Tensor:
+        kept = self.kept.long()
+        rows = kept.reshape(-1).cumsum(0).reshape(kept.shape) * kept
+        return torch.cat([packed.new_zeros(1, width), packed.reshape(-1, width)])[rows]
+
+
+class _Unpadded(torch.nn.Module):
+    def __init__(self, model: Any, task: str) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, input_names(model), output_axes(model, task)
+        self.pools = task == SEQUENCE_CLASSIFICATION or "pooler_output" in self.outputs
+        body, width = model.base_model, model.config.hidden_size
+        layers = (
+            body.transformer if model.config.model_type == "distilbert" else body.encoder
+        ).layer
+        layers[0].register_forward_pre_hook(
+            lambda _, inputs: (self.packing.pack(inputs[0], width), *inputs[1:])
+        )
+        layers[-1].register_forward_hook(lambda _, inputs, out: self.packing.pad(out, width))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self.inputs, tensors, strict=True))
+        real = inputs["attention_mask"] != 0
+        self.packing = _Packing(real, self.pools)
+        # transformers hands a mask of four axes to the attention untouched, where ours ignores it.
+        inputs["attention_mask"] = real[:, None, None, :]
+        token = attention.OFFSETS.set(self.packing.offsets)
+        try:
+            results = dict(self.model(**inputs, return_dict=True))
+        finally:
+            attention.OFFSETS.reset(token)
+        if "pooler_output" in self.outputs:
+            results["last_hidden_state"] = torch.where(
+                real[..., None], results["last_hidden_state"].float(), 0.0
+            )
+        return tuple(results[name].float() for name in self.outputs)
+
+
+def trace(model: Any, task: str) -> Trace:
+    model.set_attn_implementation(attention.PACKED_NAME)
+    module = _Unpadded(model, task)
+    inputs = {name: torch.full((3, 2), int(name == "attention_mask")) for name in module.inputs}
+    return Trace(
+        module, inputs, list(module.outputs), dict.fromkeys(inputs, _TOKENS) | module.outputs
+    )

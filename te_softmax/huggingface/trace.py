@@ -1,0 +1,45 @@
+"""Writes a module as the graph of an exported folder."""
+
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from onnx_ops import files, rewrites
+from te_softmax.exporting import export
+
+_OPSET = 20  # the first with Gelu
+
+
+@dataclass
+class Trace:
+    module: torch.nn.Module
+    inputs: dict[str, torch.Tensor]
+    outputs: list[str]
+    axes: dict[str, dict[int, str]]
+
+    def write(self, path: Path) -> None:
+        # Over 2 GB the exporter writes a file for each weight, so it gets a folder of its own.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            self._export(Path(scratch, path.name))
+            model = ir.load(Path(scratch, path.name))
+            rewrites.tidy(model)
+            files.save(model, path)
+
+    def _export(self, path: Path) -> None:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # The TorchScript exporter is some ten times as fast as the other.
+            export(
+                self.module.eval(),
+                tuple(self.inputs.values()),
+                path,
+                dynamo=False,
+                opset_version=_OPSET,
+                input_names=list(self.inputs),
+                output_names=self.outputs,
+                dynamic_axes=self.axes,
+            )

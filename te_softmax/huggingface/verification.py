@@ -1,0 +1,222 @@
+"""Compares an exported folder to its source model, on the inputs that break exports."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import onnx_ops
+from onnx_ops import runtime
+from onnx_ops.folder import GENERATION, MODEL_FILE, Manifest
+from te_softmax.huggingface import encoder, loading
+from te_softmax.verification import (
+    PATHS,
+    TOLERANCES,
+    Report,
+    compare,
+    largest_error,
+    largest_value,
+)
+
+_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Case:
+    """A padded batch. A decoder takes it in pieces that end at `ends`, and is compared at each."""
+
+    name: str
+    tokens: Tensor
+    real: Tensor
+    ends: list[int]
+
+
+def _cases(manifest: Manifest, longest: int | None) -> list[Case]:
+    """With no `longest`, only the few short ones that a quick check runs."""
+    random = torch.Generator().manual_seed(0)
+    width, steps = min(28, manifest.max_positions), 3 * (manifest.task == GENERATION)
+    prompt = max(width - steps, 1)
+    place, sizes = torch.arange(width), torch.tensor([[prompt], [prompt // 2 + 1], [1]])
+    follows = place >= prompt
+
+    def case(name: str, real: Tensor, *ends: int) -> Case:
+        tokens = torch.randint(manifest.vocab_size, real.shape, generator=random)
+        first_step = max(real.shape[1] - steps, 1)
+        cuts = {
+            *(end for end in ends if 0 < end < first_step),
+            *range(first_step, real.shape[1] + 1),
+        }
+        return Case(name, tokens, real, sorted(cuts))
+
+    left = place >= prompt - sizes
+    cases = [
+        case("left padding", left),
+        case("right padding", (place < sizes) | follows),
+        case("one token, empty past" if steps else "one token", torch.ones(1, 1, dtype=torch.bool)),
+    ]
+    if steps:
+        cases.append(case("chunked prompt", left, 1, 3, prompt - 2))
+    if longest is not None:
+        length = min(longest, manifest.max_positions)
+        cases += [
+            case("holes in the mask", ((place + sizes) % 3 > 0) | follows | (place == prompt - 1)),
+            case("batch 1", torch.ones(1, width, dtype=torch.bool)),
+            case(
+                f"{length} tokens",
+                torch.ones(1, length, dtype=torch.bool),
+                *range(0, length, _CHUNK),
+            ),
+        ]
+    return cases
+
+
+def _encoder_inputs(case: Case, types: int) -> dict[str, Tensor]:
+    return {
+        "input_ids": case.tokens,
+        "attention_mask": case.real.long(),
+        "token_type_ids": case.tokens % max(types, 1),
+    }
+
+
+@torch.no_grad()
+def _source_outputs(model: Any, manifest: Manifest, case: Case) -> dict[str, Tensor]:
+    if manifest.task == GENERATION:
+        last = torch.tensor(case.ends) - 1
+        logits = model(
+            case.tokens,
+            attention_mask=case.real.long(),
+            position_ids=(case.real.cumsum(1) - 1).clamp(min=0),
+            logits_to_keep=last,
+            use_cache=False,
+        ).logits
+        return {"logits": logits[case.real[:, last]].float()}
+    inputs = _encoder_inputs(case, getattr(model.config, "type_vocab_size", 0))
+    results = model(**{name: inputs[name] for name in encoder.input_names(model)}, return_dict=True)
+    return {
+        name: (results[name][case.real] if len(axes) > 1 else results[name]).float()
+        for name, axes in encoder.output_axes(model, manifest.task).items()
+    }
+
+
+class Check:
+    """The cases and the source model's results, which outlive the model."""
+
+    def __init__(self, model: Any, manifest: Manifest, longest: int | None) -> None:
+        self._manifest, self._cases = manifest, _cases(manifest, longest)
+        self._types = getattr(model.config, "type_vocab_size", 0)
+        self._axes = encoder.output_axes(model, manifest.task)
+        self._wanted = narrow = [_source_outputs(model, manifest, case) for case in self._cases]
+        dtype = loading.dtype(manifest.dtype)
+        if dtype != torch.float32:
+            loading.cast(model, torch.float32)
+            self._wanted = [_source_outputs(model, manifest, case) for case in self._cases]
+            loading.cast(model, dtype)
+        # In half precision, the source's own rounding says how much is too much.
+        self._allowed = {
+            name: 3
+            * max(
+                largest_error(a[name], b[name]) for a, b in zip(narrow, self._wanted, strict=True)
+            )
+            + TOLERANCES[torch.float32]
+            * max(largest_value(outputs[name]) for outputs in self._wanted)
+            for name in narrow[0]
+        }
+
+    def run(
+        self, folder: Path, device: object = None, progress: Callable[[str], None] | None = None
+    ) -> Report:
+        rows = []
+        for path, fused in PATHS.items():
+            run = self._open(folder, device, fused)
+            for case, wanted in zip(self._cases, self._wanted, strict=True):
+                if progress:
+                    progress(f"{path}: {case.name}")
+                rows += compare(
+                    case.name, path, functools.partial(run, case), wanted, self._allowed
+                )
+            del run
+        order = [case.name for case in self._cases]
+        return Report(sorted(rows, key=lambda row: order.index(row.case)))
+
+    def _open(
+        self, folder: Path, device: object, fused: bool
+    ) -> Callable[[Case], Mapping[str, Tensor]]:
+        if self._manifest.task == GENERATION:
+            return functools.partial(
+                self._decode, onnx_ops.Generator(folder, device=device, fused=fused)
+            )
+        return functools.partial(
+            self._encode, onnx_ops.session(folder / MODEL_FILE, device=device, fused=fused)
+        )
+
+    @staticmethod
+    def _decode(generator: onnx_ops.Generator, case: Case) -> dict[str, Tensor]:
+        size, width = case.tokens.shape
+        batch = generator.new_batch(size, width + 5)
+        batch.reset(case.real.numpy())
+        logits = []
+        for begin, end in itertools.pairwise([0, *case.ends]):
+            batch.extend(case.tokens[:, begin:end].numpy())
+            logits.append(batch.logits().copy())
+        real = case.real[:, torch.tensor(case.ends) - 1]
+        return {"logits": torch.from_numpy(np.stack(logits, 1))[real]}
+
+    def _encode(self, session: Any, case: Case) -> dict[str, Tensor]:
+        inputs = _encoder_inputs(case, self._types)
+        feeds = {argument.name: inputs[argument.name].numpy() for argument in session.get_inputs()}
+        results = map(torch.from_numpy, session.run(list(self._axes), feeds))
+        return {
+            name: t[case.real] if len(axes) > 1 else t
+            for (name, axes), t in zip(self._axes.items(), results, strict=True)
+        }
+
+
+def _can_run(manifest: Manifest, device: object) -> bool:
+    return manifest.dtype != "bfloat16" or runtime.choose_device(device).kind == "cuda"
+
+
+def quick_check(model: Any, manifest: Manifest) -> Check | None:
+    if _can_run(manifest, None):
+        return Check(model, manifest, None)
+    warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=4)
+    return None
+
+
+def verify_folder(
+    folder: Path,
+    source: object,
+    device: object,
+    longest: int,
+    trust_remote_code: bool,
+    progress: Callable[[str], None] | None,
+) -> Report:
+    manifest = Manifest.read(folder)
+    if type(longest) is not int or longest < 1:
+        raise ValueError(f"max_length is {longest!r}; expected a whole number from 1")
+    if not _can_run(manifest, device):
+        raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
+    if (source := manifest.source if source is None else source) is None:
+        raise ValueError(f"{folder} does not record its source model; name it with --source")
+    if progress:
+        progress("source model")
+    model, _ = loading.model(
+        source, loading.dtype(manifest.dtype), manifest.task, trust_remote_code
+    )
+    if (model.config.model_type, model.config.num_hidden_layers) != (
+        manifest.model_type,
+        manifest.layers,
+    ):
+        raise ValueError(
+            f"{folder} holds a {manifest.model_type!r} of {manifest.layers} layers, and the "
+            "source does not"
+        )
+    check = Check(model, manifest, longest)
+    del model
+    return check.run(folder, device, progress)

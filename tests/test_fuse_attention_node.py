@@ -1,0 +1,66 @@
+"""`fuse` on ONNX's Attention operator, with the onnx package's own test cases."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import onnx_ops
+from paths import open_session
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = collect_testcases("Attention")
+    return [case for case in found if "expanded" not in case.name]
+
+
+def is_wanted(case):
+    types = {value.type.tensor_type.elem_type for value in case.model.graph.input}
+    return onnx.TensorProto.BFLOAT16 not in types and len(case.model.graph.node[0].output) < 4
+
+
+def with_dynamic_axes(model):
+    for value in (*model.graph.input, *model.graph.output):
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            dim.dim_param = f"{value.name}{axis}"
+    return model
+
+
+@pytest.mark.parametrize("library", [True, False])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_onnx_cases(library, dynamic, device):
+    wanted = list(filter(is_wanted, cases()))
+    assert len(wanted) >= 60
+    for case in wanted:
+        model, outcomes = onnx.ModelProto(), []
+        model.CopyFrom(case.model)
+        model.ir_version = 10
+        model = onnx_ops.fuse(
+            with_dynamic_axes(model) if dynamic else model, report=outcomes.append
+        )
+        assert outcomes[0].fused, f"{case.name}: {outcomes[0]}"
+        onnx.checker.check_model(model)
+        assert ("", "Attention") not in {(node.domain, node.op_type) for node in model.graph.node}
+        session, before = (
+            open_session(model.SerializeToString(), device, library=library),
+            onnx_ops.kernel_launches(),
+        )
+        for inputs, outputs in case.data_sets:
+            feeds = {value.name: x for value, x in zip(model.graph.input, inputs, strict=True)}
+            for actual, right in zip(session.run(None, feeds), outputs, strict=True):
+                np.testing.assert_allclose(
+                    actual, right, case.rtol, case.atol, err_msg=case.name, strict=True
+                )
+        assert (onnx_ops.kernel_launches() != before) == library
+
+
+def test_a_node_that_gives_its_scores_is_left_alone():
+    case, outcomes = next(c for c in cases() if len(c.model.graph.node[0].output) == 4), []
+    assert onnx_ops.fuse(case.model, report=outcomes.append).graph.node[0].domain == ""
+    assert [outcome.reason for outcome in outcomes] == ["it also gives out its scores"]
