@@ -7,7 +7,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ON_THE_GPU = ("attention", "training", "decode_step", "softmax")
-ALL = (*ON_THE_GPU, "cpu_generation", "plot")
+ALL = (*ON_THE_GPU, "cpu_generation", "cpu_encoder", "plot")
 
 
 def main() -> int:
@@ -24,7 +24,7 @@ def main() -> int:
         from onnx_ops import runtime
 
         if problem := runtime.cuda_problem():
-            parser.error(f"only cpu_generation and plot run without a GPU: {problem}")
+            parser.error(f"only cpu_generation, cpu_encoder and plot run without a GPU: {problem}")
 
     arguments.results.mkdir(parents=True, exist_ok=True)
     failed = []

@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 import onnx_ops
@@ -38,6 +39,9 @@ def main() -> None:
             for index, (case, repeats) in enumerate(
                 (("prompt of", 10), ("decode step after", 200))
             ):
+                np.testing.assert_allclose(
+                    np.asarray(library[index]()), np.asarray(stock[index]()), atol=1e-3
+                )
                 times = wall_us({"library": library[index], "stock": stock[index]}, repeats)
                 report.add(f"{case} {len(prompt)} tokens", times)
                 print(f"  speed over stock: {times['stock'] / times['library']:.2f}")

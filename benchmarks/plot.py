@@ -24,7 +24,7 @@ PANELS = [
         "ort-attention-23",
     ),
     (
-        "Decode in ONNX Runtime, over GroupQueryAttention",
+        "Decode there, over GroupQueryAttention",
         "attention",
         "decode",
         "ort-ours-cached",

@@ -4,6 +4,7 @@ import io
 import math
 import random
 from statistics import geometric_mean
+from typing import Any
 
 import onnx
 import torch
@@ -70,7 +71,18 @@ def in_ort(x: torch.Tensor, y: torch.Tensor) -> dict[str, Call]:
 def backward(x: torch.Tensor, grad: torch.Tensor, causal: bool) -> Call:
     x = x.detach().requires_grad_()
     out = te_softmax.softmax(x, scale=SCALE, causal=causal)
-    return lambda: torch.autograd.grad(out, x, grad, retain_graph=True)
+    return lambda: torch.autograd.grad(out, x, grad, retain_graph=True)[0]
+
+
+def check(out: Any, x: torch.Tensor, added: Any = 0.0, grad: torch.Tensor | None = None) -> None:
+    """`out` is the softmax of `x` plus `added`, or its gradient."""
+    scores = x.detach().float().requires_grad_()
+    wanted = (scores * SCALE + added).softmax(-1)
+    if grad is not None:
+        (wanted,) = torch.autograd.grad(wanted, scores, grad.float())
+    # The smallest weights are subnormal in float16, so the error is measured against the largest.
+    atol = 2 * max(torch.finfo(x.dtype).eps, 1e-5) * float(wanted.detach().abs().max()) + 2**-24
+    torch.testing.assert_close(out.detach().float(), wanted.detach(), atol=atol, rtol=0)
 
 
 def heads_for(width: int) -> int:
@@ -95,7 +107,18 @@ def dense(width: int, dtype: torch.dtype) -> dict[str, float]:
         "causal-backward": backward(x, grad, causal=True),
         "torch": lambda: x.softmax(-1),
     }
-    return device_us(calls | ({} if dtype == torch.float32 else in_ort(x, y)), repeats=7)
+    future = x.new_full((width, width), -math.inf).triu(1)
+    for name, added in (("forward", 0.0), ("masked", mask.log()), ("causal", future)):
+        check(calls[name](), x, added)
+    for name, added in (("backward", 0.0), ("causal-backward", future)):
+        check(calls[name](), x, added, grad)
+    for name, call in ({} if dtype == torch.float32 else in_ort(x, y)).items():
+        calls[name] = call
+        y.zero_()
+        torch.cuda.synchronize()
+        call()
+        check(y, x, future)
+    return device_us(calls, repeats=7)
 
 
 def packed(width: int, dtype: torch.dtype) -> dict[str, float]:
@@ -119,8 +142,15 @@ def packed(width: int, dtype: torch.dtype) -> dict[str, float]:
         "packed-biased": lambda: te_softmax.packed_softmax(
             x, seqlens, heads, key_bias, scale=SCALE
         ),
-        "packed-backward": lambda: torch.autograd.grad(out, x, grad, retain_graph=True),
+        "packed-backward": lambda: torch.autograd.grad(out, x, grad, retain_graph=True)[0],
     }
+
+    def first(flat: Any) -> torch.Tensor:
+        return flat[: heads * width**2].view(heads, width, width)
+
+    check(first(calls["packed"]()), first(x))
+    check(first(calls["packed-biased"]()), first(x), key_bias[:width])
+    check(first(calls["packed-backward"]()), first(x), grad=first(grad))
     return device_us(calls, repeats=7)
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import onnx_ops
-from models import byte_tokenizer, tiny_gpt2
+from models import CHAT_TEMPLATE, byte_tokenizer, tiny_gpt2
 from te_softmax.cli import main
 
 
@@ -74,6 +74,19 @@ def test_export_then_sample(checkpoint, run, tmp_path):
     assert run(*command, 1).out == run(*command, 1, "--temperature", 1).out != run(*command, 2).out
     assert "standard ONNX operators only" in run(*command, 1, "--no-fused").err
     assert "exported as float16" in run(*command, 1, "--dtype", "fp32", status=1).err
+
+
+def test_chat(checkpoint, run, tmp_path):
+    command = ["generate", checkpoint, "--prompt", "Hi", "--device", "cpu"]
+    assert "no chat template" in run(*command, "--chat", status=1).err
+    (checkpoint / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    run("export", checkpoint, tmp_path / "out")
+    messages = [{"role": "system", "content": "Rhyme"}, {"role": "user", "content": "Hi"}]
+    both, alone = onnx_ops.Generator(tmp_path / "out", device="cpu").generate(
+        [messages, messages[1:]]
+    )
+    assert run(*command, "--system", "Rhyme").out == both.text + "\n"
+    assert run(*command, "--chat").out == alone.text + "\n"
 
 
 def test_serving_needs_no_torch(checkpoint, run, tmp_path, device):

@@ -35,9 +35,7 @@ def dtype(given: torch.dtype | str | None) -> torch.dtype:
 def _obstacle(config: Any) -> str | None:
     """Why a graph of ours would not mean what this model does."""
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if getattr(config, "is_encoder_decoder", False) or getattr(
-        config, "add_cross_attention", False
-    ):
+    if getattr(config, "is_encoder_decoder", False):
         return "it has cross-attention, for which a folder has no inputs"
     if any(getattr(config, name, None) for name in ("num_local_experts", "num_experts")):
         return "it routes tokens to experts, and an export would keep the example's routes"
