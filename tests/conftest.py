@@ -9,6 +9,8 @@ from onnx_ops import runtime
 from paths import DEVICES, PATHS
 
 onnxruntime.set_default_logger_severity(4)
+# Workers inherit this. They share the cores, so a thread that spins while it waits slows them all.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 

@@ -64,6 +64,7 @@ def export(function, inputs, *, fused, dynamo=False, dynamic=None, **keywords):
 def open_session(model, device, *, library, optimise=True, **provider_options):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnx_ops.session(
