@@ -76,10 +76,15 @@ def assert_close(name: str, actual: Tensor, wanted: Tensor) -> None:
         raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
 
 
-def checked_us(calls: Mapping[str, Forward]) -> dict[str, float]:
-    wanted = calls["ours"]()
+def assert_agree(calls: Mapping[str, Forward]) -> None:
+    """With the first, which is ours."""
+    wanted = next(iter(calls.values()))()
     for name, call in calls.items():
         assert_close(name, call(), wanted)
+
+
+def checked_us(calls: Mapping[str, Forward]) -> dict[str, float]:
+    assert_agree(calls)
     return device_us(calls)
 
 

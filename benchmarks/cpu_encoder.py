@@ -1,7 +1,6 @@
 """MiniLM in fp32 on the CPU, beside its stock exports, in microseconds."""
 
 import functools
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from harness import Report, wall_us
-from onnx_ops import native
+from harness import Report, cpu_name, cpu_options, wall_us
 
 NAME, BATCH, WIDTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 128
 INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
@@ -46,14 +44,11 @@ def stock_export(path: Path, dynamo: bool) -> Path:
 
 
 def open_session(model: Path | bytes, fused: bool) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    # The sessions take turns, and an idle one's threads must not spin against the others'.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnx_ops.session(model, device="cpu", fused=fused, options=options)
+    return onnx_ops.session(model, device="cpu", fused=fused, options=cpu_options())
 
 
 def main() -> None:
-    report = Report(__doc__, f"{os.cpu_count()} CPU threads, {native.cpu_instructions()}")
+    report = Report(__doc__, cpu_name())
     with tempfile.TemporaryDirectory() as scratch:
         ours = te_softmax.export_pretrained(NAME, Path(scratch, "ours")) / "model.onnx"
         traced = stock_export(Path(scratch, "traced.onnx"), dynamo=False)

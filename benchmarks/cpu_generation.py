@@ -1,25 +1,19 @@
 """distilgpt2 in fp32 on the CPU, with our library and in stock ONNX Runtime, in microseconds."""
 
-import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 import onnx_ops
 import te_softmax
-from harness import Call, Report, wall_us
-from onnx_ops import native
+from harness import Call, Report, cpu_name, cpu_options, wall_us
 
 PROMPT, CAPACITY = list(range(1000, 1960)), 1024
 
 
 def runs(folder: Path, fused: bool, prompt: list[int], capacity: int) -> tuple[Call, Call]:
-    options = ort.SessionOptions()
-    # Two sessions take turns here, and the idle one's threads must not spin against the other's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    batch = onnx_ops.Generator(folder, device="cpu", fused=fused, options=options).new_batch(
+    batch = onnx_ops.Generator(folder, device="cpu", fused=fused, options=cpu_options()).new_batch(
         1, capacity
     )
 
@@ -31,7 +25,7 @@ def runs(folder: Path, fused: bool, prompt: list[int], capacity: int) -> tuple[C
 
 
 def main() -> None:
-    report = Report(__doc__, f"{os.cpu_count()} CPU threads, {native.cpu_instructions()}")
+    report = Report(__doc__, cpu_name())
     with tempfile.TemporaryDirectory() as scratch:
         folder = te_softmax.export_pretrained("distilbert/distilgpt2", scratch)
         for prompt, capacity in ((PROMPT, CAPACITY), (PROMPT[:100], 128)):

@@ -3,29 +3,24 @@
 import argparse
 import csv
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime as ort
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from onnx_ops import native
+from te_softmax._native import ONNX_TYPES
 
 ort.set_default_logger_severity(3)
 
 Call = Callable[[], object]
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-ONNX_TYPES = {
-    torch.float16: onnx.TensorProto.FLOAT16,
-    torch.bfloat16: onnx.TensorProto.BFLOAT16,
-    torch.float32: onnx.TensorProto.FLOAT,
-    torch.int32: onnx.TensorProto.INT32,
-    torch.int64: onnx.TensorProto.INT64,
-    torch.bool: onnx.TensorProto.BOOL,
-}
 
 
 @functools.cache
@@ -71,6 +66,17 @@ def wall_us(calls: Mapping[str, Call], repeats: int) -> dict[str, float]:
             call()
             times[name].append(time.perf_counter() - start)
     return {name: 1e6 * statistics.median(samples) for name, samples in times.items()}
+
+
+def cpu_name() -> str:
+    return f"{os.cpu_count()} CPU threads, {native.cpu_instructions()}"
+
+
+def cpu_options() -> ort.SessionOptions:
+    """Sessions take turns, and an idle one's threads must not spin against the others'."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
 
 
 def bound_run(

@@ -12,7 +12,17 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 
 import te_softmax
-from attention import MORE_PREFILL, PREFILL, RATIOS, assert_close, checked_us, normal, peers, sdpa
+from attention import (
+    MORE_PREFILL,
+    PREFILL,
+    RATIOS,
+    assert_agree,
+    assert_close,
+    checked_us,
+    normal,
+    peers,
+    sdpa,
+)
 from harness import HALVES, Report, device_us
 from ort_nodes import Forward
 
@@ -87,10 +97,8 @@ def ragged(lengths: Sequence[int], backward: bool) -> dict[str, float]:
         "varlen": lambda: cast(Tensor, varlen_attn(*arguments)),
     }
     if not backward:
-        for group in (padded, packed):
-            wanted = next(iter(group.values()))()
-            for name, forward in group.items():
-                assert_close(name, forward(), wanted)
+        assert_agree(padded)
+        assert_agree(packed)
         return device_us(padded | packed)
     return device_us(steps(padded, (q, k, v)) | steps(packed, tokens))
 

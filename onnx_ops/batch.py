@@ -92,7 +92,7 @@ class Batch:
     def reset(self, is_real: npt.NDArray[np.bool_]) -> None:
         """Empties the caches, and says which of their first slots will not be padding."""
         self.filled = 0
-        self._next_positions(is_real.shape[1])
+        self._require_room(is_real.shape[1])
         mask = np.ones((self.size, self.capacity), np.bool_)
         mask[:, : is_real.shape[1]] = is_real
         self._mask.update_inplace(mask)
@@ -123,12 +123,15 @@ class Batch:
         logits = self.logits()
         return {index: sample(index, logits[index]) for index in sequences}
 
-    def _next_positions(self, count: int) -> npt.NDArray[np.int64]:
+    def _require_room(self, count: int) -> None:
         if self.filled + count > self.capacity:
             raise ValueError(
                 f"{count} more tokens do not fit a cache with {self.filled} of its "
                 f"{self.capacity} slots filled"
             )
+
+    def _next_positions(self, count: int) -> npt.NDArray[np.int64]:
+        self._require_room(count)
         return self._positions[:, self.filled : self.filled + count]
 
     def _run(

@@ -13,10 +13,14 @@ from google.protobuf.message import DecodeError
 _LARGEST_INSIDE = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 
 
+def require_model(path: str | os.PathLike[str]) -> None:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"{path} is not a file; expected the path of an .onnx model")
+
+
 def load(path: Path) -> ir.Model:
     """Weights that lie beside the file are not read until they are needed."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not a file; expected the path of an .onnx model")
+    require_model(path)
     try:
         proto = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import onnxruntime as ort
 
-from onnx_ops import native
+from onnx_ops import files, native
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -95,8 +95,7 @@ def open_session(
 ) -> ort.InferenceSession:
     if not isinstance(model, bytes):
         model = os.fspath(model)
-        if not os.path.isfile(model):
-            raise FileNotFoundError(f"{model} is not a file; expected the path of an .onnx model")
+        files.require_model(model)
     options = options or ort.SessionOptions()
     _register(options, fused)
     providers: list[str | tuple[str, dict[str, str]]] = [CPU_PROVIDER]

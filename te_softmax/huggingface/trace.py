@@ -5,7 +5,6 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
 import torch
 
 from onnx_ops import files, rewrites
@@ -25,7 +24,7 @@ class Trace:
         # Over 2 GB the exporter writes a file for each weight, so it gets a folder of its own.
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             self._export(Path(scratch, path.name))
-            model = ir.load(Path(scratch, path.name))
+            model = files.load(Path(scratch, path.name))
             rewrites.tidy(model)
             files.save(model, path)
 
