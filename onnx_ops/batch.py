@@ -40,7 +40,7 @@ class Batch:
         chunk: int = DEFAULT_CHUNK,
     ) -> None:
         self.size, self.capacity, self._chunk = size, capacity, chunk
-        self._session, self._device = session, device
+        self._session, self._device, self._context = session, device, manifest.max_positions
         self._mask = self._upload(np.ones((size, capacity), np.bool_))
         self._words = np.zeros((_ROWS, size), np.int64)
         self._uploaded = self._upload(self._words)
@@ -132,7 +132,10 @@ class Batch:
 
     def _next_positions(self, count: int) -> npt.NDArray[np.int64]:
         self._require_room(count)
-        return self._positions[:, self.filled : self.filled + count]
+        positions = self._positions[:, self.filled : self.filled + count]
+        if self.filled + count > self._context and positions.max() >= self._context:
+            raise ValueError(f"{count} more tokens exceed the model's context of {self._context}")
+        return positions
 
     def _run(
         self, binding: ort.IOBinding, options: ort.RunOptions, tokens: int, sample: Sampler | None

@@ -95,7 +95,7 @@ class Generator:
             options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
         model = folder / MODEL_FILE
         self.session = runtime.open_session(
-            _tuned(model, options) if on_gpu and fused else model,
+            _tuned(model, self.manifest, options) if on_gpu and fused else model,
             self.device,
             fused=fused,
             options=options,
@@ -284,10 +284,10 @@ def _is_whole(value: object, least: int) -> bool:
     return isinstance(value, numbers.Integral) and int(value) >= least
 
 
-def _tuned(path: Path, options: ort.SessionOptions) -> bytes:
+def _tuned(path: Path, manifest: Manifest, options: ort.SessionOptions) -> bytes:
     """Weights that lie beside the file stay there."""
     model = files.load(path)
-    decode_step.tune(model)
+    decode_step.tune(model, manifest.max_positions)
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
     )

@@ -43,10 +43,7 @@ def test_there_are_enough_cases():
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("library", [True, False], ids=["library", "stock"])
 @pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
-def test_onnx_cases(half, library, dynamic, device, request):
-    if half and library and device == "cuda":
-        reason = "two units in the last place from a reference that is itself computed in float16"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_onnx_cases(half, library, dynamic, device):
     wanted = [case for case in cases() if is_wanted(case) and is_half(case) == half]
     assert wanted
     for case in wanted:

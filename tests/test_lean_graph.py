@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ import pytest
 import torch
 
 import te_softmax
-from models import greedy, tiny_gpt2
+from models import greedy, tiny, tiny_gpt2
 from onnx_ops import Generator
-from onnx_ops.rewrites import decode_step
+from onnx_ops.rewrites import decode_step, layers
 from paths import export, open_session, run_bound
 
 HEADS, KV_HEADS, SIZE, V_SIZE = 4, 2, 8, 16
@@ -88,23 +89,56 @@ def test_exported_graph(folder):
     assert sum(list(weight.dims) in ([257, 64], [64, 257]) for weight in graph.initializer) == 1
 
 
-def test_tuning_at_load_time_keeps_the_logits(tmp_path, monkeypatch):
+LEAN_LLAMA = {"SkipSimplifiedLayerNormalization": 4, "RotaryEmbedding": 4}
+LEAN_LLAMA |= dict.fromkeys(["Transpose", "Slice", "Pow", "Cos"], 0)
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    ("make", "counts"),
+    [
+        (tiny_gpt2, {"SkipLayerNormalization": 5, "FastGelu": 2, "Add": 2}),
+        (partial(tiny, "LlamaForCausalLM"), LEAN_LLAMA),
+        (partial(tiny, "LlamaForCausalLM", attention_bias=True, mlp_bias=True), LEAN_LLAMA),
+        (partial(tiny, "Qwen2ForCausalLM", rope_parameters=YARN), LEAN_LLAMA),
+        (partial(tiny, "MistralForCausalLM", sliding_window=2, head_dim=16), LEAN_LLAMA),
+    ],
+    ids=["gpt2", "llama", "biased", "qwen2", "mistral"],
+)
+def test_tuning_at_load_time_keeps_the_logits(make, counts, tmp_path, monkeypatch):
     """The CPU provider has the same fused operators, though not the pick."""
-    model = tiny_gpt2()
+    model = make()
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     path = te_softmax.export_pretrained(model, tmp_path) / "model.onnx"
-    monkeypatch.setattr(decode_step, "_FLOAT32_SUMS_SINCE", (0, 0))
+    monkeypatch.setattr(layers, "_FLOAT32_SUMS_SINCE", (0, 0))
     monkeypatch.setattr(decode_step, "_pick_next_token", lambda graph: None)
     tuned = ir.load(path)
-    decode_step.tune(tuned)
+    decode_step.tune(tuned, model.config.max_position_embeddings)
     types = Counter(node.op_type for node in tuned.graph)
-    assert (types["SkipLayerNormalization"], types["FastGelu"], types["Add"]) == (5, 2, 2)
+    assert {name: types[name] for name in counts} == counts
 
-    tokens = torch.tensor([[5, 9, 200], [7, 7, 1]])
+    prompts = [[5, 9, 200, 3], [7, 1]]
     ir.save(tuned, path)
-    logits = Generator(tmp_path, device="cpu").new_batch(2, 8).start(tokens.tolist())
-    np.testing.assert_allclose(logits, model(tokens).logits[:, -1].detach(), atol=1e-4)
+    logits = Generator(tmp_path, device="cpu").new_batch(2, 8).start(prompts)
+    wanted = [model(torch.tensor([prompt])).logits[0, -1].detach() for prompt in prompts]
+    np.testing.assert_allclose(logits, np.stack(wanted), atol=1e-4)
+
+
+def test_activations_whose_squares_overflow_float16(device, tmp_path):
+    model = tiny("LlamaForCausalLM", hidden_size=256, initializer_range=0.05)
+    model.model.embed_tokens.weight.data[:, 3] = 20000
+    te_softmax.export_pretrained(model, tmp_path, dtype="float16")
+    logits = Generator(tmp_path, device=device).new_batch(1, 8).start([[5, 9]])
+    wanted = model(torch.tensor([[5, 9]])).logits[:, -1].detach()
+    np.testing.assert_allclose(logits, wanted, atol=0.01 * wanted.abs().max().item())
+
+
+def test_steps_past_the_context_are_refused(folder):
+    batch = Generator(folder).new_batch(1, 300)
+    batch.start([[1] * 192])
+    with pytest.raises(ValueError, match="exceed the model's context of 192"):
+        batch.step([1])
 
 
 def test_weights_beside_the_file(folder, device, tmp_path):

@@ -217,7 +217,7 @@ class Piece {
         for (int i = 0; i < Weights::kColumns; ++i)
           scores(r, i) = bits >> Weights::column_step(i) & 1 ? scores(r, i) : -kInf;
       }
-      warp_.to_weights(scores, to_log2_);
+      warp_.template to_weights</*kSumsRounded=*/true>(scores, to_log2_);
       warp_.values.template add_weighted<kDim>(scores, k + S::kTileBytes);
     }
   }

@@ -18,7 +18,7 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
   __shared__ QueryRow rows[kGeneralRows];
   const Share work(p, splits);
   if (work.rows <= 0) return;
-  const int x = patch_x(), y = patch_y();
+  const int x = square_x(), y = square_y();
   const bool warp_has_rows = int(threadIdx.x / 32 * 8) < work.rows, fp32 = p.q.dtype == TS_FLOAT32;
   if (threadIdx.x < kGeneralRows) rows[threadIdx.x] = work.row(threadIdx.x);
   work.append();
@@ -36,11 +36,11 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
   };
 
   bool q_is_loaded = false;
-  Patch values[kValueSlabs] = {};
+  Square values[kValueSlabs] = {};
   float reference[4] = {-kInf, -kInf, -kInf, -kInf}, sum[4] = {};
   for (int64_t key = work.first_key; key < work.end_key; key += kKeys) {
     if (are_padding(p, work.b, key, lesser(key + kKeys, work.end_key))) continue;
-    Patch scores = {};
+    Square scores = {};
     for (int first = 0; first < p.dim; first += kSlab) {
       if (!q_is_loaded) {
         q_is_loaded = p.dim <= kSlab;

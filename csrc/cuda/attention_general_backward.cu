@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kSlabThreads,
   const Extent& e = block.extent;
   const Strip own{b, flat % per_entry, (kOwnsKeys ? e.first_key : e.first_query) + block.first,
                   int(lesser<int64_t>(block.rows, kRows))};
-  const int first_column = blockIdx.x % parts * kSlabs * kSlab, x = patch_x(), y = patch_y();
+  const int first_column = blockIdx.x % parts * kSlabs * kSlab, x = square_x(), y = square_y();
   const auto seen_by = [&](int r) {
     return kOwnsKeys ? p.band.transposed().keys_of(block.first + r, e.keys, e.seeing_queries())
                      : p.band.keys_of(block.first + r, e.queries, e.seen_keys());
@@ -76,7 +76,7 @@ __global__ __launch_bounds__(kSlabThreads,
   }
   __syncthreads();
 
-  Patch grad_own[kSlabs] = {}, grad_v[kSlabs] = {};
+  Square grad_own[kSlabs] = {}, grad_v[kSlabs] = {};
   for (int64_t turn = 0; turn < (kOwnsKeys ? p.group : 1); ++turn) {
     const int64_t head = kOwnsKeys ? own.head * p.group + turn : own.head;
     for (int64_t tile = begin; tile < end; tile += kSlab) {
@@ -89,7 +89,7 @@ __global__ __launch_bounds__(kSlabThreads,
       // it.
       const auto multiply = [&](SlabRow* to, const View& of_queries, const View& of_keys,
                                 int size) {
-        Patch dots = {};
+        Square dots = {};
         for (int column = 0; column < size; column += kSlab) {
           own.load<kRows>(own_slab, kOwnsKeys ? of_keys : of_queries, column, size);
           streamed.load<kSlab>(streamed_slab, kOwnsKeys ? of_queries : of_keys, column, size);
@@ -140,7 +140,7 @@ __global__ __launch_bounds__(kSlabThreads,
         }
       }
 
-      const auto accumulate = [&](Patch(&sums)[kSlabs], const SlabRow* left, const View& view,
+      const auto accumulate = [&](Square(&sums)[kSlabs], const SlabRow* left, const View& view,
                                   int size) {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kSlabThreads,
   }
 
   __syncthreads();
-  const auto store = [&](const Patch(&sums)[kSlabs], const View& to, int size, float factor) {
+  const auto store = [&](const Square(&sums)[kSlabs], const View& to, int size, float factor) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int first = first_column + slab * kSlab;

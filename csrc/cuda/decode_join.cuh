@@ -77,11 +77,10 @@ class Meeting {
            unsigned(((2 * sharers.first << plan.team_shift) + plan.rank() * sharers.count) * rows_);
   }
 
-  // For the whole thread block, once it has left its parts.
+  // For the whole thread block, after a barrier that follows the writing of its parts.
   TS_DEVICE bool is_last(const DecodePlan& plan, Sharers sharers) const {
     unsigned* const counter = counters_ + (sharers.first << plan.team_shift) + plan.rank();
     const unsigned last = sharers.count - 1;
-    __syncthreads();
     return __syncthreads_or(threadIdx.x == 0 && count_in(counter, last) == last);
   }
 
@@ -129,7 +128,8 @@ TS_DEVICE void join_all(const DecodePlan& plan, const Meeting<kDim>& meeting, Sh
     }
   }
   // Nobody may leave, or fetch the next piece over the parts, while another still reads them.
-  plan.team_shift > 0 ? sync_cluster() : __syncthreads();
+  if (plan.team_shift > 0) sync_cluster();
+  __syncthreads();  // which, unlike that, also orders the writes to `left`
   if (sharers.count == 1 || own_rows == 0 || !meeting.is_last(plan, sharers)) return;
 
   const int fit = __fdividef(kRoom + 0.5f, sharers.count);

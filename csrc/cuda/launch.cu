@@ -106,13 +106,10 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
   if (grid.blocks > INT32_MAX)
     fail(TS_BAD_VALUE, "the input needs ", grid.blocks,
          " thread blocks, over CUDA's limit; split the batch");
-  if (shared_bytes > 48 * 1024) {
+  // A block gets 48 KB unasked, of which our kernels declare at most 4 themselves.
+  if (shared_bytes > 44 * 1024) {
     require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
-  }
-  if (grid.cluster > 8) {
-    require(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-            "allowing large clusters");
   }
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;

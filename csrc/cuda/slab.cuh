@@ -12,10 +12,10 @@ namespace ts::cuda {
 constexpr int kSlabThreads = 128, kSlab = 64;
 static_assert(kGeneralRows == 32 && kSplitKeys == kSlab);
 using SlabRow = float[kSlab + 4];  // padded, so that eight rows' float4s lie in different banks
-using Patch = float[4][4];         // one thread's part of 32 rows by 64 columns
+using Square = float[4][4];        // one thread's part of 32 rows by 64 columns
 
-TS_DEVICE int patch_x() { return threadIdx.x % 16; }
-TS_DEVICE int patch_y() { return threadIdx.x / 16 * 4; }
+TS_DEVICE int square_x() { return threadIdx.x % 16; }
+TS_DEVICE int square_y() { return threadIdx.x / 16 * 4; }
 
 // Copies columns [first, first + kSlab) of `rows` rows to floats; the rest becomes zeros.
 template <int kRows, class RowAt>
@@ -46,16 +46,16 @@ TS_DEVICE float4 four(const float& first) { return reinterpret_cast<const float4
 constexpr int kDotRun = 32;
 
 // Adds to each own row's dot product with each streamed row.
-TS_DEVICE void add_dots(Patch& dots, const SlabRow* own, const SlabRow* streamed, int columns) {
+TS_DEVICE void add_dots(Square& dots, const SlabRow* own, const SlabRow* streamed, int columns) {
 #pragma unroll 1
   for (int first = 0; first < min(kSlab, columns); first += kDotRun) {
-    Patch run = {};
+    Square run = {};
 #pragma unroll 2
     for (int d = first; d < min(first + kDotRun, columns); d += 4) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const float4 a = four(own[patch_y() + i / 4][d]),
-                     b = four(streamed[patch_x() + i % 4 * 16][d]);
+        const float4 a = four(own[square_y() + i / 4][d]),
+                     b = four(streamed[square_x() + i % 4 * 16][d]);
         float& s = run[i / 4][i % 4];
         s = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, s))));
       }
@@ -67,15 +67,15 @@ TS_DEVICE void add_dots(Patch& dots, const SlabRow* own, const SlabRow* streamed
 
 // sums = sums * decay + weights * streamed. The product is added up first, so that rounding errors
 // do not pile up from tile to tile.
-TS_DEVICE void add_weighted(Patch& sums, const float (&decay)[4], const SlabRow* weights,
+TS_DEVICE void add_weighted(Square& sums, const float (&decay)[4], const SlabRow* weights,
                             const SlabRow* streamed) {
-  Patch added = {};
+  Square added = {};
 #pragma unroll 2
   for (int j = 0; j < kSlab; j += 4) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float4 row = four(weights[patch_y() + i / 4][j]),
-                   v = four(streamed[j + i % 4][4 * patch_x()]);
+      const float4 row = four(weights[square_y() + i / 4][j]),
+                   v = four(streamed[j + i % 4][4 * square_x()]);
       const float weight = i % 4 == 0 ? row.x : i % 4 == 1 ? row.y : i % 4 == 2 ? row.z : row.w;
       float* const to = added[i / 4];
       to[0] += weight * v.x, to[1] += weight * v.y, to[2] += weight * v.z, to[3] += weight * v.w;
@@ -89,10 +89,10 @@ TS_DEVICE void add_weighted(Patch& sums, const float (&decay)[4], const SlabRow*
 // Calls emit(r, d, value) for `rows` rows and `columns` columns. The values pass through `staging`,
 // so that neighbouring threads get neighbouring columns.
 template <class Emit>
-TS_DEVICE void emit_slab(const Patch& sums, SlabRow* staging, int rows, int columns, Emit emit) {
+TS_DEVICE void emit_slab(const Square& sums, SlabRow* staging, int rows, int columns, Emit emit) {
 #pragma unroll
   for (int i = 0; i < 16; ++i)
-    staging[patch_y() + i / 4][4 * patch_x() + i % 4] = sums[i / 4][i % 4];
+    staging[square_y() + i / 4][4 * square_x() + i % 4] = sums[i / 4][i % 4];
   __syncthreads();
   const int d = threadIdx.x % kSlab;
 #pragma unroll 1

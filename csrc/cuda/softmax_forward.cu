@@ -38,7 +38,7 @@ struct Forward {
   TS_DEVICE void apply_bias(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch,
                             int c) {
     Chunk<E> bias[1];
-    stretch.load(bias, row.addend, p.addend.column, c);
+    stretch.load(bias, p.addend, row.addend, c);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) weights[c][i] = add_bias(weights[c][i], bias[0][i]);
   }
@@ -49,7 +49,7 @@ struct Forward {
     Elements visible = stretch.visible;
     if (row.mask) {
       Chunk<uint8_t> mask[kChunks];
-      stretch.load(mask, row.mask, p.mask.column);
+      stretch.load(mask, p.mask, row.mask);
       Elements set = 0;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) set |= Elements{mask[c].nonzero()} << kChunk * c;

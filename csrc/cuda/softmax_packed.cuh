@@ -134,6 +134,7 @@ __global__ __launch_bounds__(kPackedThreads,
       if (plan.rows)
         (plan.teams ? plans[lane_id()] : too_wide[cursor.sequence.start > share.begin]) = plan;
       const unsigned with_rows = __ballot_sync(kFullWarp, plan.rows && plan.teams);
+      __syncwarp();  // every lane has read `unplanned`
       if (lane_id() == min(__popc(__ballot_sync(kFullWarp, valid)), 31)) {
         planned = with_rows;
         more = valid && cursor.end(p) < share.end;

@@ -88,34 +88,47 @@ struct Stretch {
       for (int c = 0; c < kChunks; ++c)
         chunks[c].load_shared(first + c * step * int{sizeof(T)}, part(visible, c));
     } else if (kOnGrid) {
+      const char* const first = tensor.data + element * int{sizeof(T)};
+      if (is_at_the_end<T>(tensor, first, kChunks - 1)) {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c)
-        chunks[c].load_aligned(chunk_at<T>(tensor.data + element * int{sizeof(T)}, c),
-                               part(visible, c));
+        for (int c = 0; c < kChunks; ++c)
+          chunks[c].load_exactly(chunk_at<T>(first, c), part(visible, c));
+      } else {
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c)
+          chunks[c].load_aligned(chunk_at<T>(first, c), part(visible, c));
+      }
     } else {
-      load(chunks, row, tensor.column);
+      load(chunks, tensor, row);
     }
   }
 
   // Loads the visible parts of chunks first, first + 1, ... of a row whose stride is one element
   // or 0.
   template <class E, int kCount>
-  TS_DEVICE void load(Chunk<E> (&chunks)[kCount], const char* row, int64_t stride,
+  TS_DEVICE void load(Chunk<E> (&chunks)[kCount], const Rows& tensor, const char* row,
                       int first = 0) const {
     const char* start = row + (column + first * step) * int{sizeof(E)};
     const int shift = Chunk<E>::misalignment(start);
     start -= shift;
-    if (int(stride) == 0) {
+    if (int(tensor.column) == 0) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) chunks[c].load_repeated(row);
-    } else if (kCount > 1 && !__any_sync(kFullWarp, shift)) {
+    } else if (kCount > 1 &&
+               !__any_sync(kFullWarp, shift || is_at_the_end<E>(tensor, start, kCount - 1))) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
         chunks[c].load_aligned(chunk_at<E>(start, c), part(visible, first + c));
     } else {
 #pragma unroll
-      for (int c = 0; c < kCount; ++c)
-        chunks[c].load_shifted(chunk_at<E>(start, c), shift, part(visible, first + c));
+      for (int c = 0; c < kCount; ++c) {
+        const uint32_t wanted = part(visible, first + c);
+        if (!is_empty(wanted) && is_at_the_end<E>(tensor, start, c)) {
+          chunks[c].load_exactly(chunk_at<E>(start, c) + shift, wanted);
+        } else {
+          chunks[c].load_shifted(chunk_at<E>(start, c), shift, wanted);
+        }
+      }
     }
   }
 
@@ -132,6 +145,12 @@ struct Stretch {
   template <class E, class Byte>
   TS_DEVICE Byte* chunk_at(Byte* first, int c) const {
     return first + uint64_t{unsigned(step)} * unsigned(c * sizeof(E));
+  }
+
+  // Whether aligned reads for chunk c might pass the end of the tensor.
+  template <class E>
+  TS_DEVICE bool is_at_the_end(const Rows& tensor, const char* first, int c) const {
+    return tensor.ends_before(chunk_at<E>(first, c) + kChunk * sizeof(E) + Chunk<E>::kAccess);
   }
 
   // This thread's elements whose column is below `end`.

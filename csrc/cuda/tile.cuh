@@ -30,24 +30,18 @@ struct Tile {
   }
 
   // The whole thread block starts copying `rows` rows of `size` elements; the rest becomes zeros.
-  // next_row(r) gives the address of row r, and each thread asks in steps of kRowsPerPass.
-  template <int kRows, class NextRow>
-  static TS_DEVICE void gather(uint32_t tile, int rows, int size, NextRow next_row) {
-    const int chunk = threadIdx.x % kChunks, first = threadIdx.x / kChunks;
-    if (kChunks * 8 > kDim && chunk * 8 >= kDim) return;
-    const int rows_left = chunk * 8 < size ? rows - first : 0;
-#pragma unroll
-    for (int r = 0; r < kRows; r += kRowsPerPass) {
-      const uint32_t to = tile + offset(first + r % 8, chunk) + r / 8 * 8 * kPitch;
-      copy_async(to, next_row(first + r) + 16 * chunk, r < rows_left);
-    }
-  }
-
   template <int kRows>
   static TS_DEVICE void load(uint32_t tile, int rows, int size, const char* first_row,
                              int64_t stride) {
-    const char* row = first_row + (int(threadIdx.x / kChunks) - kRowsPerPass) * stride;
-    gather<kRows>(tile, rows, size, [&](int) { return row += kRowsPerPass * stride; });
+    const int chunk = threadIdx.x % kChunks, first = threadIdx.x / kChunks;
+    const char* row = first_row + first * stride;
+    if (kChunks * 8 > kDim && chunk * 8 >= kDim) return;
+    const int rows_left = chunk * 8 < size ? rows - first : 0;
+#pragma unroll
+    for (int r = 0; r < kRows; r += kRowsPerPass, row += kRowsPerPass * stride) {
+      const uint32_t to = tile + offset(first + r % 8, chunk) + r / 8 * 8 * kPitch;
+      copy_async(to, row + 16 * chunk, r < rows_left);
+    }
   }
 };
 

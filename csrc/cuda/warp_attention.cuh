@@ -23,6 +23,9 @@ struct WarpAttention {
 
   // Turns scores into weights. The reference follows a row's maximum only once that has outgrown it
   // by kSlack powers of two, which a half can hold, so most tiles rescale nothing.
+  // kSumsRounded adds them up as the tensor cores will see them, so that much of the rounding
+  // cancels.
+  template <bool kSumsRounded = false>
   TS_DEVICE void to_weights(Weights& scores, float to_log2) {
     constexpr float kSlack = 8;
     float next[kRows], offset[kRows];
@@ -52,8 +55,18 @@ struct WarpAttention {
         for (int i = 0; i < Weights::kColumns; ++i) scores(r, i) -= early;
       }
     }
-    scores.for_each(
-        [&](float& s, int r, int) { sum[r] += s = fast_exp2(fmaf(s, to_log2, -offset[r])); });
+    scores.for_each([&](float& s, int r, int) {
+      s = fast_exp2(fmaf(s, to_log2, -offset[r]));
+      if constexpr (!kSumsRounded) sum[r] += s;
+    });
+#pragma unroll
+    for (int r = 0; kSumsRounded && r < kRows; ++r) {
+#pragma unroll
+      for (int i = 0; i < Weights::kColumns; i += 2) {
+        const uint32_t pair = pack<T>(scores(r, i), scores(r, i + 1));
+        sum[r] += unpack<T>(pair, false) + unpack<T>(pair, true);
+      }
+    }
   }
 
   TS_DEVICE float row_sum(int r) const { return sum_over_lanes<4>(sum[r]); }

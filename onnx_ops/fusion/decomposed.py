@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ops.fusion.rule import Refusal, Rule, require
 from onnx_ops.graph import FLOAT, Graph, Value
 from onnx_ops.operators import ATTENTION
+from onnx_ops.rewrites import patterns
 from onnx_ops.rewrites.patterns import producer
 from onnx_ops.rewrites.shapes import same
 
@@ -179,10 +180,7 @@ class Decomposed(Rule):
             return math.sqrt(number) if number is not None and number >= 0 else None
         if node := producer(value, "Identity"):
             return self._number(node.inputs[0])
-        tensor = ir.convenience.get_const_tensor(value)
-        if tensor is None or tensor.size != 1 or len(tensor.shape) > 4:
-            return None
-        return float(tensor.numpy().reshape(()))
+        return patterns.number(value) if len(self.shapes.of(value)) <= 4 else None
 
     def _unscaled(self, value: Any, plan: _Plan) -> Any:
         """Moves a constant factor into the plan's scale."""

@@ -1,8 +1,11 @@
 """Small steps for finding and replacing nodes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
+
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 
 
 def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
@@ -17,6 +20,18 @@ def consumer(value: ir.Value, op_type: str) -> ir.Node | None:
     if value.is_graph_output() or len(nodes) != 1:
         return None
     return producer(nodes[0].outputs[0], op_type)
+
+
+def inputs_of(value: ir.Value | None, op_type: str, count: int) -> list[Any]:
+    """The first inputs of the node that makes `value`. All None unless it is this operator."""
+    node = producer(value, op_type)
+    return [*(node.inputs if node else ()), *[None] * count][:count]
+
+
+def number(value: ir.Value | None) -> float | None:
+    """The value of a constant with one element."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return float(tensor.numpy().reshape(())) if tensor is not None and tensor.size == 1 else None
 
 
 def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> None:

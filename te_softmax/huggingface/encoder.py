@@ -58,15 +58,34 @@ class _Packing:
         return torch.cat([packed.new_zeros(1, width), packed.reshape(-1, width)])[rows]
 
 
+def _layers(model: Any) -> Any:
+    body = model.base_model
+    return (body.transformer if model.config.model_type == "distilbert" else body.encoder).layer
+
+
+@torch.no_grad()
+def _fold_biases(model: Any) -> None:
+    """Saves two passes over memory in each layer.
+
+    The keys' bias adds the same to all scores of a row, which softmax ignores. The weights add up
+    to 1, so the values' bias comes out whole, and can join that of the projection after it.
+    """
+    names = ("k_lin", "v_lin", "out_lin")
+    if model.config.model_type != "distilbert":
+        names = ("self.key", "self.value", "output.dense")
+    for layer in _layers(model):
+        key, value, out = map(layer.attention.get_submodule, names)
+        shifted = out.bias.double() + out.weight.double() @ value.bias.double()
+        out.bias = torch.nn.Parameter(shifted.to(out.bias.dtype))
+        key.bias = value.bias = None
+
+
 class _Unpadded(torch.nn.Module):
     def __init__(self, model: Any, task: str) -> None:
         super().__init__()
         self.model, self.inputs, self.outputs = model, input_names(model), output_axes(model, task)
         self.pools = task == SEQUENCE_CLASSIFICATION or "pooler_output" in self.outputs
-        body, width = model.base_model, model.config.hidden_size
-        layers = (
-            body.transformer if model.config.model_type == "distilbert" else body.encoder
-        ).layer
+        layers, width = _layers(model), model.config.hidden_size
         layers[0].register_forward_pre_hook(
             lambda _, inputs: (self.packing.pack(inputs[0], width), *inputs[1:])
         )
@@ -92,6 +111,7 @@ class _Unpadded(torch.nn.Module):
 
 def trace(model: Any, task: str) -> Trace:
     model.set_attn_implementation(attention.PACKED_NAME)
+    _fold_biases(model)
     module = _Unpadded(model, task)
     inputs = {name: torch.full((3, 2), int(name == "attention_mask")) for name in module.inputs}
     return Trace(
