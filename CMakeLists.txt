@@ -4,6 +4,7 @@ project(te_softmax LANGUAGES CXX)
 option(TE_SOFTMAX_CPU_ONLY "Leave the CUDA kernels out" OFF)
 set(TE_SOFTMAX_CUDA_ARCH "" CACHE STRING "Build for one GPU architecture, such as 90, instead of all")
 option(TE_SOFTMAX_WERROR "Treat compiler warnings as errors" OFF)
+option(TE_SOFTMAX_SANITIZE "Build the C++ code with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -16,6 +17,11 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${TE_SOFTMAX_WERROR})
 include_directories(csrc csrc/include)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(TE_SOFTMAX_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_link_options(${sanitizers})
+endif()
 
 add_library(te_softmax SHARED
   csrc/bindings/ort_library.cpp

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-ON_THE_GPU = ("attention", "training", "decode_step", "softmax")
-ALL = (*ON_THE_GPU, "cpu_generation", "cpu_encoder", "plot")
+ON_THE_GPU = ("attention", "training", "softmax", "decode_step", "llama_step", "encoder")
+ALL = (*ON_THE_GPU, "cpu_generation", "cpu_encoder", "scaling", "endurance", "plot")
 
 
 def main() -> int:
@@ -20,11 +20,11 @@ def main() -> int:
     names = arguments.names or ALL
     if unknown := [name for name in names if name not in ALL]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(ALL)}")
-    if any(name in ON_THE_GPU for name in names):
+    if need_a_gpu := [name for name in names if name in ON_THE_GPU]:
         from onnx_ops import runtime
 
         if problem := runtime.cuda_problem():
-            parser.error(f"only cpu_generation, cpu_encoder and plot run without a GPU: {problem}")
+            parser.error(f"{need_a_gpu[0]} needs a GPU: {problem}")
 
     arguments.results.mkdir(parents=True, exist_ok=True)
     failed = []

@@ -68,6 +68,11 @@ def wall_us(calls: Mapping[str, Call], repeats: int) -> dict[str, float]:
     return {name: 1e6 * statistics.median(samples) for name, samples in times.items()}
 
 
+def host_megabytes(field: str = "VmRSS") -> float:
+    """This process's resident memory, or with "VmHWM" the most that it has been."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024e-6
+
+
 def cpu_name() -> str:
     return f"{os.cpu_count()} CPU threads, {native.cpu_instructions()}"
 
@@ -97,10 +102,10 @@ def bound_run(
 class Report:
     """Prints rows of times, and writes them as CSV if asked to on the command line."""
 
-    def __init__(self, description: str | None, machine: str) -> None:
+    def __init__(self, description: str | None, machine: str, column: str = "microseconds") -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--csv", type=Path, help="also write every time to this file")
-        self._path = parser.parse_args().csv
+        self._path, self._column = parser.parse_args().csv, column
         self._machine = f"{machine}; torch {torch.__version__}; onnxruntime {ort.__version__}"
         self._rows: list[dict[str, Any]] = []
         print(self._machine)
@@ -110,7 +115,7 @@ class Report:
             f"{case:<52}" + "  ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True
         )
         self._rows += [
-            {"case": case, "what": name, "microseconds": round(us, 2), "machine": self._machine}
+            {"case": case, "what": name, self._column: round(us, 2), "machine": self._machine}
             for name, us in times.items()
         ]
         if self._path:

@@ -1,25 +1,27 @@
 """The device buffers of one batch of sequences, and the runs of the model over them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
-import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.folder import Manifest
 from onnx_ops.rewrites.decode_step import DRAWS, NEXT_TOKEN
 from onnx_ops.runtime import Device
 from onnx_ops.sampling import Sampler
+from onnx_ops.workspace import Workspace
 
 NO_GRAPH = -1
 DEFAULT_CHUNK = 1024
 # What changes from step to step is uploaded at once, as rows of one 8-byte word per sequence.
 _TOKENS, _POSITIONS, _LENGTHS, _DRAWS, _ROWS = 0, 1, 2, 3, 7
 _TYPES = {
-    "float32": onnx.TensorProto.FLOAT,
-    "float16": onnx.TensorProto.FLOAT16,
-    "bfloat16": onnx.TensorProto.BFLOAT16,
+    "float32": ir.DataType.FLOAT,
+    "float16": ir.DataType.FLOAT16,
+    "bfloat16": ir.DataType.BFLOAT16,
 }
 
 
@@ -38,25 +40,30 @@ class Batch:
         capacity: int,
         graph_id: int,
         chunk: int = DEFAULT_CHUNK,
+        workspace: Workspace | None = None,
     ) -> None:
+        """`graph_id` is unused so far, or NO_GRAPH. A `workspace` serves one batch at a time."""
         self.size, self.capacity, self._chunk = size, capacity, chunk
         self._session, self._device, self._context = session, device, manifest.max_positions
-        self._mask = self._upload(np.ones((size, capacity), np.bool_))
+        self._workspace = memory = workspace or Workspace(device)
+        self._mask = memory.buffer("mask", (size, capacity), np.bool_)
         self._words = np.zeros((_ROWS, size), np.int64)
-        self._uploaded = self._upload(self._words)
+        self._uploaded = memory.buffer("words", self._words.shape, np.int64)
         picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
-        self._picked = self._upload(np.zeros(size, np.int64)) if picks else None
-        self._logits = self._upload(np.zeros((size, manifest.vocab_size), np.float32))
-        self._positions = np.broadcast_to(np.arange(capacity), (size, capacity))
-        self.filled = 0
+        self._picked = memory.buffer("picked", (size,), np.int64) if picks else None
+        self._logits = memory.buffer("logits", (size, manifest.vocab_size), np.float32)
+        self.reset(np.ones((size, 0), np.bool_))
 
-        shape = (size, manifest.kv_heads, capacity, manifest.head_size)
-        self._caches = [
-            (past, present, self._cache(shape, manifest.dtype))
-            for past, present in zip(
-                manifest.cache_names("past"), manifest.cache_names("present"), strict=True
-            )
-        ]
+        dtype, shape = (
+            _TYPES[manifest.dtype],
+            [size, manifest.kv_heads, capacity, manifest.head_size],
+        )
+        pasts, presents = manifest.cache_names("past"), manifest.cache_names("present")
+        addresses = memory.caches(len(pasts), math.prod(shape) * dtype.bitwidth // 8)
+        places = [(device.kind, device.index, int(dtype), shape, at) for at in addresses]
+        self._caches = list(zip(pasts, presents, places, strict=True))
+        if graph_id != NO_GRAPH:
+            graph_id = memory.graph_ids.setdefault((size, capacity), graph_id)
         self._step_binding = self._bind()
         self._bind_row(self._step_binding, "input_ids", _TOKENS, np.int64, 1)
         self._bind_row(self._step_binding, "position_ids", _POSITIONS, np.int64, 1)
@@ -164,27 +171,16 @@ class Batch:
         if self._picked is not None:
             self._bind_row(binding, DRAWS, _DRAWS, np.float64, _ROWS - _DRAWS)
             binding.bind_ortvalue_output(NEXT_TOKEN, self._picked)
-        for past, present, cache in self._caches:
-            binding.bind_ortvalue_input(past, cache)
-            binding.bind_ortvalue_output(present, cache)
+        for past, present, place in self._caches:
+            binding.bind_input(past, *place)
+            binding.bind_output(present, *place)
         return binding
 
-    def _upload(self, array: npt.NDArray[np.generic]) -> ort.OrtValue:
+    def _upload(self, array: npt.NDArray[np.int64]) -> ort.OrtValue:
         """Copies on the CPU too, so that the value does not depend on the array's lifetime."""
-        device = self._device
-        value = ort.OrtValue.ortvalue_from_shape_and_type(
-            list(array.shape), array.dtype.type, device.kind, device.index
-        )
-        value.update_inplace(np.ascontiguousarray(array))
+        value = self._workspace.allocate(array.shape, np.int64)
+        value.update_inplace(np.ascontiguousarray(array, np.int64))
         return value
-
-    def _cache(self, shape: tuple[int, ...], dtype: str) -> ort.OrtValue:
-        if self._device.kind == "cpu":
-            # Stale slots never reach a result, but denormals in them slow the standard graph.
-            return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
-        return ort.OrtValue.ortvalue_from_shape_and_type(
-            list(shape), _TYPES[dtype], "cuda", self._device.index
-        )
 
 
 def _run_options(graph_id: int) -> ort.RunOptions:

@@ -1,5 +1,6 @@
 """Text generation from an exported folder."""
 
+import contextlib
 import itertools
 import numbers
 import os
@@ -17,11 +18,11 @@ from onnx_ops.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
 from onnx_ops.folder import GENERATION, MODEL_FILE, TOKENIZER_FILE, Manifest
 from onnx_ops.rewrites import decode_step
 from onnx_ops.sampling import Sampler
+from onnx_ops.workspace import Workspace
 
 Prompt = str | Iterable[int] | Sequence[chat.Message]
 Prompts = Iterable[Prompt]
 DEFAULT_NEW_TOKENS = 32
-_CAPACITY_STEP = 128  # requests of about the same length reuse a cache and its CUDA graph
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Generator:
             provider_options={"enable_cuda_graph": str(int(self.cuda_graph))},
         )
         self._graph_ids = itertools.count(1)
-        self._idle: list[Batch] = []
+        self._idle: list[Workspace] = []
         self._running = threading.Lock()  # captured graphs share the session's stream and arena
 
     @property
@@ -150,10 +151,26 @@ class Generator:
 
     def new_batch(self, size: int, capacity: int) -> Batch:
         """Fresh buffers for driving the model step by step."""
+        for name, count in (("size", size), ("capacity", capacity)):
+            if not _is_whole(count, 1):
+                raise ValueError(f"{name} is {count!r}; expected a whole number from 1")
+        return self._batch(size, capacity, Workspace(self.device))
+
+    def _batch(self, size: int, capacity: int, workspace: Workspace) -> Batch:
         graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
-        return Batch(
-            self.session, self.manifest, self.device, size, capacity, graph_id, self.prompt_chunk
-        )
+        model = self.session, self.manifest, self.device
+        return Batch(*model, size, capacity, graph_id, self.prompt_chunk, workspace)
+
+    @contextlib.contextmanager
+    def _workspace(self) -> Iterator[Workspace]:
+        """A request owns one until it ends, so streams can be interleaved."""
+        with self._running:
+            workspace = self._idle.pop() if self._idle else Workspace(self.device)
+        try:
+            yield workspace
+        finally:
+            if self.cuda_graph:
+                self._idle.append(workspace)
 
     def _tokens(
         self, prompts: list[list[int]], limit: int, sample: Sampler
@@ -161,35 +178,25 @@ class Generator:
         """Yields the prompt's index, its new token, and whether that is its last."""
         if not prompts or limit == 0:
             return
-        needed = max(map(len, prompts)) + limit - 1
-        batch = self._take_batch(len(prompts), self.capacity or needed + -needed % _CAPACITY_STEP)
-        try:
-            tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
+        capacity = self.capacity or _capacity_for(max(map(len, prompts)) + int(limit) - 1)
+        tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
+        with self._workspace() as workspace:
             for count in range(1, limit + 1):
                 with self._running:
                     if count == 1:
+                        batch = self._batch(len(prompts), capacity, workspace)
                         batch.feed_prompts(prompts, sample)
                     else:
                         batch.feed(tokens, sample)
-                for index, token in batch.pick(sample, unfinished).items():
+                    picked = batch.pick(sample, unfinished)
+                for index, token in picked.items():
                     tokens[index] = token
-                    last = count == limit or tokens[index] in self.manifest.eos_token_ids
+                    last = count == limit or token in self.manifest.eos_token_ids
                     if last:
                         unfinished.remove(index)
-                    yield index, tokens[index], last
+                    yield index, token, last
                 if not unfinished:
                     return
-        finally:
-            self._idle = [batch]
-
-    def _take_batch(self, size: int, capacity: int) -> Batch:
-        """A request owns its batch until it ends, so streams can be interleaved."""
-        with self._running:
-            idle, self._idle = self._idle, []
-            if idle and (idle[0].size, idle[0].capacity) == (size, capacity):
-                return idle[0]
-            idle.clear()  # free the old cache before making the new one
-            return self.new_batch(size, capacity)
 
     def _with_text(
         self, tokens: Iterator[tuple[int, int, bool]], sequences: int
@@ -278,6 +285,11 @@ class Generator:
                 )
             checked.append(int(token))
         return checked
+
+
+def _capacity_for(slots: int) -> int:
+    """Rounded up by at most a quarter, so that a few CUDA graphs serve every length."""
+    return slots + -slots % max(128, 1 << slots.bit_length() >> 3)
 
 
 def _is_whole(value: object, least: int) -> bool:

@@ -19,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the GPU tests that would skip"
     )
+    parser.addoption("--seeds", type=int, default=40, help="random problems per property test")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
 
 
 @functools.cache

@@ -119,6 +119,5 @@ def assert_trains_accurately(ours, plain, inputs, incoming):
 
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
-    assert torch.equal(
-        a.cpu().contiguous().view(torch.uint8), b.cpu().contiguous().view(torch.uint8)
-    )
+    dense = (t.cpu().clone(memory_format=torch.contiguous_format) for t in (a, b))
+    assert torch.equal(*(t.view(torch.uint8) for t in dense))

@@ -109,7 +109,6 @@ class Node::Run {
     Run& run = *static_cast<Run*>(owner);
     Node& node = run.node_;
     const Api& api = run.api_;
-    const std::lock_guard lock(node.mutex_);
     if (!node.allocator_) {
       const OrtMemoryInfo* memory = nullptr;
       require(api, api.GetTensorMemoryInfo(run.first_output_, &memory));
@@ -196,6 +195,9 @@ Node::~Node() {
 }
 
 void Node::compute(OrtKernelContext* context) {
+  // Runs may share a stream, and so its scratch memory. Their launches must then not interleave.
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (variant_.device == TS_CUDA) lock.lock();
   Run run(*this, context);
   switch (variant_.op) {
     case Operator::kSoftmax:

@@ -1,0 +1,105 @@
+"""BERT-base in fp16 on 32 x 512 tokens in ONNX Runtime, in microseconds.
+
+Ours is the exported folder, from token ids to float32 states. The peers are built by hand around
+MultiHeadAttention. They are given the lengths, and leave their result in fp16.
+"""
+
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+import onnx_ops
+import te_softmax
+from builder import Builder
+from harness import Call, Report, bound_run, wall_us
+from ort_nodes import MICROSOFT
+
+BATCH, WIDTH = 32, 512
+
+
+def bert() -> Any:
+    torch.manual_seed(0)
+    model = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_(std=0.02)
+    return model.eval()
+
+
+def hand_built(model: Any, inputs: dict[str, Tensor], out: Tensor, one_product: bool) -> Call:
+    """q, k and v come from one product that is split, or from three whose biases the node adds."""
+    g, table = Builder(), model.embeddings
+    parts = table.word_embeddings, table.position_embeddings, table.token_type_embeddings
+    weights = [*(part.weight for part in parts), table.LayerNorm.weight, table.LayerNorm.bias]
+    x = g.add(
+        "EmbedLayerNormalization",
+        ["ids", "types", *map(g.weight, weights)],
+        ["embedded", "unused"],
+        domain=MICROSOFT,
+        epsilon=table.LayerNorm.eps,
+    )
+    for layer in model.encoder.layer:
+        own = layer.attention.self
+        projections = own.query, own.key, own.value
+        bias = g.weight(torch.cat([part.bias for part in projections]))
+        if one_product:
+            stacked = g.weight(torch.cat([part.weight for part in projections]).T)
+            qkv = [*g.thirds(g.op("Add", g.op("MatMul", x, stacked), bias)), ""]
+        else:
+            qkv = [*(g.product(x, part) for part in projections), bias]
+        heads = model.config.num_attention_heads
+        attended = g.op("MultiHeadAttention", *qkv, "lengths", domain=MICROSOFT, num_heads=heads)
+        after = layer.attention.output
+        x = g.norm(g.op("Add", g.linear(attended, after.dense), x), after.LayerNorm)
+        dense = layer.intermediate.dense
+        wide = g.op("BiasGelu", g.product(x, dense), g.weight(dense.bias), domain=MICROSOFT)
+        x = g.norm(g.op("Add", g.linear(wide, layer.output.dense), x), layer.output.LayerNorm)
+    return g.bound(inputs, {x: out})
+
+
+@torch.no_grad()
+def measure(model: Any, session: Any, lengths: Tensor) -> dict[str, float]:
+    ids = torch.randint(model.config.vocab_size, (BATCH, WIDTH), device="cuda")
+    real, types = torch.arange(WIDTH, device="cuda") < lengths[:, None], ids % 2
+    inputs = {"input_ids": ids, "attention_mask": real.long(), "token_type_ids": types}
+    wanted = model(**inputs).last_hidden_state
+    narrow = {"ids": ids.int(), "types": types.int(), "lengths": lengths.int()}
+    outputs = {"ours": wanted.float(), "mha-split": wanted.clone(), "mha-bias": wanted.clone()}
+    calls = {
+        "ours": bound_run(session, inputs, {"last_hidden_state": outputs["ours"]}),
+        "mha-split": hand_built(model, narrow, outputs["mha-split"], one_product=True),
+        "mha-bias": hand_built(model, narrow, outputs["mha-bias"], one_product=False),
+    }
+    for name, call in calls.items():
+        outputs[name].zero_()
+        torch.cuda.synchronize()
+        call()
+        error = (outputs[name] - wanted)[real].float().norm() / wanted[real].float().norm()
+        if not error <= 8 * torch.finfo(wanted.dtype).eps:
+            raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
+    return wall_us(calls, repeats=50)
+
+
+def main() -> None:
+    report, model = Report(__doc__, torch.cuda.get_device_name()), bert()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = te_softmax.export_pretrained(model, scratch, dtype=torch.float16)
+        session = onnx_ops.session(folder / "model.onnx", device="cuda")
+    model = model.half().cuda()
+    for lengths in (np.random.default_rng(1).integers(32, WIDTH + 1, BATCH), np.full(BATCH, WIDTH)):
+        report.compare(
+            {
+                f"{lengths.mean() / WIDTH:.0%} real": measure(
+                    model, session, torch.tensor(lengths).cuda()
+                )
+            },
+            [("ours", "mha-split"), ("ours", "mha-bias")],
+        )
+
+
+if __name__ == "__main__":
+    main()

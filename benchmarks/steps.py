@@ -1,0 +1,50 @@
+"""One decode step with 1000 cached tokens: its inputs, its right answer, and ours."""
+
+import collections
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import onnx_ops
+from harness import Call
+
+CACHED, SPREAD = 1000, 20
+
+
+class Step:
+    @torch.no_grad()
+    def __init__(self, model: Any, size: int) -> None:
+        self.tokens = torch.randint(model.config.vocab_size, (size, CACHED + 1), device="cuda")
+        self.last = self.tokens[:, -1:].contiguous()
+        cache = model.base_model(self.tokens[:, :-1], use_cache=True).past_key_values
+        self.past = [t.contiguous() for layer in cache.layers for t in (layer.keys, layer.values)]
+        self._wanted = model(self.last, past_key_values=cache).logits
+        self.logits = torch.empty_like(self._wanted)  # for the peers to fill
+
+    def check(self, name: str, logits: Tensor) -> None:
+        wanted = self._wanted.float().cpu()
+        error = (logits.float().cpu().view_as(wanted) - wanted).norm() / wanted.norm()
+        if not error <= 8 * torch.finfo(self._wanted.dtype).eps:
+            raise AssertionError(f"{name} is wrong: its logits' relative error is {error:.2g}")
+
+    def checked(self, peers: dict[str, Call]) -> dict[str, Call]:
+        for name, call in peers.items():
+            self.logits.zero_()
+            torch.cuda.synchronize()
+            call()
+            self.check(name, self.logits)
+        return peers
+
+    def ours(self, generator: onnx_ops.Generator, **sampling: Any) -> Call:
+        """Runs from 980 cached tokens to 1020, over and over. The median leaves out the prompts."""
+        batch = generator.new_batch(len(self.tokens), 1024)
+        batch.start(self.tokens[:, :-1].tolist())
+        self.check("ours", torch.from_numpy(batch.step(self.last[:, 0].tolist())))
+        prompts = self.tokens[:, : CACHED - SPREAD].tolist()
+        stream = itertools.chain.from_iterable(
+            generator.stream(prompts, max_new_tokens=2 * SPREAD + 2, **sampling)
+            for _ in itertools.count()
+        )
+        return lambda: collections.deque(itertools.islice(stream, len(prompts)), maxlen=0)

@@ -1,0 +1,47 @@
+"""Device memory that batches use one after another."""
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+import onnxruntime as ort
+
+from onnx_ops.runtime import Device
+
+_ALIGNMENT = 256
+
+
+class Workspace:
+    """Gives batches of one shape the same addresses, so that they can replay one CUDA graph.
+
+    ONNX Runtime frees no graph before its session, so capturing one for each request would leak.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.graph_ids: dict[tuple[int, int], int] = {}  # by batch size and capacity
+        self._device = device
+        self._buffers: dict[tuple[str, tuple[int, ...]], ort.OrtValue] = {}
+        self._caches: ort.OrtValue | None = None
+
+    def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> ort.OrtValue:
+        """New memory, which lives as long as the value."""
+        if self._device.kind == "cpu":
+            # Stale slots never reach a result, but denormals in them slow the standard graph.
+            return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
+        return ort.OrtValue.ortvalue_from_shape_and_type(
+            list(shape), np.dtype(dtype).type, "cuda", self._device.index
+        )
+
+    def buffer(self, name: str, shape: tuple[int, ...], dtype: npt.DTypeLike) -> ort.OrtValue:
+        if (name, shape) not in self._buffers:
+            self._buffers[name, shape] = self.allocate(shape, dtype)
+        return self._buffers[name, shape]
+
+    def caches(self, count: int, size: int) -> list[int]:
+        """The addresses of `count` caches of `size` bytes. Growing outdates the graphs."""
+        pitch = size + -size % _ALIGNMENT
+        if self._caches is None or math.prod(self._caches.shape()) < count * pitch:
+            self._caches = None  # free the old memory first
+            self.graph_ids.clear()
+            self._caches = self.allocate((count, pitch), np.uint8)
+        return [self._caches.data_ptr() + i * pitch for i in range(count)]
