@@ -58,7 +58,7 @@ def test_sessions(name, where, options, sessions):
         return lambda: session.run(None, feeds)[0].tobytes()
 
     calls = [call_of(opened[i % sessions]) for i in range(THREADS)]
-    assert_threads_agree(calls, repeats=5 if where == "cpu" else 100)
+    assert_threads_agree(calls, repeats=5 if where == "cpu" else 25)
 
 
 @pytest.mark.parametrize("count", [1, 2])

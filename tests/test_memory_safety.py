@@ -10,8 +10,15 @@ import torch
 
 import te_softmax
 from paths import as_tuple
-from problems import PROBLEMS
+from problems import PROBLEMS as COMMON
+from problems import Problem
 
+PROBLEMS = COMMON | {
+    "attention-rings-wrap": Problem("attention", (140, 2, 1, 20, 70, 72)),
+    "attention-cut-strands": Problem(
+        "cached_attention", (60, 6, 3, 2, 1300, 64), lengths=(1290, *range(0, 590, 10))
+    ),
+}
 GARBAGE = [0, 1, -1, 7, 200, -(2**31), 2**31 - 1, 2**32 + 3, 2**63 - 1, -(2**63)]
 
 

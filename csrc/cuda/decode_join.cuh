@@ -15,7 +15,7 @@ namespace ts::cuda {
 template <int kDim>
 struct alignas(16) Part {
   float values[kDim];
-  LogSumExp total;
+  LogSumExp total, padding;
 };
 
 // Four columns of one.
@@ -27,7 +27,7 @@ struct Columns {
 template <int kDim>
 TS_DEVICE void put(Part<kDim>& to, int column, const Columns& columns) {
   *reinterpret_cast<float4*>(to.values + column) = columns.values;
-  if (column == 0) to.total = columns.total;
+  if (column == 0) to.total = columns.total, to.padding = {};  // it is copied whole
 }
 
 // Joins *part_at(0) to *part_at(count - 1), kBatch at a time.

@@ -26,10 +26,7 @@ class Consumer {
     return uniform(task().begin) >= 0;
   }
 
-  TS_DEVICE void release_task() {
-    __syncwarp();
-    shared_.own_ring.release(stage);
-  }
+  TS_DEVICE void release_task() { shared_.own_ring.release(stage); }
 
   TS_DEVICE const Task& task() const { return shared_.tasks[stage][index]; }
   TS_DEVICE int warp_offset() const { return threadIdx.x / 32 % 4 * 16; }
@@ -77,8 +74,8 @@ class Consumer {
 
  private:
   Shared<S>& shared_;
-  typename Ring<S::kStages>::Cursor own_at_;
-  typename Ring<S::kSlots>::Cursor at_;
+  typename decltype(Shared<S>::own_ring)::Cursor own_at_;
+  typename decltype(Shared<S>::ring)::Cursor at_;
 };
 
 // An own tile as the left operand of many products: in registers, or left where it is.

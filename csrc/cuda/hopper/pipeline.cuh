@@ -58,15 +58,18 @@ struct alignas(16) Task {
   bool is_out_of_range;
 };
 
-template <int kSlots>
+// The first kWriters lanes of the producer arrive for a slot that is full. One lane of a reading
+// warp arrives for the warp, or with kEveryLane each for itself. That is for slots that lanes read
+// with loads of their own, since compute-sanitizer can follow no ordering through another lane.
+template <int kSlots, int kWriters, bool kEveryLane>
 struct Ring {
   Barrier full[kSlots], empty[kSlots];
 
-  TS_DEVICE void set_up(int readers) {
+  TS_DEVICE void set_up(int reading_warps) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].set_up(1);
-      empty[slot].set_up(readers);
+      full[slot].set_up(kWriters);
+      empty[slot].set_up(reading_warps * (kEveryLane ? 32 : 1));
     }
   }
 
@@ -94,12 +97,13 @@ struct Ring {
   // Both are called by whole warps.
   TS_DEVICE void fill(int slot, int bytes) {
     __syncwarp();
-    if (is_elected()) full[slot].arrive_expecting(bytes);
+    if (kWriters == 1 ? is_elected() : lane_id() < kWriters)
+      full[slot].arrive_expecting(kWriters == 1 || lane_id() == 0 ? bytes : 0);
     __syncwarp();
   }
 
   TS_DEVICE void release(int slot) {
-    if (is_elected()) empty[slot].arrive();
+    if (kEveryLane || is_elected()) empty[slot].arrive();
     __syncwarp();
   }
 };
@@ -125,8 +129,8 @@ struct Shared {
   char streamed[S::kSlots][S::Streamed::kBytes];
   QueryNotes<S> notes;
   Task tasks[S::kStages][S::kConsumers];
-  Ring<S::kStages> own_ring;
-  Ring<S::kSlots> ring;
+  Ring<S::kStages, S::kConsumers, true> own_ring;
+  Ring<S::kSlots, 1, S::kPass != Pass::kForward> ring;
 };
 
 // A launch's work.

@@ -207,8 +207,8 @@ class Producer {
   const AttentionProblem& p_;
   const Work& work_;
   Shared<S>& shared_;
-  typename Ring<S::kStages>::Cursor own_at_;
-  typename Ring<S::kSlots>::Cursor at_;
+  typename decltype(Shared<S>::own_ring)::Cursor own_at_;
+  typename decltype(Shared<S>::ring)::Cursor at_;
   int first_consumer_ = 0;
 };
 
