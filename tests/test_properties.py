@@ -74,7 +74,7 @@ def test_any_shapes_are_refused_or_served_alike(seed, device):
             wanted = as_tuple(Path("torch", device)(function, *changed))
         except ValueError:
             assert changed is not inputs
-            with pytest.raises(Exception, match="INVALID_ARGUMENT.*Status Message"):
+            with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*Status Message"):
                 session.run(None, feeds)
             continue
         actual = tuple(map(torch.from_numpy, session.run(None, feeds)))

@@ -16,10 +16,10 @@ Rows rows_of(const TsTensor& tensor, const TsTensor& target) {
   rows.data = static_cast<const char*>(t.data);
   rows.dtype = t.dtype;
   rows.column = t.strides[t.rank - 1] * bytes;
-  uintptr_t end = reinterpret_cast<uintptr_t>(t.data) + bytes;
+  int64_t end = reinterpret_cast<int64_t>(t.data) + bytes;
   for (int axis = 0; axis < t.rank; ++axis)
     end += (t.shape[axis] - 1) * greater<int64_t>(t.strides[axis], 0) * bytes;
-  if (end % 16) rows.ragged_end = end;
+  if (end % 16) rows.tail = end - end % 16;
   int64_t run = 1;  // how many rows step evenly by outer_stride
   for (int axis = t.rank - 2; axis >= 0; --axis) {
     if (t.shape[axis] == 1) continue;

@@ -19,12 +19,8 @@ struct Rows {
   int64_t column = 0, outer_stride = 0;
   Divisor sizes[TS_MAX_RANK - 2];  // innermost first
   int64_t strides[TS_MAX_RANK - 2];
-  // Where it ends, if an aligned read of 16 bytes could pass that.
-  uintptr_t ragged_end = UINTPTR_MAX;
-
-  TS_INLINE bool ends_before(const char* byte) const {
-    return reinterpret_cast<uintptr_t>(byte) > ragged_end;
-  }
+  // The address of the aligned 16 bytes within which the tensor ends, if it does not fill them.
+  int64_t tail = int64_t{1} << 62;
 
   template <class Index>
   TS_INLINE const char* at(Index row) const {

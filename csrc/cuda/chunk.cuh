@@ -21,7 +21,7 @@ struct Chunk {
     return reinterpret_cast<uintptr_t>(first) % kAccess;
   }
 
-  // Only `part` is defined afterwards. An aligned access is made only if it holds some of it.
+  // An aligned access is made only if it holds some of `part`. The others give zeros.
   TS_DEVICE void load_aligned(const char* first, uint32_t part) { read(words, first, part); }
 
   TS_DEVICE void load_shared(const char* first, uint32_t part) {
@@ -43,12 +43,10 @@ struct Chunk {
       words[w] = kSize == 4 ? around[w] : __funnelshift_r(around[w], around[w + 1], 8 * shift);
   }
 
-  // Reads `part` and not a byte more, as the end of a tensor needs.
-  TS_DEVICE void load_exactly(const char* first, uint32_t part) {
+  // Fills in `part`, which a load has left as zeros, and reads not a byte more.
+  TS_DEVICE void complete(const char* first, uint32_t part) {
     using Bits =
         std::conditional_t<kSize == 4, uint32_t, std::conditional_t<kSize == 2, uint16_t, uint8_t>>;
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) words[w] = 0;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (part >> i & 1)

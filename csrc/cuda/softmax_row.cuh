@@ -89,15 +89,11 @@ struct Stretch {
         chunks[c].load_shared(first + c * step * int{sizeof(T)}, part(visible, c));
     } else if (kOnGrid) {
       const char* const first = tensor.data + element * int{sizeof(T)};
-      if (is_at_the_end<T>(tensor, first, kChunks - 1)) {
+      within(tensor, chunks, first, 0, [&](Elements wanted) {
 #pragma unroll
         for (int c = 0; c < kChunks; ++c)
-          chunks[c].load_exactly(chunk_at<T>(first, c), part(visible, c));
-      } else {
-#pragma unroll
-        for (int c = 0; c < kChunks; ++c)
-          chunks[c].load_aligned(chunk_at<T>(first, c), part(visible, c));
-      }
+          chunks[c].load_aligned(chunk_at<T>(first, c), part(wanted, c));
+      });
     } else {
       load(chunks, tensor, row);
     }
@@ -108,28 +104,25 @@ struct Stretch {
   template <class E, int kCount>
   TS_DEVICE void load(Chunk<E> (&chunks)[kCount], const Rows& tensor, const char* row,
                       int first = 0) const {
-    const char* start = row + (column + first * step) * int{sizeof(E)};
-    const int shift = Chunk<E>::misalignment(start);
-    start -= shift;
     if (int(tensor.column) == 0) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) chunks[c].load_repeated(row);
-    } else if (kCount > 1 &&
-               !__any_sync(kFullWarp, shift || is_at_the_end<E>(tensor, start, kCount - 1))) {
-#pragma unroll
-      for (int c = 0; c < kCount; ++c)
-        chunks[c].load_aligned(chunk_at<E>(start, c), part(visible, first + c));
-    } else {
-#pragma unroll
-      for (int c = 0; c < kCount; ++c) {
-        const uint32_t wanted = part(visible, first + c);
-        if (!is_empty(wanted) && is_at_the_end<E>(tensor, start, c)) {
-          chunks[c].load_exactly(chunk_at<E>(start, c) + shift, wanted);
-        } else {
-          chunks[c].load_shifted(chunk_at<E>(start, c), shift, wanted);
-        }
-      }
+      return;
     }
+    const char* const start = row + (column + first * step) * int{sizeof(E)};
+    const int shift = Chunk<E>::misalignment(start);
+    const bool is_aligned = kCount > 1 && !__any_sync(kFullWarp, shift);
+    within(tensor, chunks, start, first, [&](Elements wanted) {
+      if (is_aligned) {
+#pragma unroll
+        for (int c = 0; c < kCount; ++c)
+          chunks[c].load_aligned(chunk_at<E>(start, c), part(wanted, first + c));
+      } else {
+#pragma unroll
+        for (int c = 0; c < kCount; ++c)
+          chunks[c].load_shifted(chunk_at<E>(start - shift, c), shift, part(wanted, first + c));
+      }
+    });
   }
 
   template <class E>
@@ -147,10 +140,23 @@ struct Stretch {
     return first + uint64_t{unsigned(step)} * unsigned(c * sizeof(E));
   }
 
-  // Whether aligned reads for chunk c might pass the end of the tensor.
-  template <class E>
-  TS_DEVICE bool is_at_the_end(const Rows& tensor, const char* first, int c) const {
-    return tensor.ends_before(chunk_at<E>(first, c) + kChunk * sizeof(E) + Chunk<E>::kAccess);
+  // An aligned access to a tensor's tail would pass its end. So load_wide(elements) gets the
+  // visible elements before that, and the others come one by one. `start` is where chunk `first`
+  // lies.
+  template <class E, int kCount, class LoadWide>
+  TS_DEVICE void within(const Rows& tensor, Chunk<E> (&chunks)[kCount], const char* start,
+                        int first, LoadWide load_wide) const {
+    const int64_t room = tensor.tail - reinterpret_cast<int64_t>(start);
+    const bool is_near = room < ((kCount - 1) * step + kChunk) * int{sizeof(E)};
+    Elements wide = visible;
+    if (is_near) wide &= before(column + first * step + int(room) / int{sizeof(E)});
+    load_wide(wide);
+    if (wide == visible) return;
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const uint32_t rest = part(visible & ~wide, first + c);
+      if (!is_empty(rest)) chunks[c].complete(chunk_at<E>(start, c), rest);
+    }
   }
 
   // This thread's elements whose column is below `end`.
