@@ -9,8 +9,9 @@ from onnx import helper
 from torch import Tensor
 
 import onnx_ops
-from harness import ONNX_TYPES, Call, bound_run
+from harness import Call, bound_run
 from ort_nodes import OPSETS, declared
+from te_softmax._native import ONNX_TYPES
 
 
 class Builder:

@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from onnx_ops import native
-from te_softmax._native import ONNX_TYPES
+from te_softmax._binding import bind
 
 ort.set_default_logger_severity(3)
 
@@ -91,12 +91,8 @@ def bound_run(
 ) -> Call:
     """Runs a CUDA session on tensors that stay on the GPU."""
     assert session.get_providers()[0] == "CUDAExecutionProvider"
-    binding = session.io_binding()
-    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-        for name, t in tensors.items():
-            bind(name, t.device.type, 0, ONNX_TYPES[t.dtype], list(t.shape), t.data_ptr())
-    torch.cuda.synchronize()
-    return lambda: (session.run_with_iobinding(binding), inputs, outputs)
+    binding = bind(session, inputs, outputs)
+    return lambda: session.run_with_iobinding(binding)
 
 
 class Report:

@@ -8,9 +8,10 @@ from onnx import helper
 from torch import Tensor
 
 import onnx_ops
-from harness import ONNX_TYPES, bound_run
+from harness import bound_run
 from onnx_ops import operators
 from onnx_ops.lowering.attention import TOKENS_FIRST
+from te_softmax._native import ONNX_TYPES
 
 Forward = Callable[[], Tensor]
 MICROSOFT = "com.microsoft"

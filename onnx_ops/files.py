@@ -1,9 +1,6 @@
 """Reading and writing .onnx files of any size."""
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -18,6 +15,11 @@ def require_model(path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{path} is not a file; expected the path of an .onnx model")
 
 
+def _weights(model: ir.Model) -> list[ir.TensorProtocol]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return [value.const_value for value in values if value.const_value is not None]
+
+
 def load(path: Path) -> ir.Model:
     """Weights that lie beside the file are not read until they are needed."""
     require_model(path)
@@ -29,31 +31,21 @@ def load(path: Path) -> ir.Model:
         raise ValueError(f"{path} is cut short, or is not an ONNX model; export it again")
     model = ir.from_proto(proto)
     ir.external_data.set_base_dir(model.graph, path.parent)
+    for tensor in _weights(model):
+        if isinstance(tensor, ir.ExternalTensor) and not (
+            os.path.isfile(tensor.path)
+            and os.path.getsize(tensor.path) >= (tensor.offset or 0) + tensor.nbytes
+        ):
+            raise ValueError(
+                f"{tensor.path}, which holds the weights of {path.name}, is missing or cut short; "
+                "copy or export it again"
+            )
     return model
 
 
 def save(model: ir.Model, path: Path) -> None:
     """Over 2 GB, the weights go to one file beside it, whose name ends in .data."""
-    weights = [v.const_value for g in model.graphs() for v in g.initializers.values()]
-    if sum(t.nbytes for t in weights if t is not None) > _LARGEST_INSIDE:
+    if sum(t.nbytes for t in _weights(model)) > _LARGEST_INSIDE:
         ir.save(model, os.fspath(path), "protobuf", external_data=f"{path.name}.data")
     else:
         ir.save(ir.external_data.load_to_model(model), os.fspath(path), "protobuf")
-
-
-@contextlib.contextmanager
-def staged_folder(folder: Path, last: str) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` on success, the one named `last` last."""
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-        yield Path(staging)
-        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == last):
-            file.replace(folder / file.name)
-
-
-@contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Where to write so that a failure leaves `path` as it was."""
-    if not path.parent.is_dir() or path.is_dir():
-        raise FileNotFoundError(f"cannot write {path}; give a file name in a folder that exists")
-    with staged_folder(path.parent, last=path.name) as staging:
-        yield staging / path.name

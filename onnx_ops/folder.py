@@ -61,6 +61,8 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
+        if not folder.exists():
+            raise FileNotFoundError(f"{folder} does not exist; expected an exported folder")
         if not path.is_file():
             raise FileNotFoundError(
                 f"{folder} is not an exported folder, since it has no {MANIFEST_FILE}; make one "

@@ -36,7 +36,7 @@ def _library() -> dict[str, str]:
     return facts | {"default device": f"cpu, since {problem}" if problem else "cuda"}
 
 
-def report() -> str:
+def facts() -> dict[str, str]:
     facts = {"te-softmax": onnx_ops.__version__, "Python": platform.python_version()}
     for package, purpose in _OPTIONAL.items():
         facts[package] = _version(package) or f"missing: `pip install {package}` to {purpose}"
@@ -48,4 +48,8 @@ def report() -> str:
             "install onnxruntime-gpu)"
         )
     facts["providers"] = ", ".join(ort.get_available_providers())
-    return "\n".join(f"{name:<16}{fact}" for name, fact in (facts | _library()).items())
+    return facts | _library()
+
+
+def report() -> str:
+    return "\n".join(f"{name:<16}{fact}" for name, fact in facts().items())

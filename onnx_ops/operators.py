@@ -20,6 +20,8 @@ class Operator:
     outputs: tuple[str, ...]
     neutral: Attributes  # every attribute, with the value that switches it off
     lower: Callable[[Graph, Mapping[str, Value], Attributes], list[Value]]
+    takes_mask: bool = True
+    takes_bias: bool = True
 
     def name(self, masked: bool, biased: bool) -> str:
         """One function body cannot serve an input both present and absent, so names differ."""
@@ -56,6 +58,7 @@ PACKED_SOFTMAX = Operator(
     ("out",),
     {"scale": 1.0, "heads": 1},
     softmax.packed_softmax,
+    takes_mask=False,
 )
 ATTENTION = Operator(
     "Attention", ("q", "k", "v"), ("out",), {**_SCORE, **_LAYOUT, **_BAND}, attention.attention
@@ -80,13 +83,21 @@ PACKED_ATTENTION = Operator(
     ("out",),
     {**_SCORE, "window_left": UNBOUNDED, "window_right": UNBOUNDED},
     attention.packed_attention,
+    takes_mask=False,
+    takes_bias=False,
 )
 
 # Node type -> (operator, masked, biased)
 VARIANTS = {
     operator.name(masked, biased): (operator, masked, biased)
-    for operator in (SOFTMAX, PACKED_SOFTMAX, ATTENTION, CACHED_ATTENTION, STACKED_CACHED_ATTENTION)
-    for masked in (False, True)
-    for biased in (False, True)
-    if not (masked and operator is PACKED_SOFTMAX)
-} | {PACKED_ATTENTION.base_name: (PACKED_ATTENTION, False, False)}
+    for operator in (
+        SOFTMAX,
+        PACKED_SOFTMAX,
+        ATTENTION,
+        PACKED_ATTENTION,
+        CACHED_ATTENTION,
+        STACKED_CACHED_ATTENTION,
+    )
+    for masked in (False, True)[: 1 + operator.takes_mask]
+    for biased in (False, True)[: 1 + operator.takes_bias]
+}

@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnxruntime as ort
 
@@ -102,7 +103,12 @@ def open_session(
     if device.kind == "cuda":
         settings = {"device_id": str(device.index), "use_tf32": "0", **(provider_options or {})}
         providers.insert(0, (CUDA_PROVIDER, settings))
-    opened = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    try:
+        opened = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    except Exception:
+        if not isinstance(model, bytes) and not model.endswith(".ort"):
+            files.load(Path(model))  # which has the plainer words for a damaged file
+        raise
     opened.disable_fallback()
     if opened.get_providers()[0] != device.provider:
         raise RuntimeError(

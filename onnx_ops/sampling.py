@@ -1,10 +1,12 @@
 """Chooses each sequence's next token from its logits."""
 
+import copy
 import math
-import numbers
 
 import numpy as np
 import numpy.typing as npt
+
+from onnx_ops.checks import whole
 
 
 class Sampler:
@@ -25,14 +27,19 @@ class Sampler:
             raise ValueError(
                 f"temperature is {temperature}; expected 0 (greedy) or a positive number"
             )
-        if top_k is not None and not (isinstance(top_k, numbers.Integral) and top_k >= 1):
-            raise ValueError(f"top_k is {top_k!r}; expected a whole number from 1, or None for all")
+        if top_k is not None:
+            whole("top_k", top_k, 1, ", or None for all")
         if top_p is not None and not 0 < top_p <= 1:
             raise ValueError(f"top_p is {top_p}; expected a probability above 0, or None for all")
-        if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
-            raise ValueError(f"seed is {seed!r}; expected a whole number from 0, or None")
+        if seed is not None:
+            whole("seed", seed, 0, ", or None")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._streams = np.random.default_rng(seed).spawn(sequences)
+
+    def of(self, sequences: slice) -> "Sampler":
+        part = copy.copy(self)
+        part._streams = self._streams[sequences]
+        return part
 
     def draws(self) -> npt.NDArray[np.float64]:
         """What the GPU needs to make the next choice for every sequence: see TsNextToken."""

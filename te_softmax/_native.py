@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_ops import native
 
-Band = tuple[int, int, bool]  # left, right, top_left
+_Band = tuple[int, int, bool]  # an _arguments.Band, which is slower to make than a bare tuple
 
 ONNX_TYPES = {
     torch.float32: 1,
@@ -80,18 +80,6 @@ def _cpu_context() -> bytes:
     )
 
 
-def _check(name: str, t: Tensor, device: torch.device) -> None:
-    if t.device != device and not (name == "seqlens" and t.is_cpu):
-        raise ValueError(
-            f"{name} is on {t.device}; move it to {device}, where the other inputs are"
-        )
-    if t.dim() > _MAX_RANK:
-        raise ValueError(
-            f"{name} has {t.dim()} axes; at most {_MAX_RANK} are supported, so merge some of the "
-            "leading ones"
-        )
-
-
 def _call(function: str, tensors: Mapping[str, Tensor | None], options: bytes, run: bool) -> None:
     """With `run` false, only checks the inputs, and only if their sizes are plain numbers.
 
@@ -108,10 +96,15 @@ def _call(function: str, tensors: Mapping[str, Tensor | None], options: bytes, r
         rank = len(strides)
         if device is None:
             device, is_cuda = t.device, t.is_cuda
-        elif t.device != device:
-            _check(name, t, device)
+        elif t.device != device and not (name == "seqlens" and t.is_cpu):
+            raise ValueError(
+                f"{name} is on {t.device}; move it to {device}, where the other inputs are"
+            )
         if rank > _MAX_RANK:
-            _check(name, t, device)
+            raise ValueError(
+                f"{name} has {rank} axes; at most {_MAX_RANK} are supported, so merge some of the "
+                "leading ones"
+            )
         data = t.data_ptr() if run else 0
         if run and not data and t.numel():
             raise ValueError(f"{name} has no memory behind it; was its storage freed?")
@@ -133,7 +126,7 @@ def _call(function: str, tensors: Mapping[str, Tensor | None], options: bytes, r
 
 
 def _softmax_options(
-    band: Band, heads: int, scale: float, dropout_p: float, seqlens: Tensor | None
+    band: _Band, heads: int, scale: float, dropout_p: float, seqlens: Tensor | None
 ) -> bytes:
     left, right, top_left = band
     on_host = seqlens is not None and seqlens.is_cpu
@@ -142,7 +135,7 @@ def _softmax_options(
 
 def softmax(
     tensors: Mapping[str, Tensor | None],
-    band: Band,
+    band: _Band,
     heads: int,
     scale: float,
     dropout_p: float,
@@ -155,13 +148,13 @@ def softmax(
 
 
 def softmax_backward(
-    tensors: Mapping[str, Tensor | None], band: Band, heads: int, scale: float, dropout_p: float
+    tensors: Mapping[str, Tensor | None], band: _Band, heads: int, scale: float, dropout_p: float
 ) -> None:
     options = _softmax_options(band, heads, scale, dropout_p, tensors["seqlens"])
     _call("ts_softmax_backward", tensors, options, run=True)
 
 
-def _attention_options(band: Band, scale: float | None, softcap: float, dropout_p: float) -> bytes:
+def _attention_options(band: _Band, scale: float | None, softcap: float, dropout_p: float) -> bytes:
     left, right, top_left = band
     return _ATTENTION_OPTIONS.pack(
         left, right, 0, top_left, scale or 0.0, softcap, dropout_p, scale is None
@@ -170,7 +163,7 @@ def _attention_options(band: Band, scale: float | None, softcap: float, dropout_
 
 def attention(
     tensors: Mapping[str, Tensor | None],
-    band: Band,
+    band: _Band,
     scale: float | None,
     softcap: float,
     dropout_p: float,
@@ -183,7 +176,7 @@ def attention(
 
 def attention_backward(
     tensors: Mapping[str, Tensor | None],
-    band: Band,
+    band: _Band,
     scale: float | None,
     softcap: float,
     dropout_p: float,

@@ -1,14 +1,16 @@
 """The `te-softmax` command."""
 
 import argparse
+import dataclasses
 import hashlib
+import math
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_ops import __version__, cli, runtime
+from onnx_ops.cli_generate import DEVICE_HELP
 from onnx_ops.folder import DTYPE_NAMES, GENERATION, MANIFEST_FILE, MODEL_FILE, TASKS, Manifest
 from te_softmax.huggingface import DEFAULT_MAX_LENGTH, export_pretrained, verify_pretrained
 
@@ -33,12 +35,8 @@ def _cache_folder(model: str, dtype: str) -> Path:
     return cache_root() / "-".join((re.sub(r"[^\w.]+", "-", model)[-80:], dtype, digest))
 
 
-def _export(args: argparse.Namespace, folder: Path) -> None:
-    if args.model.startswith((".", "/", "~")) and not Path(args.model).is_dir():
-        raise FileNotFoundError(
-            f"{args.model} is not a folder; expected a folder or a model's name on the Hub"
-        )
-    print(f"Exporting {args.model} to {folder}", file=sys.stderr)
+def _export(args: argparse.Namespace, folder: Path) -> cli.Answer:
+    cli.progress(f"Exporting {args.model} to {folder}")
     export_pretrained(
         args.model,
         folder,
@@ -47,62 +45,74 @@ def _export(args: argparse.Namespace, folder: Path) -> None:
         trust_remote_code=args.trust_remote_code,
         task=args.task,
         verify=args.verify,
+        progress=cli.progress,
     )
+    return {"folder": str(folder), "manifest": dataclasses.asdict(Manifest.read(folder))}
 
 
-def _verify(args: argparse.Namespace) -> None:
+def _verify(args: argparse.Namespace) -> cli.Answer:
     report = verify_pretrained(
         args.folder,
         args.source,
         device=args.device,
         max_length=args.max_length,
         trust_remote_code=args.trust_remote_code,
-        progress=lambda what: print(f"Running {what}", file=sys.stderr),
+        progress=cli.progress,
     )
-    print(report)
+    if not args.json:
+        print(report)
     if not report:
-        raise RuntimeError(f"{args.folder} does not match its source model")
+        cli.progress(f"te-softmax: error: {args.folder} does not match its source model")
+    rows = [
+        dataclasses.asdict(row)
+        | {"ok": row.ok, "error": row.error if row.error < math.inf else None}
+        for row in report.rows
+    ]
+    return {"ok": report.ok, "rows": rows}
 
 
-def _generate(args: argparse.Namespace) -> None:
+def _exported(args: argparse.Namespace) -> Path:
+    """The folder that `generate` was given, or the model's in the cache."""
     if args.device is not None:
         runtime.choose_device(args.device, fused=args.fused)  # fail before the download
-    folder, dtype = Path(args.model), DTYPE_NAMES.get(args.dtype)
-    if (folder / MANIFEST_FILE).is_file():
+    folder, dtype = cli.path(args.model), DTYPE_NAMES.get(args.dtype)
+    is_export = (folder / MODEL_FILE).is_file() and not (folder / "config.json").is_file()
+    if is_export or (folder / MANIFEST_FILE).is_file():
         if dtype not in (None, exported := Manifest.read(folder).dtype):
             raise ValueError(
                 f"{folder} was exported as {exported}; leave --dtype out, or export it again"
             )
-    else:
-        folder = _cache_folder(args.model, dtype or "float32")
-        if not all((folder / name).is_file() for name in (MANIFEST_FILE, MODEL_FILE)):
-            _export(args, folder)
-    cli.generate(folder, args)
+        return folder
+    folder = _cache_folder(os.path.expanduser(args.model), dtype or "float32")
+    if not all((folder / name).is_file() for name in (MANIFEST_FILE, MODEL_FILE)):
+        _export(args, folder)
+    return folder
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, commands = cli.make_parser("te-softmax")
-    generate = cli.add_generate(
-        commands, "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
+    program = cli.Program("te-softmax")
+    generate = program.add_generate(
+        "a name on the Hugging Face Hub, a checkpoint folder or an exported folder", _exported
     )
-    generate.set_defaults(run=_generate, tokenizer=None, task=GENERATION, verify=False)
+    generate.set_defaults(tokenizer=None, task=GENERATION, verify=False)
 
-    export = commands.add_parser("export", help="write a model as a folder for ONNX Runtime")
+    export = program.add(
+        "export", "write a model as a folder for ONNX Runtime", lambda a: _export(a, a.out_dir)
+    )
     export.add_argument("model", help="a name on the Hugging Face Hub, or a checkpoint folder")
-    export.add_argument("out_dir", type=Path, help="the folder to write")
+    export.add_argument("out_dir", type=cli.path, help="the folder to write")
     export.add_argument("--tokenizer", help="its name or folder; default: the model's own")
     export.add_argument("--task", choices=TASKS, help="an encoder's head; default: its own")
     export.add_argument(
         "--no-verify", dest="verify", action="store_false", help="skip the quick check"
     )
-    export.set_defaults(run=lambda args: _export(args, args.out_dir))
 
-    verify = commands.add_parser("verify", help="compare an exported folder to its source model")
-    verify.add_argument("folder", type=Path, help="an exported folder")
+    verify = program.add("verify", "compare an exported folder to its source model", _verify)
+    verify.add_argument("folder", type=cli.path, help="an exported folder")
     verify.add_argument(
         "--source", help="its model's name or folder; default: the one it came from"
     )
-    verify.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+    verify.add_argument("--device", help=DEVICE_HELP)
     verify.add_argument(
         "--max-length",
         type=int,
@@ -110,7 +120,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="N",
         help="caps the longest input; default: %(default)s",
     )
-    verify.set_defaults(run=_verify)
 
     for command in (generate, export):
         command.add_argument("--dtype", choices=list(DTYPE_NAMES), help="default: float32")
@@ -118,4 +127,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument(
             "--trust-remote-code", action="store_true", help="let the checkpoint run its own code"
         )
-    return cli.run(parser, argv)
+    return program.run(argv)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_ops
-from te_softmax._native import ONNX_TYPES
+from te_softmax._binding import bind
 
 PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.
@@ -104,19 +104,11 @@ def compare(
 def _run_bound(
     session: ort.InferenceSession, inputs: Mapping[str, Tensor], like: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Binding by address is the only way in and out for bfloat16."""
     outputs = {
         name: torch.zeros(t.shape, dtype=t.dtype, device=t.device) for name, t in like.items()
     }
     inputs = {name: t.clone(memory_format=torch.contiguous_format) for name, t in inputs.items()}
-    binding, spares = session.io_binding(), []
-    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-        for name, t in tensors.items():
-            spares.append(t if t.numel() else t.new_empty(1))  # an empty tensor has no address
-            place = t.device.type, t.device.index or 0
-            bind(name, *place, ONNX_TYPES[t.dtype], list(t.shape), spares[-1].data_ptr())
-    if any(t.is_cuda for t in spares):
-        torch.cuda.synchronize()
+    binding = bind(session, inputs, outputs)
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
     return outputs

@@ -5,6 +5,8 @@ import onnxruntime
 import pytest
 import torch
 
+import te_softmax.cli
+from models import byte_tokenizer, tiny_gpt2
 from onnx_ops import runtime
 from paths import DEVICES, PATHS
 
@@ -70,3 +72,30 @@ def path(request):
 @pytest.fixture(params=[False, True], ids=["torchscript", "dynamo"])
 def dynamo(request):
     return request.param
+
+
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_SOFTMAX_CACHE", str(tmp_path / "cache"))
+    for part in (tiny_gpt2(), byte_tokenizer()):
+        part.save_pretrained(tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command line, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert te_softmax.cli.main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A tiny GPT-2's folder, which tests must not change."""
+    folder = tmp_path_factory.mktemp("exported")
+    return te_softmax.export_pretrained(tiny_gpt2(), folder, tokenizer=byte_tokenizer())

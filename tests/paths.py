@@ -5,24 +5,13 @@ import os
 from dataclasses import dataclass
 from unittest import mock
 
-import onnx
 import onnxruntime as ort
 import pytest
 import torch
 
 import onnx_ops
 import te_softmax
-
-ONNX_TYPES = {
-    torch.float32: onnx.TensorProto.FLOAT,
-    torch.float16: onnx.TensorProto.FLOAT16,
-    torch.bfloat16: onnx.TensorProto.BFLOAT16,
-    torch.float64: onnx.TensorProto.DOUBLE,
-    torch.bool: onnx.TensorProto.BOOL,
-    torch.uint8: onnx.TensorProto.UINT8,
-    torch.int32: onnx.TensorProto.INT32,
-    torch.int64: onnx.TensorProto.INT64,
-}
+from te_softmax import _binding
 
 
 def runs_hopper_kernels():
@@ -75,27 +64,16 @@ def open_session(model, device, *, library, optimise=True, **provider_options):
 
 
 def bind(session, inputs, outputs):
-    """Binds torch tensors by address, which is the only way in for bfloat16."""
-    binding = session.io_binding()
-    binding.spare = torch.empty(16, device=inputs[0].device)  # an address for empty tensors
-    pairs = [
-        (binding.bind_input, arg.name, inputs[int(arg.name[1:])]) for arg in session.get_inputs()
-    ]
-    pairs += [
-        (binding.bind_output, arg.name, t)
-        for arg, t in zip(session.get_outputs(), outputs, strict=True)
-    ]
-    for attach, name, t in pairs:
-        assert t.is_contiguous()
-        address = t.data_ptr() if t.numel() else binding.spare.data_ptr()
-        attach(name, t.device.type, 0, ONNX_TYPES[t.dtype], list(t.shape), address)
-    return binding
+    """Inputs are named x0, x1, ..., and the exporter drops those that it does not need."""
+    return _binding.bind(
+        session,
+        {arg.name: inputs[int(arg.name[1:])] for arg in session.get_inputs()},
+        {arg.name: t for arg, t in zip(session.get_outputs(), outputs, strict=True)},
+    )
 
 
 def run_bound(session, inputs, outputs):
     binding = bind(session, inputs, outputs)
-    if inputs[0].is_cuda:
-        torch.cuda.synchronize()
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
 

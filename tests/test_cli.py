@@ -1,3 +1,5 @@
+import io
+import json
 import os
 import re
 import subprocess
@@ -6,26 +8,7 @@ import sys
 import pytest
 
 import onnx_ops
-from models import CHAT_TEMPLATE, byte_tokenizer, tiny_gpt2
-from te_softmax.cli import main
-
-
-@pytest.fixture
-def checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv("TE_SOFTMAX_CACHE", str(tmp_path / "cache"))
-    for part in (tiny_gpt2(), byte_tokenizer()):
-        part.save_pretrained(tmp_path / "checkpoint")
-    return tmp_path / "checkpoint"
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == status
-        return capsys.readouterr()
-
-    return run
+from models import CHAT_TEMPLATE
 
 
 def test_generate_exports_once_and_reports(checkpoint, run, device):
@@ -92,27 +75,69 @@ def test_chat(checkpoint, run, tmp_path):
 def test_serving_needs_no_torch(checkpoint, run, tmp_path, device):
     run("export", checkpoint, tmp_path / "out")
     arguments = ["generate", str(tmp_path / "out"), "--prompt", "a", "--device", device]
-    script = "import runpy, sys; sys.modules.update(torch=None, transformers=None); "
-    script += "runpy.run_module('onnx_ops')"
+    script = "import sys; sys.modules.update(torch=None, transformers=None); "
+    script += "import _te_softmax_command as command; sys.exit(command.main())"
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     assert result.stdout.decode() == run(*arguments).out
 
 
-def test_errors_are_one_line(checkpoint, run, tmp_path):
-    for arguments, message in [
-        ([checkpoint, "--device", "cuda:99"], "cannot run on cuda:99"),
-        ([tmp_path / "missing"], "is not a folder"),
-    ]:
-        printed = run("generate", *arguments, "--prompt", "a", status=1)
-        assert re.fullmatch(f"te-softmax: error: .*{message}.*\n", printed.err) and not printed.out
-    assert not (tmp_path / "cache").exists()
+PROMPTS = ["Hello there", "naïve\u2028café", "日本"]
 
 
-def test_checkpoint_without_a_tokenizer(run, tmp_path):
-    tiny_gpt2().save_pretrained(tmp_path / "bare")
-    run("export", tmp_path / "bare", tmp_path / "out")
-    assert "has no tokenizer" in run("generate", tmp_path / "out", "--prompt", "a", status=1).err
+@pytest.mark.parametrize(
+    ("encoding", "between"),
+    [
+        ("utf-8", "\n"),
+        ("utf-8-sig", "\r\n"),
+        ("utf-8", "\r"),
+        ("utf-8", " \n\n\t\n"),
+        ("utf-8-sig", "\n\ufeff"),
+        ("utf-16", "\r\n\r\n"),
+    ],
+)
+def test_prompts_file(encoding, between, exported, run, tmp_path, monkeypatch):
+    data, command = (between.join(PROMPTS) + between).encode(encoding), ["generate", exported]
+    (file := tmp_path / "my prompts é.txt").write_bytes(data)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    wanted = run(*command, "--prompt", *PROMPTS).out
+    assert [run(*command, "--prompts-file", name).out for name in (file, "-")] == [wanted] * 2
+
+
+def test_batch_size_does_not_change_the_results(exported, run):
+    command = ["generate", exported, "--prompt", "a", "a", "bcd", "--top-k", 99, "--seed", 1]
+    whole, cut = (
+        json.loads(run(*command, "--json", "--max-batch", n).out)["results"] for n in (3, 1)
+    )
+    assert whole == cut and whole[0] != whole[1]
+
+
+def test_json_in_folders_with_spaces_and_accents(checkpoint, run, tmp_path, device):
+    source, folder = checkpoint.rename(tmp_path / "modèle un"), tmp_path / "año nuevo" / "日本 語"
+
+    def answer(*arguments):
+        printed = run(*arguments, "--json")
+        assert json.loads(printed.out)["ok"] is True
+        return json.loads(printed.out), printed.err
+
+    exported, progress = answer("export", source, folder)
+    assert (exported["folder"], exported["manifest"]["layers"]) == (str(folder), 2)
+    assert re.search("(?s)Loading the model.*Writing the graph.*Checking the fused", progress)
+    rows = answer("verify", folder, "--device", device)[0]["rows"]
+    assert rows and all(row["ok"] and row["error"] <= row["allowed"] for row in rows)
+    (wanted,) = onnx_ops.Generator(folder, device=device).generate(["é"])
+    for model in (folder, source):
+        assert answer("generate", model, "--prompt", "é", "--device", device)[0]["results"] == [
+            {"prompt": "é", "text": wanted.text, "token_ids": wanted.token_ids}
+        ]
+    assert answer("fuse", folder / "model.onnx", folder / "à b.onnx")[0]["nodes"] == []
+    assert answer("info")[0]["library"] == onnx_ops.library_path()
+
+
+def test_output_that_the_terminal_cannot_show(exported):
+    command = [sys.executable, "-m", "onnx_ops", "generate", exported, "--prompt", "日"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.startswith(rb"\u65e5")
 
 
 def test_info(run):

@@ -10,8 +10,9 @@ from onnx import helper
 
 import onnx_ops
 from onnx_ops import operators, runtime
-from paths import ONNX_TYPES, open_session, run_bound
+from paths import open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
+from te_softmax._native import ONNX_TYPES
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)

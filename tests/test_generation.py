@@ -141,7 +141,7 @@ def test_each_sequence_ends_by_itself(device, tmp_path):
 
 def test_stream_joins_to_generate(folder, device):
     """Random bytes split and break characters in every way."""
-    generator, prompts = Generator(folder, device=device), ["naïve", "", "日本"]
+    generator, prompts = Generator(folder, device=device), ["naïve", " ", "日本"]
     options = {"max_new_tokens": 150, "temperature": 3.0, "seed": 5}
     tokens = list(generator.stream(prompts, **options))
     for index, result in enumerate(generator.generate(prompts, **options)):
@@ -193,6 +193,16 @@ def test_sampling_distribution(temperature, top_k, top_p, weights):
     assert list(shares > 0) == [weight > 0 for weight in weights]
 
 
+@pytest.mark.gpu
+def test_requests_of_changing_shapes_share_their_graphs(folder):
+    generator = Generator(folder, device="cuda")
+    requests = [[[5] * 150] * 3, [[5, 9, 1]], [[7], [8, 9]]] * 3
+    for prompts in requests:
+        assert ids(generator.generate(prompts, max_new_tokens=5)) == greedy(tiny_gpt2(), prompts, 5)
+    (workspace,) = generator._idle
+    assert sorted(workspace.graph_ids.values()) == [1, 2, 3]
+
+
 def test_nan_logits_are_an_error():
     with pytest.raises(FloatingPointError, match="nan"):
         Sampler(1, 0.0, None, None, None)(0, np.float32([1, np.nan, 2]))
@@ -215,6 +225,8 @@ def test_limits_can_be_reached(folder):
     [
         ("text", {}, "pass a list"),
         ([1, 2], {}, "prompt 0 is 1"),
+        (["a", ""], {}, "prompt 1 is empty"),
+        ([[]], {}, "prompt 0 is empty"),
         (["caf\udce9"], {}, "not valid Unicode"),
         ([[257]], {}, "ids from 0 to 256"),
         ([[-1]], {}, "ids from 0"),

@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -146,15 +145,3 @@ def test_weights_beside_the_file(folder, device, tmp_path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
     results = Generator(path.parent, device=device).generate([[5, 9]], max_new_tokens=6)
     assert [results[0].token_ids] == greedy(tiny_gpt2(), [[5, 9]], 6)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_folder_exported_with_separate_q_k_and_v(fused, device):
-    generator = Generator(
-        Path(__file__).parent / "fixtures/gpt2-unstacked", device=device, fused=fused
-    )
-    results = generator.generate([[5, 9, 20], [1, 2, 3, 4, 5, 6, 7]], max_new_tokens=10)
-    assert [result.token_ids for result in results] == [
-        [41, 10, 41, 10, 10, 41, 46, 41, 46, 16],
-        [46, 16, 52, 32, 46, 46, 16, 46, 46, 11],
-    ]

@@ -248,10 +248,12 @@ def test_users_stream(in_ort):
 
     def run_all(after_each):
         outputs = torch.zeros_like(xs)
+        pairs = list(zip(xs, outputs, strict=True))
+        bindings = [in_ort and bind(session, [x, weight], [out]) for x, out in pairs]
         torch.cuda.synchronize()
-        for x, out in zip(xs, outputs, strict=True):
+        for (x, out), binding in zip(pairs, bindings, strict=True):
             if in_ort:
-                session.run_with_iobinding(bind(session, [x, weight], [out]), unsynchronised)
+                session.run_with_iobinding(binding, unsynchronised)
             else:
                 out.copy_(between_matmuls(x, weight))
             after_each()

@@ -93,7 +93,7 @@ def packed_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attribut
     )
     visible = all_of(g, g.unsqueeze(keys.is_real, 1, 2), in_band)
     out = _attend(g, q, k, v, lambda _: visible, inputs, attributes)
-    return [g.cast_like(queries.pack(out, g.length(inputs["q"], 0)), inputs["q"])]
+    return [g.cast_like(queries.pack(out), inputs["q"])]
 
 
 def cached_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:

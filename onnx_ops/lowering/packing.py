@@ -26,7 +26,7 @@ class Padding:
     """
 
     def __init__(self, g: Graph, offsets: Value, tokens: Value) -> None:
-        self._g = g
+        self._g, self._count = g, tokens
         starts = g.cast(offsets, INT64)
         later, last = (g.op("Slice", starts, g.constant([i]), g.constant([2**62])) for i in (1, -1))
         lengths = g.op("Sub", g.op("Concat", later, last, axis=0), starts)
@@ -48,12 +48,12 @@ class Padding:
         index = g.op("Where", self.is_real, self._tokens, g.constant(-1))
         return g.op("Transpose", g.op("Gather", with_zeros, index), perm=(0, 2, 1, 3))
 
-    def pack(self, padded: Value, tokens: Value) -> Value:
+    def pack(self, padded: Value) -> Value:
         """The reverse, with zeros after the last sequence."""
         g = self._g
         batch, heads, longest, size = (g.length(padded, axis) for axis in range(4))
         tokens_first = g.op("Transpose", padded, perm=(0, 2, 1, 3))
         rows = g.reshape(tokens_first, g.op("Mul", batch, longest), heads, size)
         real = g.op("Gather", rows, true_places(g, self.is_real))
-        tail = g.shape(g.op("Sub", tokens, g.length(real, 0)), heads, size)
+        tail = g.shape(g.op("Sub", self._count, g.length(real, 0)), heads, size)
         return g.op("Concat", real, g.op("ConstantOfShape", tail), axis=0)

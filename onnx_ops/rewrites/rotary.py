@@ -14,7 +14,9 @@ from onnx_ops.rewrites.shapes import Shapes, same
 
 def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
     """Replaces `x * cos + [-x2, x1] * sin`, where x is a projection split into heads."""
-    positions = next(value for value in model.graph.inputs if value.name == "position_ids")
+    positions = next((value for value in model.graph.inputs if value.name == "position_ids"), None)
+    if positions is None:
+        return
     table_of = functools.cache(functools.partial(_table, model, positions, max_positions))
     for node in list(model.graph):
         straight, crossed = inputs_of(node.outputs[0], "Add", 2)

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnx_ops import files, functions, rewrites
+from onnx_ops import functions, rewrites, staging
 from te_softmax.exporting import dynamo, torchscript
 from te_softmax.exporting.translations import FUSED
 
@@ -68,7 +68,7 @@ def _staged(path: Any) -> Iterator[Any]:
     if path is None:
         yield None
     elif isinstance(path, str | os.PathLike):
-        with files.staged_file(Path(path)) as staged:
+        with staging.staged_file(Path(path)) as staged:
             yield str(staged)
     else:
         buffer = io.BytesIO()

@@ -28,6 +28,7 @@ def export_pretrained(
     trust_remote_code: bool = False,
     task: str | None = None,
     verify: bool = False,
+    progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a model as a folder for ONNX Runtime, and returns the folder.
 
@@ -40,11 +41,19 @@ def export_pretrained(
         tokenizer: a tokenizer or its name. Defaults to the one saved with the model, if any.
         task: an encoder's head, such as "features". Defaults to the checkpoint's own.
         verify: first compare the export to the model on a few short inputs, and fail if it differs.
+        progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface import folder
 
     return folder.export_folder(
-        name_or_model, Path(out_dir), dtype, tokenizer, trust_remote_code, task, verify
+        name_or_model,
+        Path(out_dir).expanduser(),
+        dtype,
+        tokenizer,
+        trust_remote_code,
+        task,
+        verify,
+        progress or (lambda _: None),
     )
 
 
@@ -63,10 +72,10 @@ def verify_pretrained(
         source: as for `export_pretrained`. Defaults to the name that the folder was exported from.
         device: as for `onnx_ops.session`. The source runs on the CPU.
         max_length: caps the longest input, which is otherwise all that the model allows.
-        progress: is told what starts to run.
+        progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface import verification
 
     return verification.verify_folder(
-        Path(out_dir), source, device, max_length, trust_remote_code, progress
+        Path(out_dir).expanduser(), source, device, max_length, trust_remote_code, progress
     )

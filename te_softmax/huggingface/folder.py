@@ -1,12 +1,12 @@
 """Writes a transformers model, its tokenizer and their manifest as a folder."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from onnx_ops.files import staged_folder
 from onnx_ops.folder import (
     GENERATION,
     MANIFEST_FILE,
@@ -16,13 +16,15 @@ from onnx_ops.folder import (
     TOKENIZER_FILE,
     Manifest,
 )
+from onnx_ops.staging import require_folder, staged_folder
 from te_softmax.huggingface import attention, decoder, encoder, loading, verification
 
 
 def _source(given: object) -> str | None:
     if not isinstance(given, str | os.PathLike):
         return None
-    return str(Path(given).resolve()) if os.path.isdir(given) else os.fspath(given)
+    name = os.path.expanduser(given)
+    return str(Path(name).resolve()) if os.path.isdir(name) else name
 
 
 def _chat_template(tokenizer: Any) -> str | None:
@@ -66,12 +68,13 @@ def export_folder(
     dtype_or_name: torch.dtype | str | None,
     tokenizer: Any,
     trust_remote_code: bool,
-    task: str | None = None,
-    verify: bool = False,
+    task: str | None,
+    verify: bool,
+    progress: Callable[[str], None],
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
-    if out_dir.exists() and not out_dir.is_dir():
-        raise NotADirectoryError(f"{out_dir} is a file; give the folder to export into")
+    require_folder(out_dir)
+    progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
     tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
     manifest = _manifest(model, task, dtype, tokenizer, _source(name_or_model))
@@ -79,14 +82,14 @@ def export_folder(
     attention.register()
     trace = decoder.trace(model, manifest) if task == GENERATION else encoder.trace(model, task)
 
-    out_dir.mkdir(parents=True, exist_ok=True)
     with staged_folder(out_dir, last=MANIFEST_FILE) as staging:
+        progress("Writing the graph")
         trace.write(staging / MODEL_FILE)
         if tokenizer is not None:
             loading.backend(tokenizer).save(str(staging / TOKENIZER_FILE))
         manifest.write(staging)
         del model, trace
-        if check is not None and not (report := check.run(staging)).ok:
+        if check is not None and not (report := check.run(staging, None, progress)).ok:
             raise RuntimeError(
                 f"the export does not match the model, so nothing was written\n{report}"
             )

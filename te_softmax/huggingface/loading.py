@@ -1,7 +1,10 @@
 """Loads and checks what `export_pretrained` is given."""
 
+import contextlib
 import copy
 import os
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
@@ -96,13 +99,45 @@ def _copied(given: Any, wanted: str | None) -> tuple[Any, str]:
     return copy.deepcopy(given.base_model if task == FEATURES else given).cpu(), task
 
 
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Each library and file format fails in its own way, and some at great length."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        if "trust_remote_code" in reason:
+            reason = (
+                "it would run code from its repository. If you trust that, pass "
+                "--trust-remote-code, or trust_remote_code=True"
+            )
+        elif not isinstance(error, OSError | ValueError | ImportError):
+            reason = f"a file is damaged or cut short ({type(error).__name__}: {reason[:150]})"
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"cannot load {what}: {textwrap.shorten(reason, 280)}") from error
+
+
 def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) -> tuple[Any, str]:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+    if not os.path.isdir(name) and (
+        os.path.exists(name) or name.startswith((".", "/")) or not name
+    ):
+        raise FileNotFoundError(
+            f"{name!r} is not a folder; expected a checkpoint folder or a model's name on the Hub"
+        )
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise FileNotFoundError(f"{name} is not a transformers checkpoint: it has no config.json")
+    with _reading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
     task = _task(config, (config.architectures or [""])[0], wanted)
     loader = getattr(transformers, "AutoModel" + (_HEADS[task] and f"For{_HEADS[task]}"))
-    model, report = loader.from_pretrained(
-        name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
-    )
+    with _reading(name):
+        model, report = loader.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=trusted,
+            attn_implementation="sdpa",  # a config could name a kernel to download and run
+            output_loading_info=True,
+        )
     missing = sorted(report["missing_keys"])
     if task == FEATURES and missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
@@ -119,7 +154,7 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
     if isinstance(given, transformers.PreTrainedModel):
         own, task = _copied(given, task)
     elif isinstance(given, str | os.PathLike):
-        own, task = _loaded(os.fspath(given), dtype, task, trusted)
+        own, task = _loaded(os.path.expanduser(given), dtype, task, bool(trusted))
     else:
         raise TypeError(
             f"name_or_model is a {type(given).__name__}; expected a transformers model or its "
@@ -128,20 +163,23 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
     return cast(own, dtype).eval(), task
 
 
+def _has_tokenizer_files(checkpoint: str) -> bool:
+    return any(name.startswith(("tokenizer", "vocab")) for name in os.listdir(checkpoint))
+
+
 def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> Any:
     """None only if none was given and the model has none."""
     if given is None and not model_name:
         return None
     if given is None or isinstance(given, str | os.PathLike):
-        try:
+        name = os.path.expanduser(given or model_name)
+        if given is None and os.path.isdir(name) and not _has_tokenizer_files(name):
+            return None
+        with _reading(f"the tokenizer of {name}"):
             loaded = transformers.AutoTokenizer.from_pretrained(
-                given or model_name, trust_remote_code=trust_remote_code
+                name, trust_remote_code=bool(trust_remote_code)
             )
-        except (OSError, ValueError):
-            if given is None and os.path.isdir(model_name):
-                return None
-            raise
-        # For a folder without tokenizer files, transformers makes one of special tokens alone.
+        # For a model without tokenizer files, transformers makes one of special tokens alone.
         if len(loaded) <= len(loaded.all_special_ids):
             if given is None:
                 return None

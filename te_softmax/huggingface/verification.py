@@ -14,6 +14,7 @@ from torch import Tensor
 
 import onnx_ops
 from onnx_ops import runtime
+from onnx_ops.checks import whole
 from onnx_ops.folder import GENERATION, MODEL_FILE, Manifest
 from te_softmax.huggingface import encoder, loading
 from te_softmax.verification import (
@@ -137,7 +138,7 @@ class Check:
             run = self._open(folder, device, fused)
             for case, wanted in zip(self._cases, self._wanted, strict=True):
                 if progress:
-                    progress(f"{path}: {case.name}")
+                    progress(f"Checking the {path} graph: {case.name}")
                 rows += compare(
                     case.name, path, functools.partial(run, case), wanted, self._allowed
                 )
@@ -198,14 +199,13 @@ def verify_folder(
     progress: Callable[[str], None] | None,
 ) -> Report:
     manifest = Manifest.read(folder)
-    if type(longest) is not int or longest < 1:
-        raise ValueError(f"max_length is {longest!r}; expected a whole number from 1")
+    longest = whole("max_length", longest, 1)
     if not _can_run(manifest, device):
         raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
     if (source := manifest.source if source is None else source) is None:
         raise ValueError(f"{folder} does not record its source model; name it with --source")
     if progress:
-        progress("source model")
+        progress("Running the source model")
     model, _ = loading.model(
         source, loading.dtype(manifest.dtype), manifest.task, trust_remote_code
     )

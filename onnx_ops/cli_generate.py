@@ -1,0 +1,135 @@
+"""The `generate` command."""
+
+import argparse
+import json
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from onnx_ops import native
+from onnx_ops.generator import DEFAULT_NEW_TOKENS, Generator
+
+DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
+
+
+def add_arguments(parser: argparse.ArgumentParser, model_help: str) -> None:
+    parser.add_argument("model", help=model_help)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
+    source.add_argument(
+        "--prompts-file", metavar="FILE", help="one prompt on each line; - is standard input"
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=DEFAULT_NEW_TOKENS,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--max-batch",
+        type=int,
+        default=32,
+        metavar="N",
+        help="how many prompts run together; default: %(default)s",
+    )
+    parser.add_argument("--chat", action="store_true", help="ask through the model's chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+    parser.add_argument("--device", help=DEVICE_HELP)
+    parser.add_argument(
+        "--temperature", type=float, help="default: 0 (greedy), or 1 with --top-k or --top-p"
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
+    )
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument(
+        "--no-fused",
+        dest="fused",
+        action="store_false",
+        help="run stock ONNX Runtime, without our kernels",
+    )
+
+
+def read_prompts(args: argparse.Namespace) -> list[str]:
+    if args.prompts_file is None:
+        if "" in args.prompt:
+            raise ValueError(f"prompt {args.prompt.index('')} is empty; give something to continue")
+        return args.prompt
+    name = args.prompts_file
+    data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))  # which goes by any byte-order mark
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} of {name} is not UTF-8; save the file as that") from None
+    # Files that were joined have a mark at the start of each part.
+    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text))
+    if not (prompts := [line for line in lines if line]):
+        raise ValueError(f"{name} holds no prompts; write one on each line")
+    return prompts
+
+
+def generate(folder: Path, prompts: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    """Text goes to standard output, and streams if there is one prompt. The rest goes to errors."""
+    generator = Generator(folder, device=args.device, fused=args.fused, max_batch=args.max_batch)
+    narrowed = args.top_k is not None or args.top_p is not None
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    is_chat = args.chat or bool(system)
+    tokens = generator.stream(
+        [[*system, {"role": "user", "content": text}] for text in prompts] if is_chat else prompts,
+        max_new_tokens=args.max_new_tokens,
+        temperature=float(narrowed) if args.temperature is None else args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+    )
+    before = native.kernel_launches() if args.fused else {}
+    results: list[dict[str, Any]] = [{"prompt": p, "text": "", "token_ids": []} for p in prompts]
+    streams, times = len(prompts) == 1 and not args.json, [time.perf_counter()]
+    if streams and not is_chat:
+        print(prompts[0], end="", flush=True)
+    most = len(prompts) * args.max_new_tokens
+    for token in tqdm(tokens, total=most, unit="token", delay=2, leave=False, disable=streams):
+        times.append(time.perf_counter())
+        results[token.index]["text"] += token.text
+        results[token.index]["token_ids"].append(token.token_id)
+        if streams:
+            print(token.text, end="", flush=True)
+
+    kernels = [name for name, count in before.items() if native.kernel_launches()[name] > count]
+    if not args.json:
+        texts = (result["prompt"] * (not is_chat) + result["text"] for result in results)
+        print("" if streams else "\n\n".join(texts), flush=True)
+        graph = ", decoding in a CUDA graph" if generator.cuda_graph else ""
+        print(
+            f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",
+            f"provider: {generator.provider}{graph}",
+            f"kernels:  {', '.join(kernels) or 'standard ONNX operators only'}",
+            sep="\n",
+            file=sys.stderr,
+        )
+    return {
+        "results": results,
+        "seconds": times[-1] - times[0],
+        "provider": generator.provider,
+        "cuda_graph": generator.cuda_graph,
+        "kernels": kernels,
+    }
+
+
+def _speed(times: Sequence[float], batch: int) -> str:
+    count, seconds = len(times) - 1, times[-1] - times[0]
+    if count == 0:
+        return "0 tokens"
+    text = f"{count} tokens in {seconds:.2f} s, {count / seconds:.1f} tokens/s"
+    # The first two steps run the prompt and, on CUDA, capture the graph.
+    if count > 2 * batch:
+        text += f" ({(count - 2 * batch) / (times[-1] - times[2 * batch]):.1f} once warm)"
+    return text

@@ -1,0 +1,93 @@
+"""Between what people write and token ids, in both directions."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from onnx_ops import chat
+from onnx_ops.folder import TOKENIZER_FILE, Manifest
+
+Prompt = str | Iterable[int] | Sequence[chat.Message]
+
+
+class Codec:
+    """An exported folder's tokenizer and chat template. It may have neither."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.tokenizer = _read(folder / TOKENIZER_FILE) if manifest.has_tokenizer else None
+
+    def decode(self, ids: list[int]) -> str | None:
+        if self.tokenizer is None:
+            return None
+        return str(self.tokenizer.decode([i for i in ids if i not in self._manifest.eos_token_ids]))
+
+    def encode(self, name: str, prompt: Prompt) -> list[int]:
+        """`name` is for the messages."""
+        ids: Sequence[object]
+        if isinstance(prompt, str):
+            ids = self._tokenize(name, prompt, add_special_tokens=True) if prompt else []
+        elif isinstance(prompt, Sequence) and any(isinstance(part, Mapping) for part in prompt):
+            text = chat.render(self._manifest, prompt)  # type: ignore[arg-type]
+            ids = self._tokenize(name, text, add_special_tokens=False)
+        elif isinstance(prompt, Mapping):
+            raise TypeError(
+                f"{name} is one message; pass a list of conversations, such as [messages]"
+            )
+        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        else:
+            raise TypeError(f"{name} is {prompt!r}; expected a text or a list of token ids")
+        if not ids:
+            start = self._manifest.special_tokens.get("bos_token")
+            advice = f", or {start!r} to start from nothing" if start else ""
+            raise ValueError(f"{name} is empty; give something to continue{advice}")
+        checked, count = [], self._manifest.vocab_size
+        for token in ids:
+            if not (isinstance(token, numbers.Integral) and 0 <= int(token) < count):
+                raise ValueError(
+                    f"{name} holds the token {token!r}; expected ids from 0 to {count - 1}"
+                )
+            checked.append(int(token))
+        return checked
+
+    def _tokenize(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise ValueError(
+                "this folder has no tokenizer; pass token ids, or export with tokenizer="
+            )
+        if text.encode(errors="replace").decode() != text:
+            raise ValueError(f"{name} is not valid Unicode; pass it as UTF-8")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+class Pieces:
+    """One sequence's text as it grows. The pieces join to the text of all its tokens."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._decode = codec.decode
+        self._shown: list[int] = []  # the tokens of the last piece, on which the next may depend
+        self._pending: list[int] = []
+
+    def add(self, token_id: int, is_last: bool) -> str | None:
+        self._pending.append(token_id)
+        text = self._decode(self._shown + self._pending)
+        if text is None:
+            return None
+        if text.endswith("\ufffd") and not is_last:
+            return ""  # part of a character
+        known = len(self._decode(self._shown) or "")
+        self._shown, self._pending = self._pending, []
+        return text[known:]
+
+
+def _read(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"cannot read {path} ({error}); export the model again") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,75 @@
+"""Writes what this version exports, with the right results, to a new folder under fixtures/.
+
+    python tests/make_fixtures.py 0.2.0
+
+The results come from transformers and from reference.py. Folders that exist are never rewritten.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import reference
+import te_softmax
+from models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
+from paths import as_tuple, export
+from problems import Problem
+
+EXTRAS = {"mask": (2, 1, 1, 9), "bias": (4, 3, 9)}
+BAND = {"scale": 0.7, "window": (4, 1), "align": "top_left"}
+CACHED = (2, 4, 2, 3, 9, 8)
+PROBLEMS = {
+    "softmax": Problem("softmax", (2, 4, 3, 9), {"causal": True}),
+    "softmax-full": Problem("softmax", (2, 4, 3, 9), BAND, **EXTRAS),
+    "packed-softmax": Problem("packed_softmax", (2,), {"scale": 0.5}, None, (8,), (3, 0, 5)),
+    "attention": Problem("attention", CACHED, {"causal": True}),
+    "attention-full": Problem("attention", CACHED, BAND | {"softcap": 2.0}, **EXTRAS),
+    "cached": Problem("cached_attention", CACHED, {"window": (3, 0)}, lengths=(0, 6), **EXTRAS),
+    "packed": Problem(
+        "packed_attention", (4, 2, 8, 8, 1), {"causal": True}, lengths=((2, 5), (4, 4))
+    ),
+}
+
+
+def write_operator(path, problem):
+    inputs = problem.inputs(torch.float32)
+    path.write_bytes(export(problem.function(te_softmax), inputs, fused=True))
+    outputs = as_tuple(problem.function(reference)(*reference.in_float64(inputs)))
+    tensors = {f"x{i}": t for i, t in enumerate(inputs)}
+    np.savez(
+        path.with_suffix(".npz"), **tensors, **{f"y{i}": t.float() for i, t in enumerate(outputs)}
+    )
+
+
+def write_decoder(folder, model):
+    tokenizer, texts = byte_tokenizer(), ["Hi", "A longer one"]
+    tokenizer.chat_template = CHAT_TEMPLATE
+    te_softmax.export_pretrained(model, folder, tokenizer=tokenizer)
+    asked = [{"role": "user", "content": texts[0]}]
+    prompts = [*map(tokenizer.encode, texts)]
+    prompts.append(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
+    expected = {"prompts": [*texts, asked], "token_ids": greedy(model, prompts, 8)}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_encoder(folder, model):
+    te_softmax.export_pretrained(model, folder)
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 0, 1]])
+    inputs = {"input_ids": torch.randint(257, (3, 5)), "attention_mask": mask}
+    inputs["token_type_ids"] = inputs["input_ids"] % 2
+    np.savez(folder / "expected.npz", **inputs, y0=model(**inputs).logits.detach())
+
+
+if __name__ == "__main__":
+    root = Path(__file__).parent / "fixtures" / sys.argv[1]
+    root.mkdir()
+    torch.manual_seed(0)
+    for name, problem in PROBLEMS.items():
+        write_operator(root / f"{name}.onnx", problem)
+    write_decoder(root / "gpt2", tiny_gpt2(n_embd=16, n_head=2, n_positions=48))
+    small = {"hidden_size": 16, "intermediate_size": 16}
+    write_decoder(root / "mistral", tiny("MistralForCausalLM", **small, sliding_window=5))
+    write_encoder(root / "bert", tiny("BertForSequenceClassification", **small))

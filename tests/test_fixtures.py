@@ -1,0 +1,47 @@
+"""Files that earlier versions exported still load and mean the same. make_fixtures.py adds more."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnx_ops
+from paths import open_session
+
+FIXTURES = Path(__file__).parent / "fixtures"
+pytestmark = pytest.mark.parametrize("fused", [True, False], ids=["library", "stock"])
+
+
+def each(*patterns):
+    paths = sorted(path for pattern in patterns for path in FIXTURES.glob(pattern))
+    assert paths
+    return pytest.mark.parametrize("file", paths, ids=lambda path: str(path.relative_to(FIXTURES)))
+
+
+@each("*/*.npz", "*/*/expected.npz")
+def test_graphs(file, fused, device):
+    model = file.with_name("model.onnx") if file.stem == "expected" else file.with_suffix(".onnx")
+    session, tensors = open_session(model, device, library=fused), np.load(file)
+    before = onnx_ops.kernel_launches()
+    outputs = session.run(None, {arg.name: tensors[arg.name] for arg in session.get_inputs()})
+    assert (onnx_ops.kernel_launches() != before) == fused
+    for i, actual in enumerate(outputs):
+        np.testing.assert_allclose(actual, tensors[f"y{i}"], rtol=0, atol=2e-5, strict=True)
+
+
+@each("*/*/expected.json")
+def test_decoders(file, fused, device):
+    expected = json.loads(file.read_text())
+    generator = onnx_ops.Generator(file.parent, device=device, fused=fused)
+    results = generator.generate(expected["prompts"], max_new_tokens=8)
+    assert [result.token_ids for result in results] == expected["token_ids"]
+
+
+def test_folder_with_separate_q_k_and_v_and_the_shortest_manifest(fused, device):
+    generator = onnx_ops.Generator(FIXTURES / "gpt2-unstacked", device=device, fused=fused)
+    results = generator.generate([[5, 9, 20], [1, 2, 3, 4, 5, 6, 7]], max_new_tokens=10)
+    assert [result.token_ids for result in results] == [
+        [41, 10, 41, 10, 10, 41, 46, 41, 46, 16],
+        [46, 16, 52, 32, 46, 46, 16, 46, 46, 11],
+    ]

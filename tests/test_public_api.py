@@ -1,0 +1,131 @@
+"""Every call that public_api.txt allows goes on working.
+
+After adding to the interface, run this file as a script to write it down.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import io
+import re
+from pathlib import Path
+
+import pytest
+
+import onnx_ops
+import te_softmax
+import te_softmax.cli
+from onnx_ops import batch, fusion, operators
+from te_softmax import verification
+
+PINNED = Path(__file__).with_name("public_api.txt")
+RETURNED = [batch.Batch, fusion.Outcome, verification.Report, verification.Row]
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def entries(name, thing):
+    if inspect.isclass(thing) and issubclass(thing, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value}" for member in thing)
+    elif inspect.isclass(thing):
+        ours = [base for base in thing.__mro__ if base.__module__.startswith(("te_", "onnx_ops"))]
+        members = {key for base in ours for key in vars(base) if key[0] != "_" or key == "__init__"}
+        fields = (
+            {f.name for f in dataclasses.fields(thing)}
+            if dataclasses.is_dataclass(thing)
+            else set()
+        )
+        for key in sorted(members | fields):
+            yield from entries(f"{name}.{key}", getattr(thing, key, None))
+    else:
+        yield name + (parameters(thing) if callable(thing) else "")
+
+
+def options(command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, pytest.raises(SystemExit):
+        te_softmax.cli.main([command, "--help"])
+    return sorted(set(re.findall(r"^  (--[\w-]+)", text.getvalue(), re.MULTILINE)))
+
+
+@functools.cache
+def current():
+    lines = []
+    for module in (te_softmax, te_softmax.megatron, onnx_ops):
+        for name in module.__all__:
+            lines += entries(f"{module.__name__}.{name}", getattr(module, name))
+    for kind in RETURNED:
+        lines += entries(f"{kind.__module__}.{kind.__name__}", kind)
+    for command in ("export", "fuse", "generate", "info", "verify"):
+        lines += (f"te-softmax {command} {option}" for option in options(command))
+    for name, (operator, *extras) in operators.VARIANTS.items():
+        parts = operator.input_names(*extras), operator.outputs, sorted(operator.neutral)
+        lines.append(f"node {name}: " + "; ".join(map(" ".join, parts)))
+    return lines
+
+
+def parsed(line):
+    """Its positional parameters, the defaults of the others, and whether it takes any more."""
+    arguments = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+
+    def paired(names, values):
+        return [(a.arg, v and ast.dump(v)) for a, v in zip(names, values, strict=True)]
+
+    keywords = dict(paired(arguments.kwonlyargs, arguments.kw_defaults))
+    return (
+        paired(arguments.args, defaults),
+        keywords,
+        {"*": arguments.vararg, "**": arguments.kwarg},
+    )
+
+
+def allows(new, old):
+    (positional, keywords, rest), (was_positional, was_keywords, was_rest) = (
+        parsed(new),
+        parsed(old),
+    )
+    added = dict(positional[len(was_positional) :]) | keywords
+    return (
+        positional[: len(was_positional)] == was_positional
+        and was_keywords.items() <= added.items()
+        and all(default for name, default in added.items() if name not in was_keywords)
+        and all(rest[stars] for stars in rest if was_rest[stars])
+    )
+
+
+def test_nothing_pinned_is_gone_or_changed():
+    now = {line.partition("(")[0]: line for line in current()}
+    for old in PINNED.read_text().splitlines():
+        new = now.get(old.partition("(")[0])
+        assert new == old or (new and allows(new, old)), f"{old} is now {new}"
+
+
+def test_everything_public_is_pinned():
+    assert set(current()) <= set(PINNED.read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("new", "is_allowed"),
+    [
+        ("f(a, b=1, e=0, *, c=2, d=3)", True),
+        ("f(b, a=1, *, c=2)", False),
+        ("f(a, b=2, *, c=2)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_what_counts_as_a_break(new, is_allowed):
+    assert allows(new, "f(a, b=1, *, c=2)") == is_allowed
+
+
+if __name__ == "__main__":
+    if PINNED.exists():
+        test_nothing_pinned_is_gone_or_changed()
+    PINNED.write_text("\n".join(current()) + "\n")
