@@ -1,6 +1,7 @@
 """Text generation from an exported folder."""
 
 import contextlib
+import gc
 import itertools
 import os
 import threading
@@ -22,6 +23,8 @@ from onnx_ops.workspace import Workspace
 
 Prompts = Iterable[Prompt]
 DEFAULT_NEW_TOKENS = 32
+# While ONNX Runtime captures a graph, no other thread of the process may allocate or synchronise.
+_GPU_TURN = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -92,18 +95,20 @@ class Generator:
         if options is None:
             options = ort.SessionOptions()
             options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
-        model = folder / MODEL_FILE
-        self.session = runtime.open_session(
-            _tuned(model, self.manifest, options) if on_gpu and fused else model,
-            self.device,
-            fused=fused,
-            options=options,
-            provider_options={"enable_cuda_graph": str(int(self.cuda_graph))},
-        )
+        path = folder / MODEL_FILE
+        model = _tuned(path, self.manifest, options) if on_gpu and fused else path
+        self._running = _GPU_TURN if on_gpu else threading.Lock()
+        with self._running:
+            self.session = runtime.open_session(
+                model,
+                self.device,
+                fused=fused,
+                options=options,
+                provider_options={"enable_cuda_graph": str(int(self.cuda_graph))},
+            )
         _check_sizes(self.session, self.manifest, folder)
         self._graph_ids = itertools.count(1)
         self._idle: list[Workspace] = []
-        self._running = threading.Lock()  # captured graphs share the session's stream and arena
 
     @property
     def provider(self) -> str:
@@ -255,4 +260,7 @@ def _tuned(path: Path, manifest: Manifest, options: ort.SessionOptions) -> bytes
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
     )
-    return ir.to_proto(model).SerializeToString()
+    tuned = ir.to_proto(model).SerializeToString()
+    del model
+    gc.collect()  # a graph is full of cycles, which would hold on to a copy of the weights
+    return tuned

@@ -1,6 +1,7 @@
 """The known faults of the forward pass and of export, on every path."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -171,6 +172,13 @@ def test_bad_offsets_stay_in_bounds(dtype):
         assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
         packed_attention(q, k, v, T(offsets, device="cuda")).sum().backward()
         torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int64])
+def test_strided_mask_of_any_type(kind, device, dtype):
+    q, mask = torch.randn(1, 1, 21, 8).to(device, dtype), (torch.rand(21, 21) < 0.5).to(device)
+    for call in (partial(softmax, q @ q.mT), partial(attention, q, q, q)):
+        reference.assert_same_bits(call((3 * mask).to(kind).T), call(mask.T.contiguous()))
 
 
 def test_packed_tail_is_never_read_or_left_unwritten(device, dtype):

@@ -19,7 +19,7 @@ __global__ void copy_elements(const __grid_constant__ TsTensor to,
   char* const target = static_cast<char*>(to.data) + to_offset * size_of(to.dtype);
   const char* const source =
       static_cast<const char*>(from.data) + from_offset * size_of(from.dtype);
-  if (to.dtype == TS_BOOL) {
+  if (size_of(to.dtype) == 1) {  // a mask
     *target = is_set(source, size_of(from.dtype));
   } else if (to.dtype == from.dtype) {
     copy_element(target, source, to.dtype);
