@@ -24,12 +24,9 @@ class Workspace:
         self._caches: ort.OrtValue | None = None
 
     def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> ort.OrtValue:
-        """New memory, which lives as long as the value."""
-        if self._device.kind == "cpu":
-            # Stale slots never reach a result, but denormals in them slow the standard graph.
-            return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
+        """ONNX Runtime owns it, since a binding would not keep a NumPy array alive."""
         return ort.OrtValue.ortvalue_from_shape_and_type(
-            list(shape), np.dtype(dtype).type, "cuda", self._device.index
+            list(shape), np.dtype(dtype).type, self._device.kind, self._device.index
         )
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: npt.DTypeLike) -> ort.OrtValue:
@@ -43,5 +40,10 @@ class Workspace:
         if self._caches is None or math.prod(self._caches.shape()) < count * pitch:
             self._caches = None  # free the old memory first
             self.graph_ids.clear()
-            self._caches = self.allocate((count, pitch), np.uint8)
+            # Stale slots never reach a result, but denormals in them slow the CPU's standard graph.
+            self._caches = (
+                ort.OrtValue.ortvalue_from_numpy(np.zeros((count, pitch), np.uint8))
+                if self._device.kind == "cpu"
+                else self.allocate((count, pitch), np.uint8)
+            )
         return [self._caches.data_ptr() + i * pitch for i in range(count)]
