@@ -71,11 +71,13 @@ class Batch:
 
     def start(self, prompts: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Runs the prompts, padded on the left, and returns the logits that follow each."""
+        self._check(prompts)
         self.feed_prompts(prompts)
         return self.logits()
 
     def step(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """Appends one token to each sequence. The logits are valid until the next run."""
+        self._check([[token] for token in tokens])
         self.feed(tokens)
         return self.logits()
 
@@ -129,6 +131,13 @@ class Batch:
                 return {index: picked[index] for index in sequences}
         logits = self.logits()
         return {index: sample(index, logits[index]) for index in sequences}
+
+    def _check(self, rows: Sequence[Sequence[int]]) -> None:
+        vocabulary = self._logits.shape()[1]
+        if len(rows) != self.size or not all(len(row) for row in rows):
+            raise ValueError(f"expected tokens for each of the batch's {self.size} sequences")
+        if bad := [token for row in rows for token in row if not 0 <= token < vocabulary]:
+            raise ValueError(f"a token is {bad[0]}; expected ids from 0 to {vocabulary - 1}")
 
     def _require_room(self, count: int) -> None:
         if self.filled + count > self.capacity:

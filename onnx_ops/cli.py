@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ def progress(what: str) -> None:
 
 
 def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
     return Path(os.path.expanduser(text))
 
 
@@ -53,8 +56,8 @@ class Program:
         self, model_help: str, folder_of: Callable[[argparse.Namespace], Path]
     ) -> argparse.ArgumentParser:
         def generate(args: argparse.Namespace) -> Answer:
-            prompts = cli_generate.read_prompts(args)  # fail before any download
-            return cli_generate.generate(folder_of(args), prompts, args)
+            request = cli_generate.read_prompts(args), cli_generate.sampling(args)
+            return cli_generate.generate(folder_of(args), *request, args)  # which may download
 
         parser = self.add("generate", "continue prompts in ONNX Runtime", generate)
         cli_generate.add_arguments(parser, model_help)
@@ -67,18 +70,29 @@ class Program:
         try:
             answer = self._answer(args)
             if args.json:
-                print(json.dumps(answer, allow_nan=False), flush=True)
+                print(json.dumps(answer, allow_nan=False))
+            sys.stdout.flush()
         except KeyboardInterrupt:
             return 130
-        except BrokenPipeError:
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError) and os.environ.get("TE_SOFTMAX_TRACEBACK"):
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
+            if isinstance(error, BrokenPipeError):
+                return 141
+            progress(f"{self._parser.prog}: error: cannot write the output: {error.strerror}")
+            return 1
         return int(not answer["ok"])
 
     def _answer(self, args: argparse.Namespace) -> Answer:
         try:
             # Under --json, what libraries print must not mix with the answer.
-            with _unwinding(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            with (
+                _unwinding(),
+                contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout),
+                warnings.catch_warnings(),
+            ):
+                warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
                 return {"ok": True} | args.command(args)
         except Exception as error:
             if isinstance(error, BrokenPipeError) or os.environ.get("TE_SOFTMAX_TRACEBACK"):
@@ -136,5 +150,5 @@ def _fuse(args: argparse.Namespace) -> Answer:
 
 def main(argv: Sequence[str] | None = None, name: str = "python -m onnx_ops") -> int:
     program = Program(name)
-    program.add_generate("an exported folder", lambda args: path(args.model))
+    program.add_generate("an exported folder", lambda args: Path(args.model))
     return program.run(argv)

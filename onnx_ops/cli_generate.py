@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from onnx_ops import native
 from onnx_ops.generator import DEFAULT_NEW_TOKENS, Generator
+from onnx_ops.sampling import Sampler
 
 DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
 
@@ -68,7 +69,11 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
         text = data.decode(json.detect_encoding(data))  # which goes by any byte-order mark
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} of {name} is not UTF-8; save the file as that") from None
+        raise ValueError(
+            f"line {line} of {name} is not {error.encoding}; save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL characters, which no text does; save it as UTF-8")
     # Files that were joined have a mark at the start of each part.
     lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text))
     if not (prompts := [line for line in lines if line]):
@@ -76,37 +81,47 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
     return prompts
 
 
-def generate(folder: Path, prompts: list[str], args: argparse.Namespace) -> dict[str, Any]:
+def sampling(args: argparse.Namespace) -> dict[str, Any]:
+    narrowed = args.top_k is not None or args.top_p is not None
+    settings = {
+        "temperature": float(narrowed) if args.temperature is None else args.temperature,
+        "top_k": args.top_k,
+        "top_p": args.top_p,
+        "seed": args.seed,
+    }
+    Sampler(0, **settings)  # checks them
+    return settings
+
+
+def generate(
+    folder: Path, prompts: list[str], settings: dict[str, Any], args: argparse.Namespace
+) -> dict[str, Any]:
     """Text goes to standard output, and streams if there is one prompt. The rest goes to errors."""
     generator = Generator(folder, device=args.device, fused=args.fused, max_batch=args.max_batch)
-    narrowed = args.top_k is not None or args.top_p is not None
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     is_chat = args.chat or bool(system)
     tokens = generator.stream(
         [[*system, {"role": "user", "content": text}] for text in prompts] if is_chat else prompts,
         max_new_tokens=args.max_new_tokens,
-        temperature=float(narrowed) if args.temperature is None else args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
+        **settings,
     )
     before = native.kernel_launches() if args.fused else {}
     results: list[dict[str, Any]] = [{"prompt": p, "text": "", "token_ids": []} for p in prompts]
     streams, times = len(prompts) == 1 and not args.json, [time.perf_counter()]
-    if streams and not is_chat:
-        print(prompts[0], end="", flush=True)
+    unsaid = "" if is_chat else prompts[0]
     most = len(prompts) * args.max_new_tokens
     for token in tqdm(tokens, total=most, unit="token", delay=2, leave=False, disable=streams):
         times.append(time.perf_counter())
         results[token.index]["text"] += token.text
         results[token.index]["token_ids"].append(token.token_id)
         if streams:
-            print(token.text, end="", flush=True)
+            print(unsaid, token.text, sep="", end="", flush=True)
+            unsaid = ""
 
     kernels = [name for name, count in before.items() if native.kernel_launches()[name] > count]
     if not args.json:
         texts = (result["prompt"] * (not is_chat) + result["text"] for result in results)
-        print("" if streams else "\n\n".join(texts), flush=True)
+        print(unsaid if streams else "\n\n".join(texts), flush=True)
         graph = ", decoding in a CUDA graph" if generator.cuda_graph else ""
         print(
             f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",

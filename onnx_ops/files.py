@@ -27,7 +27,7 @@ def load(path: Path) -> ir.Model:
         proto = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
         proto = onnx.ModelProto()
-    if not proto.graph.output:
+    if not proto.graph.output or not proto.opset_import:
         raise ValueError(f"{path} is cut short, or is not an ONNX model; export it again")
     model = ir.from_proto(proto)
     ir.external_data.set_base_dir(model.graph, path.parent)

@@ -5,9 +5,10 @@ import gc
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -18,7 +19,7 @@ from onnx_ops.checks import whole
 from onnx_ops.folder import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.rewrites import decode_step
 from onnx_ops.sampling import Sampler
-from onnx_ops.text import Codec, Pieces, Prompt
+from onnx_ops.text import Codec, Pieces, Prompt, is_conversation
 from onnx_ops.workspace import Workspace
 
 Prompts = Iterable[Prompt]
@@ -80,7 +81,8 @@ class Generator:
         self.prompt_chunk = whole("prompt_chunk", prompt_chunk, 1)
         self.capacity = None if capacity is None else whole("capacity", capacity, 1, ", or None")
         self.max_batch = None if max_batch is None else whole("max_batch", max_batch, 1)
-        self.device = runtime.choose_device(device, fused=fused)
+        with _GPU_TURN:
+            self.device = runtime.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")
@@ -129,14 +131,15 @@ class Generator:
         A conversation is a list of `{"role": ..., "content": ...}`, and is answered through the
         model's chat template.
 
+        Temperature 0 is greedy, whatever `top_k` and `top_p` are.
+
         A sequence ends at its end-of-text token, which is in `token_ids` but not in `text`.
         """
-        encoded = self._encode(prompts, max_new_tokens)
-        sample = Sampler(len(encoded), temperature, top_k, top_p, seed)
-        new: list[list[int]] = [[] for _ in encoded]
-        for index, token_id, _ in self._tokens(encoded, max_new_tokens, sample):
+        follows, tokens = self._request(prompts, max_new_tokens, temperature, top_k, top_p, seed)
+        new: list[list[int]] = [[] for _ in follows]
+        for index, token_id, _ in tokens:
             new[index].append(token_id)
-        return [Result(ids, self._codec.decode(ids)) for ids in new]
+        return [Result(ids, self._codec.decode(ids, follows[i])) for i, ids in enumerate(new)]
 
     def stream(
         self,
@@ -149,19 +152,27 @@ class Generator:
         seed: int | None = None,
     ) -> Iterator[Token]:
         """Like `generate`, token by token. A prompt's pieces of text join to its whole text."""
-        encoded = self._encode(prompts, max_new_tokens)
-        sample = Sampler(len(encoded), temperature, top_k, top_p, seed)
-        pieces = [Pieces(self._codec) for _ in encoded]
-        return (
-            Token(index, token_id, pieces[index].add(token_id, is_last))
-            for index, token_id, is_last in self._tokens(encoded, max_new_tokens, sample)
-        )
+        follows, tokens = self._request(prompts, max_new_tokens, temperature, top_k, top_p, seed)
+        pieces = [Pieces(self._codec, follows_text) for follows_text in follows]
+        return (Token(i, token, pieces[i].add(token, is_last)) for i, token, is_last in tokens)
 
     def new_batch(self, size: int, capacity: int) -> Batch:
         """Fresh buffers for driving the model step by step."""
         return self._batch(
             whole("size", size, 1), whole("capacity", capacity, 1), Workspace(self.device)
         )
+
+    def _request(
+        self, prompts: Prompts, max_new_tokens: int, *sampling: Any
+    ) -> tuple[list[bool], Iterator[tuple[int, int, bool]]]:
+        """Checks everything at once. Returns whether each result continues a text, and the work."""
+        if isinstance(prompts, str | bytes | Mapping):
+            raise TypeError(f"prompts is a {type(prompts).__name__}; pass a list of prompts")
+        prompts, limit = list(prompts), whole("max_new_tokens", max_new_tokens, 0)
+        encoded = [self._codec.encode(f"prompt {i}", prompt) for i, prompt in enumerate(prompts)]
+        self._require_room([len(ids) for ids in encoded], limit)
+        tokens = self._tokens(encoded, limit, Sampler(len(encoded), *sampling))
+        return [not is_conversation(prompt) for prompt in prompts], tokens
 
     def _batch(self, size: int, capacity: int, workspace: Workspace) -> Batch:
         graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
@@ -176,7 +187,7 @@ class Generator:
         try:
             yield workspace
         finally:
-            if self.cuda_graph:
+            if self.device.kind == "cuda":
                 self._idle.append(workspace)
 
     def _tokens(
@@ -192,7 +203,7 @@ class Generator:
     def _batch_tokens(
         self, prompts: list[list[int]], limit: int, sample: Sampler
     ) -> Iterator[tuple[int, int, bool]]:
-        capacity = self.capacity or _capacity_for(max(map(len, prompts)) + int(limit) - 1)
+        capacity = self.capacity or _capacity_for(max(map(len, prompts)) + limit - 1)
         tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
         with self._workspace() as workspace:
             for count in range(1, limit + 1):
@@ -212,12 +223,7 @@ class Generator:
                 if not unfinished:
                     return
 
-    def _encode(self, prompts: Prompts, max_new_tokens: int) -> list[list[int]]:
-        if isinstance(prompts, str | bytes):
-            raise TypeError("prompts is one text; pass a list of them, such as [text]")
-        whole("max_new_tokens", max_new_tokens, 0)
-        encoded = [self._codec.encode(f"prompt {i}", prompt) for i, prompt in enumerate(prompts)]
-        lengths = [len(ids) for ids in encoded]
+    def _require_room(self, lengths: list[int], max_new_tokens: int) -> None:
         longest = max(lengths, default=0)
         limits = {
             "the model's context": self.manifest.max_positions,
@@ -225,7 +231,7 @@ class Generator:
         }
         for what, limit in limits.items():
             # The last new token is never fed back, so it needs no slot.
-            if encoded and limit is not None and longest + max(max_new_tokens - 1, 0) > limit:
+            if lengths and limit is not None and longest + max(max_new_tokens - 1, 0) > limit:
                 advice = (
                     f"ask for at most {limit - longest + 1} new tokens"
                     if longest <= limit
@@ -235,7 +241,6 @@ class Generator:
                     f"the {longest} tokens of prompt {lengths.index(longest)} and {max_new_tokens} "
                     f"new ones exceed {what} of {limit}; {advice}"
                 )
-        return encoded
 
 
 def _capacity_for(slots: int) -> int:
@@ -244,9 +249,12 @@ def _capacity_for(slots: int) -> int:
 
 
 def _check_sizes(session: ort.InferenceSession, manifest: Manifest, folder: Path) -> None:
-    caches = {arg.name: arg.shape[1::2] for arg in session.get_inputs() if "past." in arg.name}
-    sizes = [manifest.kv_heads, manifest.head_size]
-    if caches != dict.fromkeys(manifest.cache_names("past"), sizes):
+    pasts = [arg for arg in session.get_inputs() if arg.name.startswith("past.")]
+    cache = f"tensor({manifest.dtype.removesuffix('32')})", [manifest.kv_heads, manifest.head_size]
+    vocabulary = session.get_outputs()[0].shape[-1]
+    if {arg.name: (arg.type, arg.shape[1::2]) for arg in pasts} != dict.fromkeys(
+        manifest.cache_names("past"), cache
+    ) or (isinstance(vocabulary, int) and vocabulary != manifest.vocab_size):
         raise ValueError(
             f"{folder / MANIFEST_FILE} does not describe the {MODEL_FILE} beside it; export the "
             "model again"

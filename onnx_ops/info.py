@@ -10,7 +10,7 @@ from onnx_ops import native, runtime
 
 _OPTIONAL = {
     "torch": "run the operators in PyTorch and to export",
-    "onnxscript": "export",
+    "onnxscript": "export and to fuse",
     "transformers": "export pretrained models",
 }
 

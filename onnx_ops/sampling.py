@@ -2,11 +2,17 @@
 
 import copy
 import math
+import numbers
 
 import numpy as np
 import numpy.typing as npt
 
 from onnx_ops.checks import whole
+
+
+def _number(value: object) -> float:
+    """NaN, which is in no range, for what is not a number."""
+    return float(value) if isinstance(value, numbers.Real) else math.nan
 
 
 class Sampler:
@@ -23,14 +29,14 @@ class Sampler:
         top_p: float | None,
         seed: int | None,
     ) -> None:
-        if not (temperature >= 0 and math.isfinite(temperature)):
+        if not 0 <= _number(temperature) < math.inf:
             raise ValueError(
-                f"temperature is {temperature}; expected 0 (greedy) or a positive number"
+                f"temperature is {temperature!r}; expected 0 (greedy) or a positive number"
             )
         if top_k is not None:
             whole("top_k", top_k, 1, ", or None for all")
-        if top_p is not None and not 0 < top_p <= 1:
-            raise ValueError(f"top_p is {top_p}; expected a probability above 0, or None for all")
+        if top_p is not None and not 0 < _number(top_p) <= 1:
+            raise ValueError(f"top_p is {top_p!r}; expected a probability above 0, or None for all")
         if seed is not None:
             whole("seed", seed, 0, ", or None")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p

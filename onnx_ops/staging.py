@@ -26,16 +26,21 @@ def staged_folder(folder: Path, last: str) -> Iterator[Path]:
         yield staging
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            staging.rename(folder)
-        else:
-            names = sorted(os.listdir(staging), key=lambda name: name == last)
+            try:
+                staging.rename(folder)
+                return
+            except OSError:
+                if not folder.is_dir():  # or else another export has just made it
+                    raise
+        names = sorted(os.listdir(staging), key=lambda name: name == last)
+        with _held(folder):
             _replace_all(names, staging, folder, scratch / _REPLACED)
 
 
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Where to write in place of `path`. Files written beside that move with it."""
-    if not path.parent.is_dir() or path.is_dir():
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise FileNotFoundError(f"cannot write {path}; give a file name in a folder that exists")
     with staged_folder(path.parent, last=path.name) as staging:
         yield staging / path.name
@@ -53,8 +58,11 @@ def require_folder(folder: Path) -> Path:
 
 def _replace_all(names: list[str], source: Path, target: Path, aside: Path) -> None:
     """All or none. The last name is missing meanwhile, so that no mixture can pass for whole."""
-    if taken := [name for name in names if (target / name).is_dir()]:
-        raise IsADirectoryError(f"{target / taken[0]} is a folder; move it away")
+    for name in names:
+        if (target / name).is_file():
+            shutil.copymode(target / name, source / name)
+        elif (target / name).exists():
+            raise FileExistsError(f"{target / name} is not an ordinary file; give another name")
     aside.mkdir()
     old = [name for name in reversed(names) if len(names) > 1 and os.path.lexists(target / name)]
     moves = [(target / name, aside / name) for name in old]
@@ -73,23 +81,26 @@ def _replace_all(names: list[str], source: Path, target: Path, aside: Path) -> N
 def _scratch(parent: Path) -> Iterator[Path]:
     """Locked while in use, so that one left by a killed process can be told, and removed."""
     for stale in parent.glob(f"{_PREFIX}*/{_NEW}"):
-        with contextlib.suppress(OSError), _locked(stale.parent):
+        with contextlib.suppress(OSError), _opened(stale.parent) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not (stale.parent / _REPLACED).exists():  # which may hold the only copy of a file
                 shutil.rmtree(stale.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as scratch,
-        contextlib.ExitStack() as held,
-    ):
-        with contextlib.suppress(OSError):  # some network file systems have no such locks
-            held.enter_context(_locked(Path(scratch)))
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as scratch, _held(Path(scratch)):
         yield Path(scratch)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _held(folder: Path) -> Iterator[None]:
+    with _opened(folder) as descriptor:
+        with contextlib.suppress(OSError):  # some network file systems have no such locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -12,24 +12,34 @@ from onnx_ops.folder import TOKENIZER_FILE, Manifest
 Prompt = str | Iterable[int] | Sequence[chat.Message]
 
 
+def is_conversation(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and any(isinstance(part, Mapping) for part in prompt)
+
+
 class Codec:
     """An exported folder's tokenizer and chat template. It may have neither."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._manifest = manifest
         self.tokenizer = _read(folder / TOKENIZER_FILE) if manifest.has_tokenizer else None
+        # Some tokenizers drop the space before a text's first word. These tokens go before it.
+        self._lead = (
+            self.tokenizer.encode("a", add_special_tokens=False).ids if self.tokenizer else []
+        )
 
-    def decode(self, ids: list[int]) -> str | None:
+    def decode(self, ids: list[int], follows_text: bool) -> str | None:
         if self.tokenizer is None:
             return None
-        return str(self.tokenizer.decode([i for i in ids if i not in self._manifest.eos_token_ids]))
+        lead = self._lead if follows_text else []
+        ids = [i for i in ids if i not in self._manifest.eos_token_ids]
+        return str(self.tokenizer.decode(lead + ids)[len(self.tokenizer.decode(lead)) :])
 
     def encode(self, name: str, prompt: Prompt) -> list[int]:
         """`name` is for the messages."""
         ids: Sequence[object]
         if isinstance(prompt, str):
             ids = self._tokenize(name, prompt, add_special_tokens=True) if prompt else []
-        elif isinstance(prompt, Sequence) and any(isinstance(part, Mapping) for part in prompt):
+        elif is_conversation(prompt):
             text = chat.render(self._manifest, prompt)  # type: ignore[arg-type]
             ids = self._tokenize(name, text, add_special_tokens=False)
         elif isinstance(prompt, Mapping):
@@ -56,7 +66,7 @@ class Codec:
     def _tokenize(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise ValueError(
-                "this folder has no tokenizer; pass token ids, or export with tokenizer="
+                "this folder has no tokenizer, so it takes only token ids; give one to the export"
             )
         if text.encode(errors="replace").decode() != text:
             raise ValueError(f"{name} is not valid Unicode; pass it as UTF-8")
@@ -66,21 +76,17 @@ class Codec:
 class Pieces:
     """One sequence's text as it grows. The pieces join to the text of all its tokens."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._decode = codec.decode
-        self._shown: list[int] = []  # the tokens of the last piece, on which the next may depend
+    def __init__(self, codec: Codec, follows_text: bool) -> None:
+        self._codec, self._follows_text = codec, follows_text
         self._pending: list[int] = []
 
     def add(self, token_id: int, is_last: bool) -> str | None:
         self._pending.append(token_id)
-        text = self._decode(self._shown + self._pending)
-        if text is None:
-            return None
-        if text.endswith("\ufffd") and not is_last:
-            return ""  # part of a character
-        known = len(self._decode(self._shown) or "")
-        self._shown, self._pending = self._pending, []
-        return text[known:]
+        text = self._codec.decode(self._pending, self._follows_text)
+        if text is not None and (not text or text.endswith("\ufffd")) and not is_last:
+            return ""  # nothing yet, or part of a character
+        self._pending, self._follows_text = [], True
+        return text
 
 
 def _read(path: Path) -> Tokenizer:

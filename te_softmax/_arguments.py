@@ -3,8 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +25,17 @@ class Band(NamedTuple):
 FULL, CAUSAL = Band(), Band(right=0)
 
 
+def whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected a whole number") from None
+
+
 def _side(reach: int | None) -> int:
     if reach is None:
         return UNBOUNDED
-    if isinstance(reach, float) or (reach := operator.index(reach)) < 0:
+    if isinstance(reach, float) or (reach := whole("a side of window", reach)) < 0:
         raise ValueError(
             f"a side of window is {reach}; expected a whole number from 0, or None for unbounded"
         )
@@ -67,7 +74,7 @@ def softcap(value: float | None) -> float:
     if value is None:
         return 0.0
     value = number("softcap", value)
-    if not 0 < value < math.inf:
+    if not 2**-126 <= value < math.inf:  # in float32, a smaller one would be no cap
         raise ValueError(f"softcap is {value}; expected a positive number, or None for no cap")
     return value
 
@@ -96,8 +103,12 @@ def tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
 def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
     if isinstance(seqlens, Tensor):
         return seqlens
+    if not isinstance(seqlens, Iterable):
+        raise TypeError(f"seqlens is {seqlens!r}; expected a tensor or a list of lengths")
     return torch.tensor(
-        [operator.index(length) for length in seqlens], dtype=torch.int64, device="cpu"
+        [whole("a length in seqlens", length) for length in seqlens],
+        dtype=torch.int64,
+        device="cpu",
     )
 
 

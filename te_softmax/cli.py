@@ -75,7 +75,7 @@ def _exported(args: argparse.Namespace) -> Path:
     """The folder that `generate` was given, or the model's in the cache."""
     if args.device is not None:
         runtime.choose_device(args.device, fused=args.fused)  # fail before the download
-    folder, dtype = cli.path(args.model), DTYPE_NAMES.get(args.dtype)
+    folder, dtype = Path(os.path.expanduser(args.model)), DTYPE_NAMES.get(args.dtype)
     is_export = (folder / MODEL_FILE).is_file() and not (folder / "config.json").is_file()
     if is_export or (folder / MANIFEST_FILE).is_file():
         if dtype not in (None, exported := Manifest.read(folder).dtype):

@@ -1,7 +1,6 @@
 """The operators. docs/operators.md gives their exact meaning."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,9 +57,17 @@ def packed_softmax(
         seqlens: each sequence's length, on the host or on the scores' device.
         key_bias: flat, one additive value for each key of each sequence.
     """
+    _arguments.tensors({}, key_bias=key_bias)
     lengths = _arguments.lengths(seqlens)
     return fused_softmax(
-        scores, None, key_bias, lengths, scale, FULL, operator.index(heads), dropout_p=dropout_p
+        scores,
+        None,
+        key_bias,
+        lengths,
+        scale,
+        FULL,
+        _arguments.whole("heads", heads),
+        dropout_p=dropout_p,
     )
 
 

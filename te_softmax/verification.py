@@ -90,7 +90,7 @@ def compare(
     try:
         actual = run()
     except Exception as error:  # ONNX Runtime's exceptions share no base class
-        return [Row(case, "-", path, math.inf, 0.0, failure=str(error).strip().split("\n")[0])]
+        return [Row(case, "-", path, math.inf, 0.0, failure=" ".join(str(error).split()))]
     rows = []
     for name, right in wanted.items():
         ours, tokens = actual[name].cpu(), None
@@ -168,7 +168,9 @@ def verify(
         finally:
             for module, training in modes.items():
                 module.training = training
-        device = next(t.device for t in tree_leaves(results) if isinstance(t, Tensor))
+        device = next((t.device for t in tree_leaves(results) if isinstance(t, Tensor)), None)
+        if device is None:
+            raise TypeError(f"the model returns a {type(results).__name__}; expected tensors")
         for name, fused in PATHS.items():
             if name not in sessions:
                 sessions[name] = onnx_ops.session(path, device=device, fused=fused)

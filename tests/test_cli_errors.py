@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -84,8 +86,9 @@ def test_folder_from_a_newer_version(copy, refused):
         assert "format version 2 and this te-softmax reads 1; upgrade" in refused(*command)
 
 
-def test_manifest_of_another_model(copy, refused):
-    change_json(copy / "te_softmax.json", layers=3)
+@pytest.mark.parametrize("change", [{"layers": 3}, {"dtype": "float16"}, {"vocab_size": 300}])
+def test_manifest_of_another_model(change, copy, refused):
+    change_json(copy / "te_softmax.json", **change)
     assert "does not describe" in refused("generate", copy, "--prompt", "a")
 
 
@@ -94,9 +97,33 @@ def test_bad_prompts(exported, refused, tmp_path):
     assert "the 500 tokens of prompt 1" in refused("generate", exported, "--prompt", "a", "b" * 500)
     command = ["generate", exported, "--prompts-file", file := tmp_path / "prompts"]
     assert refused(*command) == f"{file}: No such file or directory"
-    for data, message in {b"\xef\xbb\xbf\r\n \n": "no prompts", b"a\ncaf\xe9\n": "line 2"}.items():
+    for data, message in {
+        b"\xef\xbb\xbf\r\n \n": "no prompts",
+        b"a\ncaf\xe9\n": "line 2",
+        "你好\n".encode("utf-16-le"): "NUL",
+    }.items():
         file.write_bytes(data)
         assert message in refused(*command)
+
+
+def test_a_decoder_with_another_head(refused, tmp_path):
+    transformers.GPT2ForSequenceClassification(tiny_gpt2().config).save_pretrained(tmp_path)
+    assert "head of GPT2ForSequenceClass" in refused("export", tmp_path, tmp_path / "out")
+
+
+def test_a_model_that_overflows_does_not_pass_the_check(refused, tmp_path):
+    model = tiny_gpt2()
+    model.transformer.wte.weight.data *= 3e5
+    model.save_pretrained(tmp_path)
+    assert "not finite" in refused("export", tmp_path, tmp_path / "out", "--dtype", "fp16")
+
+
+def test_output_that_cannot_be_written():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "onnx_ops", "info", "--json"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1 and result.stderr.endswith("No space left on device\n")
+    assert "Traceback" not in result.stderr
 
 
 def test_checkpoint_without_a_tokenizer(run, refused, tmp_path):

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import onnx_ops.cli
 import te_softmax
 from models import CHAT_TEMPLATE, byte_tokenizer, tiny, tiny_gpt2
 from paths import export
@@ -49,8 +48,6 @@ def run_line(line, run):
     match shlex.split(line, comments=True):
         case ["scripts/run", "te-softmax", *arguments] | ["te-softmax", *arguments]:
             run(*arguments)
-        case ["python", "-m", "onnx_ops", *arguments]:
-            assert onnx_ops.cli.main(arguments) == 0
         case ["pip", "install", *arguments]:  # that script carries these out
             listed = " ".join(word for word in arguments if "*" not in word)
             assert listed in (ROOT / "scripts/compatibility").read_text()

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -203,6 +204,38 @@ def test_requests_of_changing_shapes_share_their_graphs(folder):
     assert sorted(workspace.graph_ids.values()) == [1, 2, 3]
 
 
+def test_a_tokenizer_that_drops_the_first_space(tmp_path):
+    words = ["<s>", "<unk>", "▁a", *(f"{'▁' * (i % 3 > 0)}w{i}" for i in range(13))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    )
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    model = tiny_gpt2(vocab_size=16, bos_token_id=0, eos_token_id=None)
+    generator = Generator(te_softmax.export_pretrained(model, tmp_path, tokenizer=tokenizer))
+    request = {"prompts": ["w1 w2"] * 8, "temperature": 99.0, "seed": 0}
+    results, tokens = generator.generate(**request), list(generator.stream(**request))
+    assert any(0 in result.token_ids for result in results)
+    for index, result in enumerate(results):
+        assert "w1 w2" + result.text == tokenizer.decode([4, 5, *result.token_ids])
+        assert "".join(token.text for token in tokens if token.index == index) == result.text
+
+
+def test_a_head_with_a_bias(tmp_path):
+    model = tiny_gpt2()
+    model.lm_head = torch.nn.Linear(64, 257)
+    model.lm_head.bias.data.normal_()
+    results = Generator(te_softmax.export_pretrained(model, tmp_path)).generate([[1, 2, 3]])
+    assert ids(results) == greedy(model, [[1, 2, 3]], 32)
+
+
+@pytest.mark.parametrize("prompts", [[[]], [[-1]], [[257]], [[1], [2]]])
+def test_a_batch_checks_its_tokens(prompts, folder):
+    with pytest.raises(ValueError, match="expected"):
+        Generator(folder, device="cpu").new_batch(1, 8).start(prompts)
+
+
 def test_nan_logits_are_an_error():
     with pytest.raises(FloatingPointError, match="nan"):
         Sampler(1, 0.0, None, None, None)(0, np.float32([1, np.nan, 2]))
@@ -224,6 +257,7 @@ def test_limits_can_be_reached(folder):
     ("prompts", "options", "message"),
     [
         ("text", {}, "pass a list"),
+        ({"role": "user", "content": "Hi"}, {}, "is a dict; pass a list"),
         ([1, 2], {}, "prompt 0 is 1"),
         (["a", ""], {}, "prompt 1 is empty"),
         ([[]], {}, "prompt 0 is empty"),
@@ -235,6 +269,7 @@ def test_limits_can_be_reached(folder):
         ([[1] * 193], {}, "shorten the prompt"),
         (["a"], {"max_new_tokens": -1}, "max_new_tokens is -1"),
         (["a"], {"temperature": -1}, "temperature is -1"),
+        (["a"], {"temperature": None}, "temperature is None"),
         (["a"], {"top_k": 0}, "top_k is 0"),
         (["a"], {"top_p": 1.5}, "top_p is 1.5"),
         (["a"], {"seed": -1}, "seed is -1"),

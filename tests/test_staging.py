@@ -1,10 +1,13 @@
 """An export that fails or is interrupted leaves everything as it was."""
 
 import itertools
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +16,7 @@ import te_softmax
 from models import tiny_gpt2
 from onnx_ops import Generator
 from onnx_ops.folder import Manifest
-from onnx_ops.staging import staged_folder
+from onnx_ops.staging import staged_file, staged_folder
 
 SIGNALLED = """
 import os, sys
@@ -80,6 +83,33 @@ def test_signals(number, status, checkpoint, place):
     te_softmax.export_pretrained(tiny_gpt2(n_layer=1), place / "old")
     assert contents(place).keys() == before.keys()
     assert Generator(place / "old").manifest.layers == 1
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_two_exports_into_one_folder_do_not_mix(exists, tmp_path):
+    def write(folder, text):
+        with staged_folder(folder, "c") as new:
+            for name in "abc":
+                (new / name).write_text(text)
+            together.wait(30)
+
+    together = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        for folder in (tmp_path / str(i) for i in range(200)):
+            if exists:
+                folder.mkdir()
+            list(pool.map(write, [folder] * 2, "12"))
+            assert "".join((folder / name).read_text() for name in "abc") in ("111", "222")
+
+
+def test_only_ordinary_files_are_replaced_and_they_keep_their_mode(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="cannot write"), staged_file(tmp_path / "pipe"):
+        pass
+    (file := tmp_path / "private").touch(0o600)
+    with staged_file(file) as new:
+        new.write_text("new")
+    assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
 
 
 def test_exports_side_by_side_leave_each_other_alone(tmp_path):

@@ -43,7 +43,8 @@ def export(
             target.truncate()
             onnx.save(finished, target)
         elif target is not None:
-            onnx.save(_finished(onnx.load(target, load_external_data=False)), target)
+            written = onnx.load(target, "protobuf", load_external_data=False)
+            onnx.save(_finished(written), target, "protobuf")
     if program is not None:
         _finish(program.model)
     return program

@@ -45,6 +45,8 @@ def export_pretrained(
     """
     from te_softmax.huggingface import folder
 
+    if out_dir == "":
+        raise ValueError("out_dir is empty; give the folder to export into")
     return folder.export_folder(
         name_or_model,
         Path(out_dir).expanduser(),

@@ -47,7 +47,9 @@ class _Step(torch.nn.Module):
             )
         finally:
             attention.CACHES.reset(token)
-        logits = _Logits.apply(outputs[0][:, -1], self.model.get_output_embeddings().weight)
+        head, last = self.model.get_output_embeddings(), outputs[0][:, -1]
+        is_plain = type(head) is torch.nn.Linear and head.bias is None
+        logits = _Logits.apply(last, head.weight) if is_plain else head(last)
         return logits.float(), *caches
 
 

@@ -19,6 +19,8 @@ from onnx_ops.folder import (
 from onnx_ops.staging import require_folder, staged_folder
 from te_softmax.huggingface import attention, decoder, encoder, loading, verification
 
+_DATA_FILE = f"{MODEL_FILE}.data"
+
 
 def _source(given: object) -> str | None:
     if not isinstance(given, str | os.PathLike):
@@ -73,7 +75,8 @@ def export_folder(
     progress: Callable[[str], None],
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
-    require_folder(out_dir)
+    require_folder(out_dir)  # before the download
+    was_exported = (out_dir / MANIFEST_FILE).is_file()
     progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
     tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
@@ -89,8 +92,11 @@ def export_folder(
             loading.backend(tokenizer).save(str(staging / TOKENIZER_FILE))
         manifest.write(staging)
         del model, trace
+        has_data = (staging / _DATA_FILE).exists()
         if check is not None and not (report := check.run(staging, None, progress)).ok:
             raise RuntimeError(
                 f"the export does not match the model, so nothing was written\n{report}"
             )
+    if was_exported and not has_data:
+        (out_dir / _DATA_FILE).unlink(missing_ok=True)
     return out_dir

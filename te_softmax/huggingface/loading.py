@@ -38,7 +38,7 @@ def dtype(given: torch.dtype | str | None) -> torch.dtype:
 def _obstacle(config: Any) -> str | None:
     """Why a graph of ours would not mean what this model does."""
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if getattr(config, "is_encoder_decoder", False):
+    if any(getattr(config, name, False) for name in ("is_encoder_decoder", "add_cross_attention")):
         return "it has cross-attention, for which a folder has no inputs"
     if any(getattr(config, name, None) for name in ("num_local_experts", "num_experts")):
         return "it routes tokens to experts, and an export would keep the example's routes"
@@ -52,6 +52,8 @@ def _obstacle(config: Any) -> str | None:
         return "it is an encoder set up as a decoder"
     if config.model_type in DECODERS and not getattr(config, "is_causal", True):
         return "it is a decoder set up to look ahead"
+    if config.model_type == "roberta" and config.pad_token_id is None:
+        return "it has no pad_token_id, from which its positions count"
     if getattr(config, "position_embedding_type", "absolute") != "absolute":
         return "its relative positions would change when the padding is dropped"
     return None
@@ -67,11 +69,11 @@ def _task(config: Any, architecture: str, wanted: str | None) -> str:
     possible = [task for task in TASKS if (task == GENERATION) == is_decoder]
     if wanted is not None and wanted not in possible:
         raise ValueError(
-            f"task is {wanted!r}; a {config.model_type!r} model can do {', '.join(possible)}"
+            f"a {config.model_type!r} model cannot do {wanted!r}, only {', '.join(possible)}"
         )
-    if wanted or is_decoder:
-        return wanted or GENERATION
     head = architecture.partition("For")[2]
+    if wanted or (is_decoder and not head):
+        return wanted or GENERATION
     for task in possible:
         if _HEADS[task] == head.replace("PreTraining", ""):
             return task
@@ -112,7 +114,9 @@ def _reading(what: str) -> Iterator[None]:
                 "--trust-remote-code, or trust_remote_code=True"
             )
         elif not isinstance(error, OSError | ValueError | ImportError):
-            reason = f"a file is damaged or cut short ({type(error).__name__}: {reason[:150]})"
+            reason = (
+                f"its files are damaged or do not agree ({type(error).__name__}: {reason[:150]})"
+            )
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load {what}: {textwrap.shorten(reason, 280)}") from error
 
@@ -163,8 +167,10 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
     return cast(own, dtype).eval(), task
 
 
-def _has_tokenizer_files(checkpoint: str) -> bool:
-    return any(name.startswith(("tokenizer", "vocab")) for name in os.listdir(checkpoint))
+def _lacks_a_tokenizer(checkpoint: str) -> bool:
+    if not os.path.isdir(checkpoint):
+        return checkpoint.startswith((".", "/"))  # a loaded model may outlive its folder
+    return not any(name.startswith(("tokenizer", "vocab")) for name in os.listdir(checkpoint))
 
 
 def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> Any:
@@ -173,7 +179,7 @@ def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> Any:
         return None
     if given is None or isinstance(given, str | os.PathLike):
         name = os.path.expanduser(given or model_name)
-        if given is None and os.path.isdir(name) and not _has_tokenizer_files(name):
+        if given is None and _lacks_a_tokenizer(name):
             return None
         with _reading(f"the tokenizer of {name}"):
             loaded = transformers.AutoTokenizer.from_pretrained(

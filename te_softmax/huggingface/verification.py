@@ -119,6 +119,13 @@ class Check:
             loading.cast(model, torch.float32)
             self._wanted = [_source_outputs(model, manifest, case) for case in self._cases]
             loading.cast(model, dtype)
+        if not all(
+            t.isfinite().all() for outputs in (*narrow, *self._wanted) for t in outputs.values()
+        ):
+            raise ValueError(
+                f"in {manifest.dtype} the source model's own results are not finite; if that is "
+                "float16, export it as float32 or bfloat16"
+            )
         # In half precision, the source's own rounding says how much is too much.
         self._allowed = {
             name: 3
@@ -209,13 +216,15 @@ def verify_folder(
     model, _ = loading.model(
         source, loading.dtype(manifest.dtype), manifest.task, trust_remote_code
     )
-    if (model.config.model_type, model.config.num_hidden_layers) != (
+    config = model.config
+    if (config.model_type, config.num_hidden_layers, config.vocab_size) != (
         manifest.model_type,
         manifest.layers,
+        manifest.vocab_size,
     ):
         raise ValueError(
-            f"{folder} holds a {manifest.model_type!r} of {manifest.layers} layers, and the "
-            "source does not"
+            f"{folder} holds a {manifest.model_type!r} of {manifest.layers} layers and "
+            f"{manifest.vocab_size} tokens, and the source does not"
         )
     check = Check(model, manifest, longest)
     del model
