@@ -8,6 +8,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime as ort
 import torch
 import transformers
 
@@ -20,6 +23,8 @@ DEVICE = runtime.choose_device().kind
 STEPS, LOADS = 100_000, 200
 # Requests take turns, so that no batch has the shape of the last: sequences, prompt, new tokens.
 REQUESTS = ((1, 5, 100), (3, 90, 50), (2, 1, 250), (1, 200, 100))
+ONE_NODE = """<ir_version: 9, opset_import: ["": 20]>
+square (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }"""
 
 
 def in_use() -> dict[str, float]:
@@ -48,6 +53,16 @@ def load_and_release(folder: Path) -> None:
     onnx_ops.Generator(folder, device=DEVICE).generate([[1, 2, 3] * 9], max_new_tokens=4)
 
 
+def bare_session() -> None:
+    """What ONNX Runtime keeps of any session, with no code of ours."""
+    model = onnx.parser.parse_model(ONE_NODE).SerializeToString()
+    provider = runtime.Device(DEVICE).provider
+    session = ort.InferenceSession(model, providers=[provider])
+    if session.get_providers()[0] != provider:
+        raise RuntimeError(f"{provider} did not load")
+    session.run(None, {"x": np.ones((8, 8), np.float32)})
+
+
 def main() -> None:
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else cpu_name()
     report = Report(__doc__, machine, column="megabytes")
@@ -61,6 +76,7 @@ def main() -> None:
         generator, each = onnx_ops.Generator(folder, device=DEVICE), sum(r[2] for r in REQUESTS)
         watch(report, "steps", STEPS, each, lambda: serve(generator))
         watch(report, "loads", LOADS, 1, lambda: load_and_release(folder))
+        watch(report, "bare sessions", LOADS, 1, bare_session)
 
 
 if __name__ == "__main__":
