@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from tokenizers import Tokenizer
+import tokenizers
 
 from onnx_ops import chat
 from onnx_ops.folder import TOKENIZER_FILE, Manifest
@@ -89,9 +89,15 @@ class Pieces:
         return text
 
 
-def _read(path: Path) -> Tokenizer:
+def _read(path: Path) -> tokenizers.Tokenizer:
+    # A server installs with --no-deps, so pip has not checked this.
+    if not tokenizers.__version__.startswith("0."):
+        raise RuntimeError(
+            f"tokenizers {tokenizers.__version__} is not supported; run "
+            "`pip install 'tokenizers<1'`"
+        )
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"cannot read {path} ({error}); export the model again") from None
     tokenizer.no_padding()

@@ -222,6 +222,12 @@ def test_a_tokenizer_that_drops_the_first_space(tmp_path):
         assert "".join(token.text for token in tokens if token.index == index) == result.text
 
 
+def test_tokenizers_1_is_refused(folder, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(RuntimeError, match="pip install 'tokenizers<1'"):
+        Generator(folder)
+
+
 def test_a_head_with_a_bias(tmp_path):
     model = tiny_gpt2()
     model.lm_head = torch.nn.Linear(64, 257)
