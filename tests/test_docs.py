@@ -49,7 +49,7 @@ def run_line(line, run):
         case ["scripts/run", "te-softmax", *arguments] | ["te-softmax", *arguments]:
             run(*arguments)
         case ["pip", "install", *arguments]:  # that script carries these out
-            listed = " ".join(word for word in arguments if "*" not in word)
+            listed = shlex.join(word for word in arguments if "*" not in word)
             assert listed in (ROOT / "scripts/compatibility").read_text()
         case words:  # this suite itself, and the benchmarks, which have a test of their own
             assert words == ["scripts/test"] or words[:3] == ["scripts/run", "python", "benchmarks"]
