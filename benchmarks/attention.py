@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ort_nodes
 import te_softmax
-from harness import HALVES, Report, device_us
+from harness import HALVES, Report, assert_close, device_us
 from ort_nodes import Forward
 
 # batch, heads, key heads, length, head size, causal
@@ -67,13 +67,6 @@ def peers(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Forward]
         "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION, q, k, v, **options),
         "cudnn": lambda: sdpa(SDPBackend.CUDNN_ATTENTION, q, k, v, **options),
     }
-
-
-def assert_close(name: str, actual: Tensor, wanted: Tensor) -> None:
-    """Two results that are each rounded a few times differ by about one unit in the last place."""
-    error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
-    if not error <= 2 * torch.finfo(wanted.dtype).eps:
-        raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
 
 
 def assert_agree(calls: Mapping[str, Forward]) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor
 import onnx_ops
 import te_softmax
 from builder import Builder
-from harness import Call, Report, bound_run, wall_us
-from ort_nodes import MICROSOFT
+from harness import Call, Report, assert_close, bound_run, wall_us
+from onnx_ops.rewrites.patterns import MICROSOFT
 
 BATCH, WIDTH = 32, 512
 
@@ -78,9 +78,7 @@ def measure(model: Any, session: Any, lengths: Tensor) -> dict[str, float]:
         outputs[name].zero_()
         torch.cuda.synchronize()
         call()
-        error = (outputs[name] - wanted)[real].float().norm() / wanted[real].float().norm()
-        if not error <= 8 * torch.finfo(wanted.dtype).eps:
-            raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
+        assert_close(name, outputs[name][real], wanted[real], units=8)
     return wall_us(calls, repeats=50)
 
 

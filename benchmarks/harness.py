@@ -1,4 +1,4 @@
-"""Timing and reporting that the benchmarks share."""
+"""Checking, timing and reporting that the benchmarks share."""
 
 import argparse
 import csv
@@ -21,6 +21,13 @@ ort.set_default_logger_severity(3)
 
 Call = Callable[[], object]
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def assert_close(name: str, actual: torch.Tensor, wanted: torch.Tensor, units: int = 2) -> None:
+    """Two results that are each rounded a few times differ by about one unit in the last place."""
+    error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
+    if not error <= units * torch.finfo(wanted.dtype).eps:
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
 
 
 @functools.cache

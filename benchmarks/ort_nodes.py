@@ -11,10 +11,10 @@ import onnx_ops
 from harness import bound_run
 from onnx_ops import operators
 from onnx_ops.lowering.attention import TOKENS_FIRST
+from onnx_ops.rewrites.patterns import MICROSOFT
 from te_softmax._native import ONNX_TYPES
 
 Forward = Callable[[], Tensor]
-MICROSOFT = "com.microsoft"
 OPSETS = [
     helper.make_opsetid(domain, version)
     for domain, version in (("", 23), (MICROSOFT, 1), (operators.DOMAIN, operators.VERSION))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import onnx_ops
-from harness import Call
+from harness import Call, assert_close
 
 CACHED, SPREAD = 1000, 20
 
@@ -24,10 +24,7 @@ class Step:
         self.logits = torch.empty_like(self._wanted)  # for the peers to fill
 
     def check(self, name: str, logits: Tensor) -> None:
-        wanted = self._wanted.float().cpu()
-        error = (logits.float().cpu().view_as(wanted) - wanted).norm() / wanted.norm()
-        if not error <= 8 * torch.finfo(self._wanted.dtype).eps:
-            raise AssertionError(f"{name} is wrong: its logits' relative error is {error:.2g}")
+        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units=8)
 
     def checked(self, peers: dict[str, Call]) -> dict[str, Call]:
         for name, call in peers.items():

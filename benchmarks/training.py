@@ -17,13 +17,12 @@ from attention import (
     PREFILL,
     RATIOS,
     assert_agree,
-    assert_close,
     checked_us,
     normal,
     peers,
     sdpa,
 )
-from harness import HALVES, Report, device_us
+from harness import HALVES, Report, assert_close, device_us
 from ort_nodes import Forward
 
 Step = Callable[[], Sequence[Tensor]]
