@@ -12,6 +12,10 @@ from te_softmax.verification import Report
 DEFAULT_MAX_LENGTH = 8192
 
 
+def _silent(stage: str) -> None:
+    pass
+
+
 def register_transformers() -> None:
     """Makes `attn_implementation="te_softmax"` available to transformers models."""
     from te_softmax.huggingface import attention
@@ -55,7 +59,7 @@ def export_pretrained(
         trust_remote_code,
         task,
         verify,
-        progress or (lambda _: None),
+        progress or _silent,
     )
 
 
@@ -79,5 +83,10 @@ def verify_pretrained(
     from te_softmax.huggingface import verification
 
     return verification.verify_folder(
-        Path(out_dir).expanduser(), source, device, max_length, trust_remote_code, progress
+        Path(out_dir).expanduser(),
+        source,
+        device,
+        max_length,
+        trust_remote_code,
+        progress or _silent,
     )

@@ -137,15 +137,12 @@ class Check:
             for name in narrow[0]
         }
 
-    def run(
-        self, folder: Path, device: object = None, progress: Callable[[str], None] | None = None
-    ) -> Report:
+    def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
         rows = []
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
             for case, wanted in zip(self._cases, self._wanted, strict=True):
-                if progress:
-                    progress(f"Checking the {path} graph: {case.name}")
+                progress(f"Checking the {path} graph: {case.name}")
                 rows += compare(
                     case.name, path, functools.partial(run, case), wanted, self._allowed
                 )
@@ -203,7 +200,7 @@ def verify_folder(
     device: object,
     longest: int,
     trust_remote_code: bool,
-    progress: Callable[[str], None] | None,
+    progress: Callable[[str], None],
 ) -> Report:
     manifest = Manifest.read(folder)
     longest = whole("max_length", longest, 1)
@@ -211,8 +208,7 @@ def verify_folder(
         raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
     if (source := manifest.source if source is None else source) is None:
         raise ValueError(f"{folder} does not record its source model; name it with --source")
-    if progress:
-        progress("Running the source model")
+    progress("Running the source model")
     model, _ = loading.model(
         source, loading.dtype(manifest.dtype), manifest.task, trust_remote_code
     )
