@@ -4,7 +4,6 @@ One launch covers all sequences, so `stream` and `sync` have nothing to do. Nor 
 softmax always runs over the keys. docs/migrating.md lists the deliberate differences.
 """
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,7 +49,7 @@ def _forward(
         lengths = lengths[:batch]
     ctx.timers, ctx.mask_shape = timers, None if mask is None else mask.shape
     key_bias = None if mask is None else mask.flatten()
-    operands = (input, None, key_bias, lengths, 1.0, *FULL, operator.index(heads), False)
+    operands = (input, None, key_bias, lengths, 1.0, *FULL, _arguments.whole("heads", heads), False)
     _record(timers, "start_fprop")
     out = SoftmaxFunction.run(
         ctx, operands, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad
