@@ -266,7 +266,7 @@ def _tuned(path: Path, manifest: Manifest, options: ort.SessionOptions) -> bytes
     model = files.load(path)
     decode_step.tune(model, manifest.max_positions)
     options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
+        "session.model_external_initializers_file_folder_path", str(files.weights_folder(path))
     )
     tuned = ir.to_proto(model).SerializeToString()
     del model
