@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
+from onnx_ops import files
 from onnx_ops.fusion.outcome import Outcome
 
 __all__ = ["Outcome", "fuse", "fuse_in_place"]
@@ -28,9 +29,7 @@ def fuse(
     Args:
         report: is told of each Attention and Softmax node: fused, or why not. Try `print`.
     """
-    if not isinstance(model, onnx.ModelProto):
-        raise TypeError(f"model is a {type(model).__name__}; expected what onnx.load returns")
-    copy = ir.from_proto(model)
+    copy = files.from_proto(model)
     for outcome in fuse_in_place(copy):
         if report is not None:
             report(outcome)

@@ -42,6 +42,18 @@ def _readers(value: ir.Value) -> set[ir.Node]:
     return {node for node in value.consumers() if node.op_type != "Shape"}
 
 
+def _flattened_softmax(value: ir.Value | None) -> ir.Node | None:
+    """The Flatten in Flatten, Softmax, Reshape back: a Softmax from before opset 13, converted."""
+    weights, shape = patterns.inputs_of(value, "Reshape", 2)
+    flatten = producer(patterns.inputs_of(weights, "Softmax", 1)[0], "Flatten")
+    measure = producer(shape, "Shape")
+    is_undone = flatten and measure and measure.inputs == flatten.inputs
+    is_whole = (
+        measure and not measure.attributes.get_int("start") and "end" not in measure.attributes
+    )
+    return flatten if is_undone and is_whole else None
+
+
 class Decomposed(Rule):
     def pattern(self, op: Any, weights: Any, v: Any) -> Any:
         return op.MatMul(weights, v)
@@ -52,8 +64,13 @@ class Decomposed(Rule):
     def plan(self, root: ir.Node) -> _Plan:
         plan, chain = _Plan(v=root.inputs[1]), self._weights(root)
         softmax = chain[-1].producer()
-        require(softmax.attributes.get_int("axis", -1) in (3, -1), "it is not over the last axis")
-        scores = self._unwind(softmax.inputs[0], plan, chain)
+        logits, axis = softmax.inputs[0], softmax.attributes.get_int("axis", -1)
+        if len(chain) > 1 and (flatten := _flattened_softmax(chain[-2])):
+            chain.append(logits)
+            logits = flatten.inputs[0]
+            axis = flatten.attributes.get_int("axis", 1) if axis in (1, -1) else 0
+        require(axis in (3, -1), "it is not over the last axis")
+        scores = self._unwind(logits, plan, chain)
         inside = {root, *(value.producer() for value in chain)}
         require(
             all(not value.is_graph_output() and _readers(value) <= inside for value in chain),
@@ -114,6 +131,8 @@ class Decomposed(Rule):
                 and self._number(where.inputs[1]) == 0
             ):
                 chain += [where.inputs[0], where.inputs[2]]  # zeros for a row that sees no key
+            elif _flattened_softmax(chain[-1]):
+                return [*chain, *patterns.inputs_of(chain[-1], "Reshape", 1)]
             elif (earlier := self._before_cast(chain[-1])) is not None:
                 chain.append(earlier)
             else:

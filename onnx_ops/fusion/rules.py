@@ -7,38 +7,68 @@ from onnxscript import rewriter
 from onnx_ops import functions, rewrites
 from onnx_ops.fusion.attention_node import AttentionNode
 from onnx_ops.fusion.decomposed import Decomposed
+from onnx_ops.fusion.opset import upgraded
 from onnx_ops.fusion.outcome import Outcome
+from onnx_ops.fusion.rule import Refusal
 from onnx_ops.operators import DOMAIN, OLDEST_FUSED_OPSET, VERSION
 from onnx_ops.rewrites.shapes import Shapes
 from onnx_ops.rewrites.sizes import fold_sizes
 
-
-def _is_candidate(node: ir.Node) -> bool:
-    return node.domain == "" and node.op_type in ("Attention", "Softmax")
+Reasons = dict[ir.Node, str | None]
 
 
 def apply(model: ir.Model) -> list[Outcome]:
-    opset = model.opset_imports.get("", 0)
+    nodes = _candidates(model)
+    names = {node: node.name or f"of {node.outputs[0].name}" for node in nodes}
+    # Opset 15 changed the meaning of nothing in 14.
+    is_old = model.opset_imports.get("", 0) < OLDEST_FUSED_OPSET - 1
+    reasons = _fuse_upgraded(model) if is_old and nodes else _fuse(model)
+    return [
+        Outcome(
+            names[node], node.op_type, reasons.get(node, "it is inside a function or a subgraph")
+        )
+        for node in nodes
+    ]
+
+
+def _candidates(model: ir.Model) -> list[ir.Node]:
     theirs = [function.graph for function in model.functions.values() if function.domain != DOMAIN]
-    nodes = [
+    return [
         node
         for graph in (model.graph, *theirs)
         for node in graph.all_nodes()
-        if _is_candidate(node)
+        if node.domain == "" and node.op_type in ("Attention", "Softmax")
     ]
-    names = {node: node.name or f"of {node.outputs[0].name}" for node in nodes}
-    reasons: dict[ir.Node, str | None] = {
+
+
+def _fuse_upgraded(model: ir.Model) -> Reasons:
+    """The file keeps its opset unless something is fused."""
+    nodes = _candidates(model)
+    try:
+        copy = upgraded(model)
+    except Refusal as refusal:
+        return dict.fromkeys(nodes, str(refusal))
+    originals = dict(zip(_candidates(copy), nodes, strict=True))
+    reasons = _fuse(copy)
+    if None in reasons.values():
+        model.graph, model.ir_version = copy.graph, copy.ir_version
+        model.functions.update(copy.functions)
+    return {originals[node]: reason for node, reason in reasons.items()}
+
+
+def _fuse(model: ir.Model) -> Reasons:
+    """Says what became of each candidate in the main graph."""
+    opset = model.opset_imports.get("", 0)
+    reasons: Reasons = {
         node: "its result does not go straight to a MatMul"
-        for node in nodes
+        for node in _candidates(model)
         if node.graph is model.graph
     }
-    # Opset 15 changed the meaning of nothing in 14.
-    if opset < OLDEST_FUSED_OPSET - 1:
-        reasons = dict.fromkeys(reasons, f"the file's opset is {opset}; convert it to 14 or later")
-    else:
-        shared = Shapes(model, trusts_the_file=True), reasons
-        rules = [AttentionNode.rule(outputs, opset, *shared) for outputs in (1, 2, 3, 4)]
-        rewriter.RewriteRuleSet([*rules, Decomposed.rule(*shared)]).apply_to_model(model)
+    if not reasons:
+        return reasons
+    shared = Shapes(model, trusts_the_file=True), reasons
+    rules = [AttentionNode.rule(outputs, opset, *shared) for outputs in (1, 2, 3, 4)]
+    rewriter.RewriteRuleSet([*rules, Decomposed.rule(*shared)]).apply_to_model(model)
     if None in reasons.values():
         model.opset_imports.update({"": max(opset, OLDEST_FUSED_OPSET), DOMAIN: VERSION})
         for function in model.functions.values():
@@ -47,9 +77,4 @@ def apply(model: ir.Model) -> list[Outcome]:
         fold_sizes(model, Shapes(model))
         rewrites.absorb_transposes(model)
         functions.add_functions(model)
-    return [
-        Outcome(
-            names[node], node.op_type, reasons.get(node, "it is inside a function or a subgraph")
-        )
-        for node in nodes
-    ]
+    return reasons
