@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnxruntime as ort
 from tqdm import tqdm
 
 from onnx_ops import native
@@ -63,17 +64,13 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
         if "" in args.prompt:
             raise ValueError(f"prompt {args.prompt.index('')} is empty; give something to continue")
         return args.prompt
-    name = args.prompts_file
-    data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    is_piped = args.prompts_file == "-"
+    name = "standard input" if is_piped else args.prompts_file
+    data = sys.stdin.buffer.read() if is_piped else Path(name).expanduser().read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data))  # which goes by any byte-order mark
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line} of {name} is not {error.encoding}; save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{name} holds NUL characters, which no text does; save it as UTF-8")
+        text = data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} cannot be read as text; save it as UTF-8") from None
     # Files that were joined have a mark at the start of each part.
     lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text))
     if not (prompts := [line for line in lines if line]):
@@ -97,7 +94,11 @@ def generate(
     folder: Path, prompts: list[str], settings: dict[str, Any], args: argparse.Namespace
 ) -> dict[str, Any]:
     """Text goes to standard output, and streams if there is one prompt. The rest goes to errors."""
-    generator = Generator(folder, device=args.device, fused=args.fused, max_batch=args.max_batch)
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # its errors are raised too, and its log prints names raw
+    generator = Generator(
+        folder, device=args.device, fused=args.fused, max_batch=args.max_batch, options=options
+    )
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     is_chat = args.chat or bool(system)
     tokens = generator.stream(

@@ -1,5 +1,6 @@
 """Whatever is wrong, the command says it in one short line and changes nothing."""
 
+import argparse
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import transformers
 
 from models import tiny_gpt2
+from onnx_ops.cli_generate import read_prompts
 
 
 @pytest.fixture
@@ -97,13 +99,18 @@ def test_bad_prompts(exported, refused, tmp_path):
     assert "the 500 tokens of prompt 1" in refused("generate", exported, "--prompt", "a", "b" * 500)
     command = ["generate", exported, "--prompts-file", file := tmp_path / "prompts"]
     assert refused(*command) == f"{file}: No such file or directory"
-    for data, message in {
-        b"\xef\xbb\xbf\r\n \n": "no prompts",
-        b"a\ncaf\xe9\n": "line 2",
-        "你好\n".encode("utf-16-le"): "NUL",
-    }.items():
+    file.write_bytes(b"\xef\xbb\xbf\r\n \n")
+    assert "no prompts" in refused(*command)
+    for data in (b"a\ncaf\xe9\n", b"\xef\xbb\xbfa\nb\n\xe9\n", "a\nb".encode("utf-16")[:-1]):
         file.write_bytes(data)
-        assert message in refused(*command)
+        assert refused(*command) == f"{file} cannot be read as text; save it as UTF-8"
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "marked"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_prompts_in_any_unicode_encoding_are_not_refused(encoding, mark, tmp_path):
+    (file := tmp_path / "prompts").write_bytes(f"{mark}café\r\n你好\n".encode(encoding))
+    assert read_prompts(argparse.Namespace(prompts_file=str(file))) == ["café", "你好"]
 
 
 def test_a_decoder_with_another_head(refused, tmp_path):
