@@ -6,6 +6,7 @@ import tempfile
 
 import onnx_ops
 import te_softmax
+from onnx_ops import terminal
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -21,6 +22,6 @@ with tempfile.TemporaryDirectory() as scratch:
         answer = ""
         for token in generator.stream([messages], max_new_tokens=args.max_new_tokens):
             answer += token.text or ""
-            print(token.text, end="", flush=True)
+            print(token.text, end="", file=terminal.escaping(sys.stdout), flush=True)
         print()
         messages.append({"role": "assistant", "content": answer})

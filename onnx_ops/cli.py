@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_ops import __version__, cli_generate, files, fusion, info, staging
+from onnx_ops import __version__, cli_generate, copies, functions, fusion, info, terminal
 
 Answer = dict[str, Any]  # with "ok" false, the exit status is 1
 
 
 def progress(what: str) -> None:
-    print(what, file=sys.stderr, flush=True)
+    print(what, file=terminal.escaping(sys.stderr), flush=True)
 
 
 def path(text: str) -> Path:
@@ -43,6 +43,11 @@ class Program:
         fuse = self.add("fuse", "put our attention into a file that others exported", _fuse)
         fuse.add_argument("source", type=path, metavar="IN", help="an .onnx file")
         fuse.add_argument("target", type=path, metavar="OUT", help="the file to write")
+        inline = self.add("inline", "expand functions, for a runtime that lacks them", _inline)
+        inline.add_argument(
+            "source", type=path, metavar="IN", help="an .onnx file or an exported folder"
+        )
+        inline.add_argument("target", type=path, metavar="OUT", help="the file or folder to write")
 
     def add(
         self, name: str, summary: str, command: Callable[[argparse.Namespace], Answer]
@@ -89,7 +94,9 @@ class Program:
             # Under --json, what libraries print must not mix with the answer.
             with (
                 _unwinding(),
-                contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout),
+                contextlib.redirect_stdout(
+                    terminal.escaping(sys.stderr if args.json else sys.stdout)
+                ),
                 warnings.catch_warnings(),
             ):
                 warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
@@ -98,7 +105,7 @@ class Program:
             if isinstance(error, BrokenPipeError) or os.environ.get("TE_SOFTMAX_TRACEBACK"):
                 raise
             message = _message(error)
-        print(f"{self._parser.prog}: error: {message}", file=sys.stderr)
+        progress(f"{self._parser.prog}: error: {message}")
         return {"ok": False, "error": message}
 
 
@@ -136,16 +143,23 @@ def _info(args: argparse.Namespace) -> Answer:
 
 
 def _fuse(args: argparse.Namespace) -> Answer:
-    model = files.load(args.source)
-    with staging.staged_file(args.target) as staged:
-        progress(f"Fusing {args.source}")
-        outcomes = fusion.fuse_in_place(model)
-        files.save(model, staged)
+    progress(f"Fusing {args.source}")
+    outcomes = copies.of_file(args.source, args.target, fusion.fuse_in_place)
     if not args.json:
         fused = sum(outcome.fused for outcome in outcomes)
         print(*outcomes, f"Fused {fused} of {len(outcomes)}, and wrote {args.target}", sep="\n")
     nodes = [dataclasses.asdict(outcome) | {"fused": outcome.fused} for outcome in outcomes]
     return {"file": str(args.target), "nodes": nodes}
+
+
+def _inline(args: argparse.Namespace) -> Answer:
+    progress(f"Inlining {args.source}")
+    is_folder = args.source.is_dir()
+    write = copies.of_folder if is_folder else copies.of_file
+    write(args.source, args.target, functions.inline_in_place)
+    if not args.json:
+        print(f"Wrote {args.target}, with every function expanded")
+    return {"folder" if is_folder else "file": str(args.target)}
 
 
 def main(argv: Sequence[str] | None = None, name: str = "python -m onnx_ops") -> int:

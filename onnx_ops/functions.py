@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnx_ops import files
 from onnx_ops.graph import Attribute, IrGraph, Ref
 from onnx_ops.operators import DOMAIN, OLDEST_FUSED_OPSET, VARIANTS, VERSION
 
@@ -63,10 +64,14 @@ def add_functions(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
 
 
+def inline_in_place(model: ir.Model) -> None:
+    add_functions(model)
+    common.InlinePass()(model)
+    common.RemoveUnusedOpsetsPass()(model)
+
+
 def inline(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy of `model` with every function expanded, so that only standard operators remain."""
-    copy = ir.from_proto(model)
-    add_functions(copy)
-    common.InlinePass()(copy)
-    common.RemoveUnusedOpsetsPass()(copy)
+    copy = files.from_proto(model)
+    inline_in_place(copy)
     return ir.to_proto(copy)

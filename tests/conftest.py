@@ -13,6 +13,7 @@ from paths import DEVICES, PATHS
 onnxruntime.set_default_logger_severity(4)
 # Workers inherit this. They share the cores, so a thread that spins while it waits slows them all.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # transformers may import it too
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
