@@ -17,7 +17,7 @@ X = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
 
 def text(model):
-    return [onnx.printer.to_text(node) for node in model.graph.node]
+    return onnx.printer.to_text(model.graph)
 
 
 def handmade(opset, softmax="Softmax<axis=3>", ending="y = Identity(out)", ir_version=6):
