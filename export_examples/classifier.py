@@ -5,7 +5,6 @@ import json
 import tempfile
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import onnx_ops
 import te_softmax
@@ -19,11 +18,9 @@ with tempfile.TemporaryDirectory() as scratch:
     folder = te_softmax.export_pretrained(args.model, scratch, task="sequence-classification")
     # Nothing from here on needs torch or transformers.
     session = onnx_ops.session(folder / "model.onnx")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = onnx_ops.load_tokenizer(folder, pad=True, truncate=True)
     manifest = json.loads((folder / "te_softmax.json").read_text())
 
-tokenizer.enable_padding()
-tokenizer.enable_truncation(manifest["max_positions"])
 encoded = tokenizer.encode_batch(args.texts)
 fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 feeds = {

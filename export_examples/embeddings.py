@@ -3,7 +3,6 @@
 import tempfile
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import onnx_ops
 import te_softmax
@@ -19,9 +18,8 @@ with tempfile.TemporaryDirectory() as scratch:
     folder = te_softmax.export_pretrained("sentence-transformers/all-MiniLM-L6-v2", scratch)
     # Nothing from here on needs torch or transformers.
     session = onnx_ops.session(folder / "model.onnx")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = onnx_ops.load_tokenizer(folder, pad=True, truncate=True)
 
-tokenizer.enable_padding()
 encoded = tokenizer.encode_batch([QUESTION, *ANSWERS])
 feeds = {
     "input_ids": np.array([e.ids for e in encoded]),

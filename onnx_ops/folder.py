@@ -6,6 +6,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.onnx"
+DATA_FILE = f"{MODEL_FILE}.data"
 MANIFEST_FILE = "te_softmax.json"
 TOKENIZER_FILE = "tokenizer.json"
 GENERATION = "text-generation"
@@ -49,6 +50,11 @@ class Manifest:
     labels: list[str] = dataclasses.field(default_factory=list)
     special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)
     chat_template: str | None = None
+    split_special_tokens: bool = False
+    clean_up_tokenization_spaces: bool = False
+    padding_side: str = "right"
+    truncation_side: str = "right"
+    model_max_length: int | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
@@ -108,11 +114,18 @@ class Manifest:
             raise ValueError(f"has_tokenizer is {self.has_tokenizer!r}, not true or false")
         if self.task not in TASKS:
             raise ValueError(f"task is {self.task!r}, not one of {', '.join(TASKS)}")
+        for name in ("padding_side", "truncation_side"):
+            if (side := getattr(self, name)) not in ("left", "right"):
+                raise ValueError(f"{name} is {side!r}, not left or right")
+        if (limit := self.model_max_length) is not None and (type(limit) is not int or limit < 1):
+            raise ValueError(f"model_max_length is {limit!r}, not a positive integer or null")
         kinds = {
             "source": str | None,
             "labels": list,
             "special_tokens": dict,
             "chat_template": str | None,
+            "split_special_tokens": bool,
+            "clean_up_tokenization_spaces": bool,
         }
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]

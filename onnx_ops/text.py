@@ -1,6 +1,8 @@
 """Between what people write and token ids, in both directions."""
 
 import numbers
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +12,33 @@ from onnx_ops import chat
 from onnx_ops.folder import TOKENIZER_FILE, Manifest
 
 Prompt = str | Iterable[int] | Sequence[chat.Message]
+# What loses its spaces under `clean_up_tokenization_spaces`, and an ending that may grow into that.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNSETTLED = re.compile(r" [ 'nvr]*\Z")
+
+
+def load_tokenizer(
+    folder: str | os.PathLike[str], *, pad: bool = False, truncate: bool = False
+) -> tokenizers.Tokenizer:
+    """An exported folder's tokenizer, set up to give the ids that transformers gives.
+
+    Args:
+        pad: pads a batch to its longest text, with the tokenizer's own token and on its own side.
+        truncate: cuts each text at the model's limit.
+    """
+    folder = Path(folder).expanduser()
+    manifest = Manifest.read(folder)
+    if not manifest.has_tokenizer:
+        raise ValueError(f"{folder} has no tokenizer; give one to the export")
+    tokenizer = _read(folder, manifest)
+    if pad:
+        token = manifest.special_tokens.get("pad_token", "[PAD]")
+        token_id = tokenizer.token_to_id(token) or 0  # the mask hides any token
+        tokenizer.enable_padding(direction=manifest.padding_side, pad_id=token_id, pad_token=token)
+    if truncate:
+        limit = manifest.model_max_length or manifest.max_positions
+        tokenizer.enable_truncation(limit, direction=manifest.truncation_side)
+    return tokenizer
 
 
 def is_conversation(prompt: Prompt) -> bool:
@@ -21,18 +50,27 @@ class Codec:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._manifest = manifest
-        self.tokenizer = _read(folder / TOKENIZER_FILE) if manifest.has_tokenizer else None
+        self.tokenizer = _read(folder, manifest) if manifest.has_tokenizer else None
         # Some tokenizers drop the space before a text's first word. These tokens go before it.
         self._lead = (
             self.tokenizer.encode("a", add_special_tokens=False).ids if self.tokenizer else []
         )
 
-    def decode(self, ids: list[int], follows_text: bool) -> str | None:
+    def decode(self, ids: list[int], follows_text: bool, is_last: bool = True) -> str | None:
+        """Unless `is_last`, it is empty while a later token could still change it."""
         if self.tokenizer is None:
             return None
         lead = self._lead if follows_text else []
         ids = [i for i in ids if i not in self._manifest.eos_token_ids]
-        return str(self.tokenizer.decode(lead + ids)[len(self.tokenizer.decode(lead)) :])
+        text = str(self.tokenizer.decode(lead + ids)[len(self.tokenizer.decode(lead)) :])
+        if not is_last and text.endswith("\ufffd"):  # part of a character
+            return ""
+        if self._manifest.clean_up_tokenization_spaces:
+            if not is_last and _UNSETTLED.search(text):
+                return ""
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     def encode(self, name: str, prompt: Prompt) -> list[int]:
         """`name` is for the messages."""
@@ -82,14 +120,15 @@ class Pieces:
 
     def add(self, token_id: int, is_last: bool) -> str | None:
         self._pending.append(token_id)
-        text = self._codec.decode(self._pending, self._follows_text)
-        if text is not None and (not text or text.endswith("\ufffd")) and not is_last:
-            return ""  # nothing yet, or part of a character
+        text = self._codec.decode(self._pending, self._follows_text, is_last)
+        if text == "" and not is_last:
+            return ""
         self._pending, self._follows_text = [], True
         return text
 
 
-def _read(path: Path) -> tokenizers.Tokenizer:
+def _read(folder: Path, manifest: Manifest) -> tokenizers.Tokenizer:
+    path = folder / TOKENIZER_FILE
     # A server installs with --no-deps, so pip has not checked this.
     if not tokenizers.__version__.startswith("0."):
         raise RuntimeError(
@@ -100,6 +139,8 @@ def _read(path: Path) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"cannot read {path} ({error}); export the model again") from None
+    # A file that version 0.1.0 exported may hold both.
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = manifest.split_special_tokens
     return tokenizer
