@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 _PREFIX = ".te-softmax-unfinished-"
@@ -13,10 +13,17 @@ _NEW, _REPLACED = "new", "replaced"
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, last: str) -> Iterator[Path]:
+def staged_folder(
+    folder: Path,
+    last: str,
+    *,
+    outdated: Sequence[str] = (),
+    waiting: Callable[[], None] | None = None,
+) -> Iterator[Path]:
     """An empty folder, whose files are in `folder` on success. The one named `last` moves last.
 
-    A new folder appears whole. One that exists keeps its identity and its other files.
+    A new folder appears whole. One that exists keeps its identity and its other files, except
+    those named as `outdated`. `waiting` is as for `locked`.
     """
     folder = folder.resolve()
     nearest = require_folder(folder)
@@ -33,8 +40,8 @@ def staged_folder(folder: Path, last: str) -> Iterator[Path]:
                 if not folder.is_dir():  # or else another export has just made it
                     raise
         names = sorted(os.listdir(staging), key=lambda name: name == last)
-        with _held(folder):
-            _replace_all(names, staging, folder, scratch / _REPLACED)
+        with locked(folder, waiting=waiting):
+            _replace_all(names, outdated, staging, folder, scratch / _REPLACED)
 
 
 @contextlib.contextmanager
@@ -56,7 +63,9 @@ def require_folder(folder: Path) -> Path:
     return nearest
 
 
-def _replace_all(names: list[str], source: Path, target: Path, aside: Path) -> None:
+def _replace_all(
+    names: list[str], outdated: Sequence[str], source: Path, target: Path, aside: Path
+) -> None:
     """All or none. The last name is missing meanwhile, so that no mixture can pass for whole."""
     for name in names:
         if (target / name).is_file():
@@ -65,13 +74,14 @@ def _replace_all(names: list[str], source: Path, target: Path, aside: Path) -> N
             raise FileExistsError(f"{target / name} is not an ordinary file; give another name")
     aside.mkdir()
     old = [name for name in reversed(names) if len(names) > 1 and os.path.lexists(target / name)]
+    old += [name for name in outdated if name not in names and (target / name).is_file()]
     moves = [(target / name, aside / name) for name in old]
     moves += [(source / name, target / name) for name in names]
     try:
         for before, after in moves:
             before.replace(after)
     except BaseException:
-        for before, after in reversed(moves if len(names) > 1 else []):
+        for before, after in reversed(moves if len(moves) > 1 else []):
             if os.path.lexists(after) and not os.path.lexists(before):
                 after.replace(before)
         raise
@@ -85,15 +95,24 @@ def _scratch(parent: Path) -> Iterator[Path]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not (stale.parent / _REPLACED).exists():  # which may hold the only copy of a file
                 shutil.rmtree(stale.parent)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as scratch, _held(Path(scratch)):
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as scratch, locked(Path(scratch)):
         yield Path(scratch)
 
 
 @contextlib.contextmanager
-def _held(folder: Path) -> Iterator[None]:
+def locked(
+    folder: Path, *, shared: bool = False, waiting: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Keeps `staged_folder` from changing it. `waiting` is called if it is not free at once."""
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with _opened(folder) as descriptor:
         with contextlib.suppress(OSError):  # some network file systems have no such locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waiting:
+                    waiting()
+                fcntl.flock(descriptor, kind)
         yield
 
 

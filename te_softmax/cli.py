@@ -1,42 +1,22 @@
 """The `te-softmax` command."""
 
 import argparse
+import contextlib
 import dataclasses
-import hashlib
+import functools
 import math
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnx_ops import __version__, cli, runtime
+from onnx_ops import cli, runtime
 from onnx_ops.cli_generate import DEVICE_HELP
 from onnx_ops.folder import DTYPE_NAMES, GENERATION, MANIFEST_FILE, MODEL_FILE, TASKS, Manifest
+from te_softmax import cache
 from te_softmax.huggingface import DEFAULT_MAX_LENGTH, export_pretrained, verify_pretrained
 
 
-def cache_root() -> Path:
-    if given := os.environ.get("TE_SOFTMAX_CACHE"):
-        return Path(given).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "te-softmax"
-
-
-def _cache_folder(model: str, dtype: str) -> Path:
-    """A checkpoint folder is exported again when one of its files changes."""
-    identity: list[object] = [__version__, model]
-    if (source := Path(model)).is_dir():
-        files = sorted(path.resolve() for path in source.iterdir() if path.is_file())
-        identity = [
-            __version__,
-            *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files),
-        ]
-        model = source.resolve().name
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    return cache_root() / "-".join((re.sub(r"[^\w.]+", "-", model)[-80:], dtype, digest))
-
-
-def _export(args: argparse.Namespace, folder: Path) -> cli.Answer:
-    cli.progress(f"Exporting {args.model} to {folder}")
+def _write(args: argparse.Namespace, folder: Path) -> None:
     export_pretrained(
         args.model,
         folder,
@@ -47,6 +27,12 @@ def _export(args: argparse.Namespace, folder: Path) -> cli.Answer:
         verify=args.verify,
         progress=cli.progress,
     )
+
+
+def _export(args: argparse.Namespace) -> cli.Answer:
+    folder = args.out_dir
+    cli.progress(f"Exporting {args.model} to {folder}")
+    _write(args, folder)
     return {"folder": str(folder), "manifest": dataclasses.asdict(Manifest.read(folder))}
 
 
@@ -71,8 +57,8 @@ def _verify(args: argparse.Namespace) -> cli.Answer:
     return {"ok": report.ok, "rows": rows}
 
 
-def _exported(args: argparse.Namespace) -> Path:
-    """The folder that `generate` was given, or the model's in the cache."""
+def _exported(held: contextlib.ExitStack, args: argparse.Namespace) -> Path:
+    """The folder that `generate` was given, or the model's in the cache, which `held` keeps."""
     if args.device is not None:
         runtime.choose_device(args.device, fused=args.fused)  # fail before the download
     folder, dtype = Path(os.path.expanduser(args.model)), DTYPE_NAMES.get(args.dtype)
@@ -83,22 +69,25 @@ def _exported(args: argparse.Namespace) -> Path:
                 f"{folder} was exported as {exported}; leave --dtype out, or export it again"
             )
         return folder
-    folder = _cache_folder(os.path.expanduser(args.model), dtype or "float32")
-    if not all((folder / name).is_file() for name in (MANIFEST_FILE, MODEL_FILE)):
-        _export(args, folder)
-    return folder
+    entry = cache.entry(
+        os.path.expanduser(args.model),
+        dtype or "float32",
+        functools.partial(_write, args),
+        runs_its_code=args.trust_remote_code,
+        progress=cli.progress,
+    )
+    return held.enter_context(entry)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    program = cli.Program("te-softmax")
+    program, held = cli.Program("te-softmax"), contextlib.ExitStack()
     generate = program.add_generate(
-        "a name on the Hugging Face Hub, a checkpoint folder or an exported folder", _exported
+        "a name on the Hugging Face Hub, a checkpoint folder or an exported folder",
+        functools.partial(_exported, held),
     )
     generate.set_defaults(tokenizer=None, task=GENERATION, verify=False)
 
-    export = program.add(
-        "export", "write a model as a folder for ONNX Runtime", lambda a: _export(a, a.out_dir)
-    )
+    export = program.add("export", "write a model as a folder for ONNX Runtime", _export)
     export.add_argument("model", help="a name on the Hugging Face Hub, or a checkpoint folder")
     export.add_argument("out_dir", type=cli.path, help="the folder to write")
     export.add_argument("--tokenizer", help="its name or folder; default: the model's own")
@@ -127,4 +116,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument(
             "--trust-remote-code", action="store_true", help="let the checkpoint run its own code"
         )
-    return program.run(argv)
+    with held:
+        return program.run(argv)
