@@ -45,6 +45,7 @@ class Batch:
         """`graph_id` is unused so far, or NO_GRAPH. A `workspace` serves one batch at a time."""
         self.size, self.capacity, self._chunk = size, capacity, chunk
         self._session, self._device, self._context = session, device, manifest.max_positions
+        self._vocabulary = manifest.vocab_size
         self._workspace = memory = workspace or Workspace(device)
         self._mask = memory.buffer("mask", (size, capacity), np.bool_)
         self._words = np.zeros((_ROWS, size), np.int64)
@@ -71,18 +72,19 @@ class Batch:
 
     def start(self, prompts: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Runs the prompts, padded on the left, and returns the logits that follow each."""
-        self._check(prompts)
         self.feed_prompts(prompts)
         return self.logits()
 
     def step(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """Appends one token to each sequence. The logits are valid until the next run."""
-        self._check([[token] for token in tokens])
         self.feed(tokens)
         return self.logits()
 
     def feed_prompts(self, prompts: Sequence[Sequence[int]], sample: Sampler | None = None) -> None:
         """As `start`, but leaves the logits on the device, for `pick` with the same sampler."""
+        self._require_rows(len(prompts))
+        self._require_rows(sum(len(prompt) > 0 for prompt in prompts))
+        self._check(np.concatenate(prompts))
         width = max(map(len, prompts))
         tokens = np.zeros((self.size, width), np.int64)
         for row, prompt in zip(tokens, prompts, strict=True):
@@ -94,7 +96,10 @@ class Batch:
 
     def feed(self, tokens: npt.ArrayLike, sample: Sampler | None = None) -> None:
         """As `step`, likewise."""
-        self._words[_TOKENS] = np.reshape(tokens, self.size)
+        tokens = np.asarray(tokens).ravel()
+        self._require_rows(len(tokens))
+        self._check(tokens)
+        self._words[_TOKENS] = tokens
         self._words[_POSITIONS] = self._next_positions(1)[:, 0]
         self._run(self._step_binding, self._step_options, 1, sample)
 
@@ -111,6 +116,8 @@ class Batch:
         """Appends `[sequences, count]` tokens."""
         if tokens.shape[1] == 1:
             return self.feed(tokens, sample)
+        self._require_rows(len(tokens))
+        self._check(tokens.ravel())
         binding = self._bind()
         binding.bind_ortvalue_input("input_ids", self._upload(tokens))
         binding.bind_ortvalue_input(
@@ -132,12 +139,16 @@ class Batch:
         logits = self.logits()
         return {index: sample(index, logits[index]) for index in sequences}
 
-    def _check(self, rows: Sequence[Sequence[int]]) -> None:
-        vocabulary = self._logits.shape()[1]
-        if len(rows) != self.size or not all(len(row) for row in rows):
-            raise ValueError(f"expected tokens for each of the batch's {self.size} sequences")
-        if bad := [token for row in rows for token in row if not 0 <= token < vocabulary]:
-            raise ValueError(f"a token is {bad[0]}; expected ids from 0 to {vocabulary - 1}")
+    def _require_rows(self, count: int) -> None:
+        if count != self.size:
+            raise ValueError(
+                f"expected tokens for each of the batch's {self.size} sequences, not for {count}"
+            )
+
+    def _check(self, tokens: npt.NDArray[np.int64]) -> None:
+        """On CUDA the graph cannot refuse a token."""
+        if bad := [token for token in tokens.tolist() if not 0 <= token < self._vocabulary]:
+            raise ValueError(f"a token is {bad[0]}; expected ids from 0 to {self._vocabulary - 1}")
 
     def _require_room(self, count: int) -> None:
         if self.filled + count > self.capacity:

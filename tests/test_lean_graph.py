@@ -116,6 +116,7 @@ def test_tuning_at_load_time_keeps_the_logits(make, counts, tmp_path, monkeypatc
     decode_step.tune(tuned, model.config.max_position_embeddings)
     types = Counter(node.op_type for node in tuned.graph)
     assert {name: types[name] for name in counts} == counts
+    assert not types.keys() & {"Greater", "Less", "Or"}  # a batch checks its tokens on the host
 
     prompts = [[5, 9, 200, 3], [7, 1]]
     ir.save(tuned, path)

@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnx_ops.operators import DOMAIN, VERSION
 from onnx_ops.rewrites.attention import absorb_transposes
+from onnx_ops.rewrites.input_checks import drop_lookup_checks
 from onnx_ops.rewrites.layers import fuse_norms_and_gelus
 from onnx_ops.rewrites.patterns import MICROSOFT
 from onnx_ops.rewrites.rotary import fuse_rotations
@@ -17,6 +18,7 @@ DRAWS, NEXT_TOKEN = "draws", "next_token"
 
 
 def tune(model: ir.Model, max_positions: int) -> None:
+    drop_lookup_checks(model)  # a batch checks on the host
     shapes = Shapes(model)
     fuse_rotations(model, shapes, max_positions)
     fuse_norms_and_gelus(model.graph, shapes)

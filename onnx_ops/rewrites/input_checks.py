@@ -1,0 +1,164 @@
+"""Makes an exported model fail on inputs that it would answer wrongly, with standard operators.
+
+ONNX has no assertion. A check is a node that cannot run unless all is well, and its name, which
+ONNX Runtime puts in the error, says what was expected.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from onnx_ops.graph import BOOL, FLOAT, INT64, IrGraph, Value
+from onnx_ops.rewrites.patterns import inputs_of, producer
+
+_LOOKUP = "lookup_check"  # starts the names of the values that `check_lookups` adds
+
+
+class _Checks(IrGraph):
+    """Adds nodes to a finished graph."""
+
+    def __init__(self, model: ir.Model, prefix: str) -> None:
+        self._added: list[ir.Node] = []
+        super().__init__(self._added, model.opset_imports[""])
+        self._graph, self._prefix = model.graph, prefix
+
+    def require(self, value: Value, excess: Value, expected: str) -> Value:
+        """`value`, unless `excess` is positive.
+
+        That must come from shapes alone, which stay on the host. A Reshape moves no data.
+        """
+        shape = self.op("Add", self.op("Shape", value), excess)
+        checked = self.op("Reshape", value, shape, allowzero=1)
+        checked.producer().name = expected
+        return checked
+
+    def redirect(self, old: Value, new: Value, keeping: Sequence[ir.Node] = ()) -> None:
+        """The graph's own nodes read `new` from now on."""
+        new.type, new.shape = old.type, old.shape
+        for node, index in old.uses():
+            if node.graph is not None and node not in keeping:
+                node.replace_input_with(index, new)
+
+    def finish(self) -> None:
+        for number, node in enumerate(self._added):
+            node.outputs[0].name = f"{self._prefix}.{number}"
+        self._graph.extend(self._added)
+        self._graph.sort()
+
+
+def _range_of(name: str, count: int) -> str:
+    return f"{name} must be from 0 to {count - 1}"
+
+
+def _name_lookups(index: Value) -> list[ir.Node]:
+    """The nodes that look an input up in a table. On the CPU they refuse too large an index.
+
+    They must go on reading the input itself. If a node stands between, the CPU provider widens a
+    float16 table to float32, in some models at every run.
+    """
+    lookups = []
+    for node in index.consumers():
+        table = inputs_of(node.outputs[0], "Gather", 1)[0]
+        if table is not None and table.is_initializer():
+            node.name = f"{_range_of(index.name, table.shape[0])} (rows of {table.name})"
+            lookups.append(node)
+    return lookups
+
+
+def check_encoder(
+    model: ir.Model, counts: dict[str, int], max_positions: int, unnumbered: int | None
+) -> None:
+    """Checks the shapes, and the values of the tokens that the graph keeps.
+
+    The graph's first NonZero must be the one that finds those tokens, in the flattened batch.
+
+    Args:
+        counts: how many values `input_ids`, and `token_type_ids` if it is an input, may take.
+        unnumbered: the id that takes no position, if the model has one.
+    """
+    g, inputs = _Checks(model, "input_check"), {str(v.name): v for v in model.graph.inputs}
+    ids, checked = inputs["input_ids"], dict(inputs)
+    shape, too_long = g.op("Shape", ids), f"a sequence must have at most {max_positions} tokens"
+    for name in [name for name in inputs if name != "input_ids"]:
+        difference = g.op("Abs", g.op("Sub", g.op("Shape", inputs[name]), shape))
+        checked[name] = g.require(
+            inputs[name], difference, f"{name} must have the shape of input_ids"
+        )
+    ranges = [(checked[name], count - 1, _range_of(name, count)) for name, count in counts.items()]
+    if unnumbered is None:
+        over = g.op("Greater", g.length(ids, 1), g.constant(max_positions))
+        checked["input_ids"] = g.require(ids, g.cast(over, INT64), f"{too_long}, padding included")
+    else:
+        numbered = g.op("Not", g.op("Equal", ids, g.constant(unnumbered)))
+        positions = g.op("CumSum", g.cast(numbered, INT64), g.constant(1))
+        ranges.append((positions, max_positions, too_long))
+
+    search = next(node for node in model.graph if node.op_type == "NonZero")
+    for excess, expected in _search_for_faults_too(g, search, ranges):
+        checked["input_ids"] = g.require(checked["input_ids"], excess, expected)
+    for name, value in inputs.items():
+        lookups = _name_lookups(value)
+        g.redirect(value, checked[name], keeping=lookups)
+        for rows in (node.outputs[0] for node in lookups):
+            # This changes nothing, but makes the checks fail before a sum of embeddings can.
+            width = g.op("Shape", rows, start=2)
+            after_checks = g.op("Concat", g.op("Shape", checked[name]), width, axis=0)
+            g.redirect(rows, g.op("Reshape", rows, after_checks, allowzero=1))
+    g.finish()
+
+
+def _search_for_faults_too(
+    g: _Checks, search: ir.Node, ranges: Sequence[tuple[Value, int, str]]
+) -> list[tuple[Value, str]]:
+    """For each range in turn, a number on the host that is positive if it is the first one broken.
+
+    Only a shape can fail a run on CUDA, and the one shape that depends on values is that of the
+    NonZero's result. So a block of flags for each range joins its input, all set from the first
+    broken range on. A block is longer than the batch, so the count tells how many are set.
+    """
+    kept, rows = search.inputs[0], len(ranges)
+    tensors, limits, messages = zip(*ranges, strict=True)
+    values = g.op("Reshape", g.op("Concat", *tensors, axis=0), g.constant([rows, -1]))
+    above = g.op("Greater", values, g.constant([[limit] for limit in limits]))
+    is_bad = g.op("And", g.op("Or", above, g.op("Less", values, g.constant(0))), kept)
+    faults = g.op("ReduceSum", g.cast(is_bad, FLOAT), g.constant([1]))
+    if rows > 1:
+        faults = g.op("CumSum", faults, g.constant(0))
+    block = g.op("Add", g.op("Shape", kept), g.constant(1))
+    flags = g.op("Reshape", g.op("Expand", g.cast(faults, BOOL), block), g.constant([-1]))
+    search.replace_input_with(0, g.op("Concat", kept, flags, axis=0))
+    blocks = g.op("Div", g.length(search.outputs[0], 1), block)
+    return [
+        (g.cast(g.op("Greater", blocks, g.constant(rows - 1 - row)), INT64), message)
+        for row, message in enumerate(messages)
+    ]
+
+
+def check_lookups(model: ir.Model) -> None:
+    """Checks a decoder's ids, and its positions if it has a table of them, within a CUDA graph.
+
+    A bad index reads past the end of a table that holds a single 1, which fails on the CPU. CUDA
+    cannot fail without a copy to the host. It reads 0, so the embedding, divided by that, ceases to
+    be finite, and the sequence's logits are NaN.
+    """
+    g = _Checks(model, _LOOKUP)
+    for index in model.graph.inputs:
+        for node in _name_lookups(index):
+            rows, table = node.outputs[0], inputs_of(node.outputs[0], "Gather", 1)[0]
+            is_bad = g.op("Greater", index, g.constant(table.shape[0] - 1))
+            if index.name == "input_ids":  # counting positions from a mask gives padding a -1
+                is_bad = g.op("Or", is_bad, g.op("Less", index, g.constant(0)))
+            one = g.op("Gather", g.constant([[1]], table.dtype.numpy()), g.cast(is_bad, INT64))
+            one.producer().name = _range_of(str(index.name), table.shape[0])
+            g.redirect(rows, g.op("Div", rows, one))
+    g.finish()
+
+
+def drop_lookup_checks(model: ir.Model) -> None:
+    """For a caller that checks the ids and positions itself."""
+    for node in model.graph:
+        result = node.outputs[0]
+        if str(result.name).startswith(_LOOKUP) and producer(result, "Div"):
+            result.replace_all_uses_with(inputs_of(result, "Div", 1)[0])
+    RemoveUnusedNodesPass()(model)
