@@ -5,6 +5,7 @@ from collections import Counter
 
 import onnx
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -133,3 +134,7 @@ def test_minilm(tmp_path):
     for side in ("left", "right"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
         check(folder, model, tokenizer(texts, padding=True, return_tensors="pt"), "cpu", 1e-3)
+    # Its own tokenizer.json cuts and pads to 128 tokens.
+    ours, text = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), "word " * 241
+    assert [ours.encode(t).ids for t in (text, "Hi")] == tokenizer([text, "Hi"])["input_ids"]
+    assert len(onnx_ops.load_tokenizer(folder, truncate=True).encode(text * 3)) == 512

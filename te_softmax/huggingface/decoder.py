@@ -7,22 +7,11 @@ import transformers
 from torch import Tensor
 
 from onnx_ops.folder import Manifest
-from te_softmax.huggingface import attention, loading
+from onnx_ops.rewrites.input_checks import check_lookups
+from te_softmax.huggingface import attention, heads, loading
 from te_softmax.huggingface.trace import Trace
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-
-
-class _Logits(torch.autograd.Function):
-    """`hidden @ weight.T` as one Gemm, so that a weight tied to the embedding is stored once."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        return hidden @ weight.T
-
-    @staticmethod
-    def symbolic(g: Any, hidden: Any, weight: Any) -> Any:
-        return g.op("Gemm", hidden, weight, transB_i=1)
 
 
 class _Step(torch.nn.Module):
@@ -47,9 +36,7 @@ class _Step(torch.nn.Module):
             )
         finally:
             attention.CACHES.reset(token)
-        head, last = self.model.get_output_embeddings(), outputs[0][:, -1]
-        is_plain = type(head) is torch.nn.Linear and head.bias is None
-        logits = _Logits.apply(last, head.weight) if is_plain else head(last)
+        logits = self.model.get_output_embeddings()(outputs[0][:, -1])
         return logits.float(), *caches
 
 
@@ -65,6 +52,7 @@ def _prepare(model: Any) -> None:
     for name, module in list(model.named_modules()):
         if isinstance(module, transformers.pytorch_utils.Conv1D):
             model.set_submodule(name, _as_linear(module))
+    heads.keep_untransposed(model)
     if getattr(model.config, "activation_function", None) in _TANH_GELUS:
         for block in model.base_model.h:  # one node in place of eight
             block.mlp.act = torch.nn.GELU(approximate="tanh")
@@ -92,4 +80,4 @@ def trace(model: Any, manifest: Manifest) -> Trace:
         "logits": {0: "batch"},
     }
     axes |= {name: {0: "batch", 2: "capacity"} for name in pasts + presents}
-    return Trace(_Step(model), inputs, ["logits", *presents], axes)
+    return Trace(_Step(model), inputs, ["logits", *presents], axes, check_lookups)

@@ -1,12 +1,14 @@
 """An encoder as a graph that takes padded batches and runs its layers on the real tokens alone."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onnx_ops.folder import FEATURES, QUESTION_ANSWERING, SEQUENCE_CLASSIFICATION
-from te_softmax.huggingface import attention
+from onnx_ops.folder import FEATURES, QUESTION_ANSWERING, SEQUENCE_CLASSIFICATION, Manifest
+from onnx_ops.rewrites.input_checks import check_encoder
+from te_softmax.huggingface import attention, heads
 from te_softmax.huggingface.trace import Trace
 
 _TOKENS = {0: "batch", 1: "tokens"}
@@ -37,6 +39,8 @@ class _Packing:
         self.kept = real
         if keeps_first:
             self.kept = torch.cat([torch.ones_like(real[:, :1]), real[:, 1:]], 1)
+        # The graph's first NonZero, which `check_encoder` builds on.
+        self.places = self.kept.reshape(-1).nonzero().reshape(-1)
         counts = self.kept.long().sum(1)
         ends = queries = keys = counts.cumsum(0)
         if keeps_first:
@@ -49,8 +53,7 @@ class _Packing:
         self.offsets = tuple(torch.cat([t.new_zeros(1), t]) for t in (queries, keys))
 
     def pack(self, padded: Tensor, width: int) -> Tensor:
-        places = self.kept.reshape(-1).nonzero().reshape(-1)
-        return padded.reshape(1, -1, width).index_select(1, places)
+        return padded.reshape(1, -1, width).index_select(1, self.places)
 
     def pad(self, packed: Tensor, width: int) -> Tensor:
         kept = self.kept.long()
@@ -109,11 +112,20 @@ class _Unpadded(torch.nn.Module):
         return tuple(results[name].float() for name in self.outputs)
 
 
-def trace(model: Any, task: str) -> Trace:
+def trace(model: Any, manifest: Manifest) -> Trace:
     model.set_attn_implementation(attention.PACKED_NAME)
     _fold_biases(model)
-    module = _Unpadded(model, task)
+    heads.keep_untransposed(model)
+    module, config = _Unpadded(model, manifest.task), model.config
     inputs = {name: torch.full((3, 2), int(name == "attention_mask")) for name in module.inputs}
-    return Trace(
-        module, inputs, list(module.outputs), dict.fromkeys(inputs, _TOKENS) | module.outputs
+    counts = {"input_ids": manifest.vocab_size}
+    if "token_type_ids" in inputs:
+        counts["token_type_ids"] = config.type_vocab_size
+    checks = functools.partial(
+        check_encoder,
+        counts=counts,
+        max_positions=manifest.max_positions,
+        unnumbered=config.pad_token_id if config.model_type == "roberta" else None,
     )
+    axes = dict.fromkeys(inputs, _TOKENS) | module.outputs
+    return Trace(module, inputs, list(module.outputs), axes, checks)

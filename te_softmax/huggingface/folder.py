@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from onnx_ops.folder import (
+    DATA_FILE,
     GENERATION,
     MANIFEST_FILE,
     MODEL_FILE,
@@ -18,8 +19,7 @@ from onnx_ops.folder import (
 )
 from onnx_ops.staging import require_folder, staged_folder
 from te_softmax.huggingface import attention, decoder, encoder, loading, verification
-
-_DATA_FILE = f"{MODEL_FILE}.data"
+from te_softmax.huggingface import tokenizer as tokenizer_files
 
 
 def _source(given: object) -> str | None:
@@ -29,9 +29,16 @@ def _source(given: object) -> str | None:
     return str(Path(name).resolve()) if os.path.isdir(name) else name
 
 
-def _chat_template(tokenizer: Any) -> str | None:
-    template = getattr(tokenizer, "chat_template", None)
-    return template.get("default") if isinstance(template, dict) else template
+def _max_positions(config: Any) -> int:
+    if config.model_type == "roberta":  # whose positions start after its padding token's number
+        return config.max_position_embeddings - config.pad_token_id - 1
+    # Rotary scaling stretches the context of training, and a config need not say so twice.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if config.model_type == "gpt2" or config.model_type in loading.ENCODERS:
+        rope = {}  # they have a table of positions, whatever else the config holds
+    factor = 1 if rope.get("rope_type", "default") == "default" else rope.get("factor") or 1
+    trained = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return max(config.max_position_embeddings, int(factor * trained))
 
 
 def _manifest(
@@ -40,18 +47,16 @@ def _manifest(
     config, heads = model.config, model.config.num_attention_heads
     tokens = model.generation_config if task == GENERATION else config
     eos = getattr(tokens, "eos_token_id", None)
-    # RoBERTa's positions start after its padding token's number.
-    unused_positions = config.pad_token_id + 1 if config.model_type == "roberta" else 0
     words = model.get_output_embeddings() if task == GENERATION else model.get_input_embeddings()
     is_labelled = task in (SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFICATION)
-    special = getattr(tokenizer, "special_tokens_map", {})
+    max_positions = _max_positions(config)
     return Manifest(
         model_type=config.model_type,
         dtype=str(dtype).removeprefix("torch."),
         layers=config.num_hidden_layers,
         kv_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        max_positions=config.max_position_embeddings - unused_positions,
+        max_positions=max_positions,
         vocab_size=words.weight.shape[0],
         bos_token_id=getattr(tokens, "bos_token_id", None),
         eos_token_ids=[] if eos is None else [eos] if isinstance(eos, int) else list(eos),
@@ -59,8 +64,7 @@ def _manifest(
         task=task,
         source=source,
         labels=[config.id2label[i] for i in range(config.num_labels)] if is_labelled else [],
-        special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
-        chat_template=_chat_template(tokenizer),
+        **tokenizer_files.settings(tokenizer, max_positions),
     )
 
 
@@ -76,27 +80,24 @@ def export_folder(
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
     require_folder(out_dir)  # before the download
-    was_exported = (out_dir / MANIFEST_FILE).is_file()
+    outdated = [DATA_FILE] if (out_dir / MANIFEST_FILE).is_file() else []
     progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
     tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
     manifest = _manifest(model, task, dtype, tokenizer, _source(name_or_model))
     check = verification.quick_check(model, manifest) if verify else None
     attention.register()
-    trace = decoder.trace(model, manifest) if task == GENERATION else encoder.trace(model, task)
+    trace = (decoder.trace if task == GENERATION else encoder.trace)(model, manifest)
 
-    with staged_folder(out_dir, last=MANIFEST_FILE) as staging:
+    with staged_folder(out_dir, last=MANIFEST_FILE, outdated=outdated) as staging:
         progress("Writing the graph")
         trace.write(staging / MODEL_FILE)
         if tokenizer is not None:
-            loading.backend(tokenizer).save(str(staging / TOKENIZER_FILE))
+            tokenizer_files.save(tokenizer, staging / TOKENIZER_FILE)
         manifest.write(staging)
         del model, trace
-        has_data = (staging / _DATA_FILE).exists()
         if check is not None and not (report := check.run(staging, None, progress)).ok:
             raise RuntimeError(
                 f"the export does not match the model, so nothing was written\n{report}"
             )
-    if was_exported and not has_data:
-        (out_dir / _DATA_FILE).unlink(missing_ok=True)
     return out_dir

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import textwrap
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,6 +90,15 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def _fix_outputs(config: Any) -> None:
+    """A config may change what the model returns, which for a folder is fixed."""
+    for name in ("output_attentions", "output_hidden_states"):
+        if getattr(config, name, False):
+            warnings.warn(f"{name} is set, but an export has no such output", stacklevel=1)
+            setattr(config, name, False)
+    config.return_dict = True
+
+
 def _copied(given: Any, wanted: str | None) -> tuple[Any, str]:
     name = next(c.__name__ for c in type(given).__mro__ if c.__module__.startswith("transformers."))
     task = _task(given.config, name, wanted)
@@ -98,7 +108,9 @@ def _copied(given: Any, wanted: str | None) -> tuple[Any, str]:
         )
     if task not in (GENERATION, FEATURES) and not name.endswith(_HEADS[task]):
         raise ValueError(f"{name} has no head for {task}; load it with AutoModelFor{_HEADS[task]}")
-    return copy.deepcopy(given.base_model if task == FEATURES else given).cpu(), task
+    own = copy.deepcopy(given.base_model if task == FEATURES else given).cpu()
+    _fix_outputs(own.config)
+    return own, task
 
 
 @contextlib.contextmanager
@@ -113,6 +125,8 @@ def _reading(what: str) -> Iterator[None]:
                 "it would run code from its repository. If you trust that, pass "
                 "--trust-remote-code, or trust_remote_code=True"
             )
+        elif isinstance(error, MemoryError) or "allocate memory" in reason:
+            reason = "there is not enough memory; free some, or export it as float16"
         elif not isinstance(error, OSError | ValueError | ImportError):
             reason = (
                 f"its files are damaged or do not agree ({type(error).__name__}: {reason[:150]})"
@@ -132,11 +146,13 @@ def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) ->
         raise FileNotFoundError(f"{name} is not a transformers checkpoint: it has no config.json")
     with _reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+    _fix_outputs(config)
     task = _task(config, (config.architectures or [""])[0], wanted)
     loader = getattr(transformers, "AutoModel" + (_HEADS[task] and f"For{_HEADS[task]}"))
     with _reading(name):
         model, report = loader.from_pretrained(
             name,
+            config=config,
             dtype=dtype,
             trust_remote_code=trusted,
             attn_implementation="sdpa",  # a config could name a kernel to download and run
@@ -164,6 +180,9 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
             f"name_or_model is a {type(given).__name__}; expected a transformers model or its "
             "name. Export other models with te_softmax.export"
         )
+    for layer in own.modules():
+        if hasattr(layer, "chunk_size_feed_forward"):
+            layer.chunk_size_feed_forward = 0  # it changes no result, and a trace cannot follow it
     return cast(own, dtype).eval(), task
 
 

@@ -2,9 +2,11 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from onnx_ops import files, rewrites
@@ -19,6 +21,7 @@ class Trace:
     inputs: dict[str, torch.Tensor]
     outputs: list[str]
     axes: dict[str, dict[int, str]]
+    add_input_checks: Callable[[ir.Model], None]
 
     def write(self, path: Path) -> None:
         # Over 2 GB the exporter writes a file for each weight, so it gets a folder of its own.
@@ -26,6 +29,7 @@ class Trace:
             self._export(Path(scratch, path.name))
             model = files.load(Path(scratch, path.name))
             rewrites.tidy(model)
+            self.add_input_checks(model)  # afterwards, since tidying takes the shapes on trust
             files.save(model, path)
 
     def _export(self, path: Path) -> None:
