@@ -1,4 +1,4 @@
-"""Drop-ins for Transformer Engine 1.x's fused softmax. Here a mask's true means hidden.
+"""Drop-ins for Transformer Engine's fused softmax. Here a mask's true means hidden.
 
 docs/migrating.md lists the deliberate differences.
 """
@@ -16,25 +16,15 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import FLOAT
-from te_softmax import _arguments, _softmax_ops, _unfused
+from te_softmax import _arguments, _engine_releases, _softmax_ops, _unfused
 from te_softmax._arguments import CAUSAL, FULL, Band
+from te_softmax._engine_releases import CAUSAL_TOP_LEFT
 from te_softmax._function import SoftmaxFunction
 from te_softmax.exporting import translations
 from te_softmax.exporting.torchscript import TorchScriptGraph
 from te_softmax.functional import fused_softmax
 
-_CAUSAL_TOP_LEFT = Band(right=0, top_left=True)
-
-# Mask type -> (is causal, uses the mask)
-_MASK_TYPES = {
-    "no_mask": (False, False),
-    "padding": (False, True),
-    "arbitrary": (False, True),
-    "causal": (True, False),
-    "causal_bottom_right": (True, False),
-    "padding_causal": (True, True),
-    "padding_causal_bottom_right": (True, True),
-}
+_SLICE_LIMIT = "NVTE_ONNX_KVCACHE_MAX_SEQ_LEN"
 
 _export_mode: ContextVar[bool] = ContextVar("te_softmax_onnx_export", default=False)
 
@@ -121,11 +111,11 @@ class ScaledUpperTriangMaskedSoftmax(ScaledSoftmax):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, _CAUSAL_TOP_LEFT))
+        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, CAUSAL_TOP_LEFT))
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, _CAUSAL_TOP_LEFT)
+        return _symbolic(g, inputs, None, scale, CAUSAL_TOP_LEFT)
 
 
 class ScaledAlignedCausalMaskedSoftmax(ScaledSoftmax):
@@ -170,26 +160,33 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     Args:
         mask_func: `(scores, mask) -> scores`, used for an "arbitrary" or floating-point mask.
         softmax_in_fp32: accepted for compatibility. The softmax is always computed in float32.
+        version: the release of Transformer Engine whose mask types are meant, such as "2.0".
     """
 
     onnx_causal_mask: Tensor
+    _mask_types = _engine_releases.mask_types((1, 8))  # for a module that was pickled without
 
-    def __init__(self, mask_func: _unfused.MaskFunc, softmax_in_fp32: bool = True) -> None:
+    def __init__(
+        self, mask_func: _unfused.MaskFunc, softmax_in_fp32: bool = True, *, version: str = "1.8"
+    ) -> None:
         super().__init__()
+        release = _engine_releases.release(version)
+        self._mask_types = _engine_releases.mask_types(release)
         self.mask_func = mask_func
         self.softmax_in_fp32 = softmax_in_fp32
         self.attn_mask_type = "no_mask"
         self.scaled_masked_softmax_fusion = bool(_integer_variable("NVTE_MASKED_SOFTMAX_FUSION", 1))
-        self.kvcache_max_seq = _integer_variable("NVTE_ONNX_KVCACHE_MAX_SEQ_LEN", -1)
+        self.kvcache_max_seq = _integer_variable(_SLICE_LIMIT, -1) if release < (2, 0) else -1
         self._share_triangle(torch.get_default_device())
 
     def forward(
         self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None
     ) -> Tensor:
         _unfused.check_four_axes(inp)
-        if attn_mask_type not in _MASK_TYPES:
+        if attn_mask_type not in self._mask_types:
             raise ValueError(
-                f"attn_mask_type is {attn_mask_type!r}; expected one of {', '.join(_MASK_TYPES)}"
+                f"attn_mask_type is {attn_mask_type!r}; expected one of "
+                f"{', '.join(self._mask_types)}"
             )
         if attn_mask_type != self.attn_mask_type:  # setting a module's attribute is slow
             self.attn_mask_type = attn_mask_type
@@ -222,14 +219,15 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         return 128 // min(padded, 32) * (2 if padded <= 128 else 1)
 
     def _needs_mask_func(self, mask: Tensor | None) -> bool:
-        if mask is None or not _MASK_TYPES[self.attn_mask_type][1]:
+        meaning = self._mask_types[self.attn_mask_type]
+        if mask is None or not meaning.uses_mask or meaning.mask_is_boolean:
             return False
         return self.attn_mask_type == "arbitrary" or mask.is_floating_point()
 
     def _operands(
         self, inp: Tensor, mask: Tensor | None, scale: float | None
     ) -> tuple[Tensor, Tensor | None, float, Band]:
-        causal, uses_mask = _MASK_TYPES[self.attn_mask_type]
+        meaning = self._mask_types[self.attn_mask_type]
         scale = 1.0 if scale is None else _arguments.number("scale", scale)
         if mask is not None and self._needs_mask_func(mask):
             inp, mask, scale = (
@@ -237,11 +235,31 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
                 None,
                 1.0,
             )
-        mask = mask if uses_mask else None
-        if causal and self.kvcache_max_seq > 0 and torch.onnx.is_in_onnx_export():
-            future = _softmax_ops.triangle_slice(self.onnx_causal_mask, inp.detach())
+        mask = mask if meaning.uses_mask else None
+        if mask is not None and meaning.mask_is_boolean:
+            mask = mask.bool()
+        if (future := self._exported_future(inp, meaning)) is not None:
             return inp, future if mask is None else future | mask.bool(), scale, FULL
-        return inp, mask, scale, CAUSAL if causal else FULL
+        sees_all = meaning.lone_query_sees_all and inp.shape[2] == 1
+        return inp, mask, scale, FULL if sees_all else meaning.band
+
+    def _exported_future(self, inp: Tensor, meaning: _engine_releases.Meaning) -> Tensor | None:
+        """The keys that causality hides, where an exported graph needs them as a mask."""
+        if self.kvcache_max_seq > 0 and meaning.band != FULL and torch.onnx.is_in_onnx_export():
+            if meaning.band.top_left:
+                raise ValueError(
+                    f"{_SLICE_LIMIT} exports a mask that ends at the last key, but in this version "
+                    f"{self.attn_mask_type!r} starts at the first; unset the variable, or use "
+                    f"'{self.attn_mask_type}_bottom_right'"
+                )
+            return _softmax_ops.triangle_slice(self.onnx_causal_mask, inp.detach())
+        if meaning.lone_query_sees_all and (
+            torch.jit.is_tracing() or torch.compiler.is_exporting()
+        ):
+            # A branch on the number of queries would keep the example's side.
+            queries, keys = (torch.arange(size, device=inp.device) for size in inp.shape[2:])
+            return (keys > queries[:, None]) & (queries.sum() > 0)
+        return None
 
     def _share_triangle(self, device: torch.device) -> None:
         if self.kvcache_max_seq > 0:

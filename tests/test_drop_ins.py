@@ -22,8 +22,8 @@ def fill_in_place(scores, mask):
     return scores.add_(mask) if mask.is_floating_point() else scores.masked_fill_(mask, -2.0)
 
 
-def engine(mask_type, mask_func=attention_mask_func):
-    return lambda: Bound(FusedScaleMaskSoftmax(mask_func), mask_type, 0.3)
+def engine(mask_type, mask_func=attention_mask_func, **keywords):
+    return lambda: Bound(FusedScaleMaskSoftmax(mask_func, **keywords), mask_type, 0.3)
 
 
 def mega(mask_type, fusion=True, mask_func=attention_mask_func, **keywords):
@@ -51,6 +51,10 @@ def meaning(masked=False, **options):
 
 def filled(x, hidden):
     return reference.softmax((x * 0.3).masked_fill(hidden, -2.0))
+
+
+def top_left_but_for_one_query(x, hidden):
+    return meaning(True, causal=x.shape[2] > 1, align="top_left")(x, hidden)
 
 
 TheirMaskType = enum.Enum("AttnMaskType", ["padding", "causal"])
@@ -85,6 +89,11 @@ DENSE = {
     ),
     "arbitrary": (engine("arbitrary"), meaning(True)),
     "arbitrary with mask_func": (engine("arbitrary", fill_in_place), filled),
+    "causal in 1.10": (engine("causal", version="1.10"), top_left_but_for_one_query),
+    "causal in 2.0": (
+        engine("causal", version="2.0"),
+        meaning(True, causal=True, align="top_left"),
+    ),
     "megatron padding": (mega(TheirMaskType.padding), meaning(True)),
     "megatron causal": (mega(TheirMaskType.causal), meaning(True, causal=True)),
     "megatron unfused": (mega(megatron.AttnMaskType.padding, False, fill_in_place), filled),
@@ -137,7 +146,9 @@ def test_export(name, dynamo):
             torch.testing.assert_close(run(*inputs), truth(*inputs))
 
 
-@pytest.mark.parametrize("name", ["ScaledMaskedSoftmax", "padding_causal", "megatron causal"])
+@pytest.mark.parametrize(
+    "name", ["ScaledMaskedSoftmax", "padding_causal", "causal in 1.10", "megatron causal"]
+)
 def test_compile(name):
     torch.compiler.reset()
     make, truth = DENSE[name]
@@ -155,6 +166,60 @@ def test_floating_point_mask_goes_through_mask_func():
         torch.testing.assert_close(
             module(x, bias), reference.softmax(x, scale=0.3, bias=bias, causal=True)
         )
+
+
+CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal", "padding_causal_bottom_right")
+# For each of those, the keys that two queries see, and then a single one, if the mask hides key 1.
+UP_TO_1_8 = ("1110 1111 1111", "1110 1111 1111", "1010 1011 1011", "1010 1011 1011")
+FROM_1_11 = ("1000 1000 1000", "1010 1011 1011", "1011 1011 1011", "1011 1011 1011")
+SEEN = {
+    None: UP_TO_1_8,
+    "1.2": UP_TO_1_8,
+    "1.8": UP_TO_1_8,
+    "1.9.0.post1": ("1000 1100 1111", "1110 1111 1111", "1000 1100 1111", "1110 1111 1111"),
+    "1.10": ("1000 1000 1011", *FROM_1_11[1:]),
+    "1.11.0": FROM_1_11,
+    "2.0": FROM_1_11,
+    "2.21.0+abc123": FROM_1_11,
+}
+
+
+@pytest.mark.parametrize("fusion", ["1", "0"])
+@pytest.mark.parametrize("version", SEEN)
+def test_each_release_has_its_own_meaning(version, fusion, monkeypatch):
+    monkeypatch.setenv("NVTE_MASKED_SOFTMAX_FUSION", fusion)
+    keywords = {"version": version} if version else {}
+    module = FusedScaleMaskSoftmax(attention_mask_func, **keywords)
+    hidden = torch.tensor([False, True, False, False]).view(1, 1, 1, 4)
+    wanted = dict(zip(CAUSAL_TYPES, SEEN[version], strict=True))
+    wanted |= {"no_mask": "1111 " * 3, "padding": "1011 " * 3, "arbitrary": "1011 " * 3}
+    for mask_type, rows in wanted.items():
+        seen = torch.tensor([[float(digit) for digit in row] for row in rows.split()])
+        outs = [module(torch.zeros(1, 1, n, 4), hidden, mask_type)[0, 0] for n in (2, 1)]
+        torch.testing.assert_close(torch.cat(outs), seen / seen.sum(1, keepdim=True), msg=mask_type)
+
+
+def test_from_1_10_causal_reads_any_mask_as_boolean():
+    x, hidden = dense_inputs()
+    torch.testing.assert_close(
+        engine("causal_bottom_right", fill_in_place, version="1.10")()(x, hidden * 0.5),
+        meaning(True, causal=True)(x, hidden),
+    )
+
+
+@pytest.mark.parametrize("version", ["latest", "", "0.13", 1.10])
+def test_bad_version(version):
+    with pytest.raises((TypeError, ValueError), match=f"version is {version!r}; expected a"):
+        FusedScaleMaskSoftmax(attention_mask_func, version=version)
+
+
+def test_slice_of_the_triangle_never_replaces_top_left(monkeypatch):
+    monkeypatch.setenv(SLICE_LIMIT, "16")
+    inputs = dense_inputs()
+    with pytest.raises(ValueError, match="unset the variable, or use 'causal_bottom_right'"):
+        export(engine("causal", version="1.13")(), inputs, fused=True, dynamo=False)
+    make, truth = DENSE["causal in 2.0"]
+    torch.testing.assert_close(Path("kernel", "cpu")(make(), *inputs), truth(*inputs))
 
 
 def test_hidden_keys_get_nothing_at_very_low_scores():
