@@ -3,21 +3,25 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_ops
+from onnx_ops import functions
 from te_softmax._binding import bind
 
 PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2**-7, torch.bfloat16: 2**-4}
+_NOTHING_FUSED = "The file has no fused node, so te_softmax's kernels were not used on either path."
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Report:
     """True if every row is. Printing it gives a table."""
 
     rows: list[Row]
+    fused_nodes: int | None = None  # how many of our nodes the file has, if they were counted
 
     @property
     def ok(self) -> bool:
@@ -63,7 +68,10 @@ class Report:
         summary = (
             f"{wrong} of {len(self.rows)} differ from" if wrong else f"All {len(self.rows)} match"
         )
-        return "\n".join([*lines, f"{summary} the source model."])
+        lines.append(f"{summary} the source model.")
+        if self.fused_nodes == 0:
+            lines.append(_NOTHING_FUSED)
+        return "\n".join(lines)
 
 
 def largest_error(actual: Tensor, wanted: Tensor) -> float:
@@ -147,7 +155,7 @@ def verify(
     """Runs a module, its file as standard operators, and its file with our kernels.
 
     The file runs on the device that the module's results are on. Neither the module nor the inputs
-    change.
+    change. A file with no fused node can match too; that gives a warning, and a line in the report.
 
     Args:
         inputs: a tuple of arguments or a dict of keywords, or a list of such examples. Shapes other
@@ -187,4 +195,11 @@ def verify(
             }
             run = functools.partial(_run_bound, sessions[name], feeds, wanted)
             rows += compare(f"example {number}", name, run, wanted, allowed)
-    return Report(rows)
+    fused_nodes = len(functions.fused_nodes(ir.load(path, format="protobuf")))
+    if not fused_nodes:
+        warnings.warn(
+            f"{_NOTHING_FUSED} Write it with te_softmax.export, from a model that calls our "
+            "operators, or run `te-softmax fuse` on it",
+            stacklevel=2,
+        )
+    return Report(rows, fused_nodes)

@@ -1,6 +1,7 @@
 """What the two exporters write, in both forms."""
 
 import io
+import warnings
 
 import onnx
 import pytest
@@ -218,3 +219,32 @@ def test_standard_packed_attention_does_not_square_the_tokens():
     inputs = [*torch.randn(3, 400_000, 1, 4), torch.arange(0, 400_001, 4)]
     out = Path("standard", "cpu")(te_softmax.packed_attention, *inputs)
     torch.testing.assert_close(out, te_softmax.packed_attention(*inputs))
+
+
+class Weights(torch.nn.Module):
+    def __init__(self, softmax):
+        super().__init__()
+        self.softmax = softmax
+
+    def forward(self, x):
+        return self.softmax(x)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_model_that_reaches_none_of_our_operators_is_pointed_out(
+    is_ours, dynamo, tmp_path, recwarn
+):
+    warnings.simplefilter("always")
+    model = Weights(te_softmax.softmax if is_ours else torch.nn.Softmax(-1)).eval()
+    inputs, path = (torch.randn(3, 8),), tmp_path / "model.onnx"
+    targets = [path, io.BytesIO(), *[None] * dynamo]
+    for target in targets:
+        te_softmax.export(model, inputs, target, dynamo=dynamo)
+    report = te_softmax.verify(model, path, inputs)
+    assert report
+    assert report.fused_nodes == int(is_ours)
+    assert ("no fused node" in str(report)) != is_ours
+    said = [warning for warning in recwarn if "no fused node" in str(warning.message)]
+    assert [warning.filename for warning in said] == [__file__] * (
+        0 if is_ours else len(targets) + 1
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,9 @@ def export(
     """`torch.onnx.export`, with the same keywords, writing our operators as fused nodes.
 
     The file also holds each node's meaning in standard operators, so it runs without our library.
+    It warns if the model reaches none of our operators.
     """
-    path = keywords.pop("f", path)
+    path, is_fused = keywords.pop("f", path), False
     with _staged(path) as target:
         token = FUSED.set(True)
         try:
@@ -38,29 +40,40 @@ def export(
             FUSED.reset(token)
         if isinstance(target, io.BytesIO):
             target.seek(0)
-            finished = _finished(onnx.load(target))
+            finished, is_fused = _finished(onnx.load(target))
             target.seek(0)
             target.truncate()
             onnx.save(finished, target)
         elif target is not None:
             written = onnx.load(target, "protobuf", load_external_data=False)
-            onnx.save(_finished(written), target, "protobuf")
+            finished, is_fused = _finished(written)
+            onnx.save(finished, target, "protobuf")
     if program is not None:
-        _finish(program.model)
+        is_fused = _finish(program.model)
+    if not is_fused:
+        warnings.warn(
+            f"{type(model).__name__} reaches none of te_softmax's operators, so its export has no "
+            "fused node and will not use our kernels. Call te_softmax.attention in it, load a "
+            "transformers model with attn_implementation='te_softmax', or run `te-softmax fuse` "
+            "on the file",
+            stacklevel=2,
+        )
     return program
 
 
-def _finish(model: ir.Model) -> None:
+def _finish(model: ir.Model) -> bool:
+    """Returns whether the model has a fused node."""
     rewrites.check_caches_are_returned(model)
     rewrites.absorb_transposes(model)
     rewrites.absorb_splits(model)
     functions.add_functions(model)
+    return bool(functions.fused_nodes(model))
 
 
-def _finished(proto: onnx.ModelProto) -> onnx.ModelProto:
+def _finished(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, bool]:
     model = ir.from_proto(proto)
-    _finish(model)
-    return ir.to_proto(model)
+    is_fused = _finish(model)
+    return ir.to_proto(model), is_fused
 
 
 @contextlib.contextmanager
