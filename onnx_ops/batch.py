@@ -109,7 +109,7 @@ class Batch:
         self._require_room(is_real.shape[1])
         mask = np.ones((self.size, self.capacity), np.bool_)
         mask[:, : is_real.shape[1]] = is_real
-        self._mask.update_inplace(mask)
+        self._workspace.write(self._mask, mask)
         self._positions = np.maximum(mask.cumsum(1) - 1, 0)
 
     def extend(self, tokens: npt.NDArray[np.int64], sample: Sampler | None = None) -> None:
@@ -126,13 +126,12 @@ class Batch:
         self._run(binding, self._prompt_options, tokens.shape[1], sample)
 
     def logits(self) -> npt.NDArray[np.float32]:
-        logits: npt.NDArray[np.float32] = self._logits.numpy()
-        return logits
+        return self._workspace.read(self._logits)
 
     def pick(self, sample: Sampler, sequences: Sequence[int]) -> dict[int, int]:
         """The next token of each of these sequences."""
         if self._picked is not None:
-            picked = self._picked.numpy().tolist()
+            picked = self._workspace.read(self._picked).tolist()
             # Where a logit is not finite the GPU picks -1, and the sampler says what is wrong.
             if all(picked[index] >= 0 for index in sequences):
                 return {index: picked[index] for index in sequences}
@@ -171,7 +170,7 @@ class Batch:
         if self._picked is not None:
             draws = self._words[_DRAWS:].view(np.float64).reshape(self.size, -1)
             draws[:] = sample.draws() if sample else 0
-        self._uploaded.update_inplace(self._words)
+        self._workspace.write(self._uploaded, self._words)
         self._session.run_with_iobinding(binding, options)
         self.filled += tokens
 
@@ -199,7 +198,7 @@ class Batch:
     def _upload(self, array: npt.NDArray[np.int64]) -> ort.OrtValue:
         """Copies on the CPU too, so that the value does not depend on the array's lifetime."""
         value = self._workspace.allocate(array.shape, np.int64)
-        value.update_inplace(np.ascontiguousarray(array, np.int64))
+        self._workspace.write(value, np.ascontiguousarray(array, np.int64))
         return value
 
 

@@ -61,6 +61,28 @@ def open_session(
     return opened
 
 
+def select(index: int) -> None:
+    """Makes a GPU this thread's current one, as a run on it does.
+
+    ONNX Runtime copies an `OrtValue` on whichever is current. In a new thread that is GPU 0, which
+    would get a context of some hundred megabytes.
+    """
+    _driver().cuCtxSetCurrent(_context(index))
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _context(index: int) -> ctypes.c_void_p:
+    context = ctypes.c_void_p()
+    if status := _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), index):
+        raise RuntimeError(f"the NVIDIA driver fails on GPU {index} with error {status}")
+    return context
+
+
 @contextlib.contextmanager
 def _without_needless_warning() -> Iterator[None]:
     """Holds back standard error, and then passes on all its other lines.
@@ -84,9 +106,8 @@ def _gpu_count() -> int:
     """Makes no context. The count stays 0 if the driver is missing or does not start."""
     count = ctypes.c_int(0)
     with contextlib.suppress(OSError):
-        driver = ctypes.CDLL("libcuda.so.1")
-        if driver.cuInit(0) == 0:
-            driver.cuDeviceGetCount(ctypes.byref(count))
+        if _driver().cuInit(0) == 0:
+            _driver().cuDeviceGetCount(ctypes.byref(count))
     return count.value
 
 

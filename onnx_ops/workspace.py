@@ -1,11 +1,13 @@
 """Device memory that batches use one after another."""
 
 import math
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnxruntime as ort
 
+from onnx_ops import cuda_provider
 from onnx_ops.runtime import Device
 
 _ALIGNMENT = 256
@@ -29,6 +31,14 @@ class Workspace:
             list(shape), np.dtype(dtype).type, self._device.kind, self._device.index
         )
 
+    def write(self, value: ort.OrtValue, array: npt.NDArray[Any]) -> None:
+        self._select()
+        value.update_inplace(array)
+
+    def read(self, value: ort.OrtValue) -> npt.NDArray[Any]:
+        self._select()
+        return value.numpy()
+
     def buffer(self, name: str, shape: tuple[int, ...], dtype: npt.DTypeLike) -> ort.OrtValue:
         if (name, shape) not in self._buffers:
             self._buffers[name, shape] = self.allocate(shape, dtype)
@@ -47,3 +57,7 @@ class Workspace:
                 else self.allocate((count, pitch), np.uint8)
             )
         return [self._caches.data_ptr() + i * pitch for i in range(count)]
+
+    def _select(self) -> None:
+        if self._device.kind == "cuda":
+            cuda_provider.select(self._device.index)

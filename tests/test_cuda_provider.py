@@ -13,6 +13,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops import cuda_provider, native, runtime
+from onnx_ops.workspace import Workspace
 
 MODEL = onnx.parser.parse_model(
     '<ir_version: 8, opset_import: ["" : 15]> g (float[2] x) => (float[2] y) { y = Abs(x) }'
@@ -211,3 +212,14 @@ def test_generating_prints_no_warning(exported):
     result = run_python(f"from onnx_ops.cli import main; raise SystemExit(main({arguments}))")
     assert runtime.CUDA_PROVIDER in result.stdout
     assert "onnxruntime" not in result.stderr and "warning" not in result.stderr.lower()
+
+
+def test_copies_select_their_gpu_first(monkeypatch):
+    """In a new thread they would otherwise run on GPU 0."""
+    done = []
+    monkeypatch.setattr(cuda_provider, "select", done.append)
+    value = types.SimpleNamespace(update_inplace=done.append, numpy=lambda: done.append("read"))
+    workspace = Workspace(runtime.Device("cuda", 1))
+    workspace.write(value, "written")
+    workspace.read(value)
+    assert done == [1, "written", 1, "read"]
