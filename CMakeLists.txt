@@ -78,8 +78,11 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   if("90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
     add_library(hopper OBJECT
       csrc/cuda/hopper/backward.cu
+      csrc/cuda/hopper/backward_float32.cu
       csrc/cuda/hopper/operand.cu
+      csrc/cuda/hopper/parts.cu
       csrc/cuda/hopper/prefill.cu
+      csrc/cuda/hopper/prefill_float32.cu
     )
     set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
     target_link_libraries(te_softmax PRIVATE hopper)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-ON_THE_GPU = ("attention", "training", "softmax", "decode_step", "llama_step", "encoder")
+ON_THE_GPU = ("attention", "training", "float32", "softmax", "decode_step", "llama_step", "encoder")
 ALL = (*ON_THE_GPU, "cpu_generation", "cpu_encoder", "scaling", "endurance", "plot")
 
 

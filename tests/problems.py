@@ -179,6 +179,10 @@ ATTENTION = {
     "size-512-few-keys": _attention(2, 6, 2, 40, 16, 512, causal=True),
     "one-key-size-200": _attention(1, 2, 2, 9, 1, 200),
     "one-key": _attention(2, 4, 2, 70, 1, 64),
+    "one-visible-key": _attention(1, 2, 1, 140, 140, 128, window=(0, 0)),
+    "long-everything": _attention(
+        2, 4, 2, 150, 200, 72, mask=(2, 1, 150, 200), bias=(4, 150, 200), softcap=3.0, causal=True
+    ),
     "one-key-one-query": _attention(2, 2, 2, 1, 1, 40),
     "packed": _packed_attention(2, 2, 64, lengths=(130, 0, 1, 257, 64, 31), tail=5),
     "packed-causal": _packed_attention(4, 2, 128, lengths=(128, 200, 3), causal=True),

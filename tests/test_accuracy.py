@@ -71,17 +71,22 @@ def test_gradients(name, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("queries", [1, 130])
 @pytest.mark.parametrize("size", range(8, 257, 8))
-def test_every_tensor_core_head_size(size, queries, half):
-    inputs = [torch.randn(2, 150, n, size, dtype=half, device="cuda") for n in (queries, 333, 333)]
+def test_every_tensor_core_head_size(size, queries, dtype):
+    inputs = [torch.randn(2, 150, n, size, dtype=dtype, device="cuda") for n in (queries, 333, 333)]
     before = onnx_ops.kernel_launches()
     functions = (partial(module.attention, causal=True) for module in (te_softmax, reference))
     reference.assert_trains_accurately(*functions, inputs, torch.randn_like(inputs[0]))
     launched = {name for name, count in onnx_ops.kernel_launches().items() if count > before[name]}
-    if torch.cuda.get_device_capability() >= (8, 0):
+    holds_wide_floats = (
+        torch.cuda.get_device_properties().shared_memory_per_multiprocessor > 200_000
+    )
+    fits = dtype != torch.float32 or size <= 128 or holds_wide_floats
+    if torch.cuda.get_device_capability() >= (8, 0) and fits:
         suffix = "_sm90" * runs_hopper_kernels()
+        if suffix and dtype == torch.float32:
+            suffix = "_float32_sm90" * (size <= 128 and queries > 64)
         forward = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill" + suffix
         assert launched == {forward, "cuda_attention_backward" + suffix * (size <= 128)}
 

@@ -56,16 +56,15 @@ def check(inputs, **options):
         reference.assert_same_bits(cache, wanted)
 
 
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", BATCHES)
-def test_lengths(name, half):
-    check(batch(name, half))
+def test_lengths(name, dtype):
+    check(batch(name, dtype))
 
 
 @pytest.mark.parametrize("name", ["equal", "one long", "ragged", "two strands a head"])
-def test_window_and_padding(name):
-    check(batch(name), window=(900, None))
-    inputs = batch(name)
+def test_window_and_padding(name, dtype):
+    check(batch(name, dtype), window=(900, None))
+    inputs = batch(name, dtype)
     slots = torch.arange(inputs[3].shape[2], device="cuda")
     mask = (slots >= inputs[5][:, None] // 3) & (slots // 200 % 2 == 0) & (slots % 7 > 0)
     check([*inputs, mask[:, None, None]])
@@ -83,16 +82,16 @@ def test_bad_lengths_among_cut_strands():
     reference.assert_same_bits(inputs[3][bad], before[bad])
 
 
-def test_pieces_of_one_share_do_not_disturb_each_other():
+def test_pieces_of_one_share_do_not_disturb_each_other(dtype):
     """A thread block fetches its next piece into the memory where it joined the last."""
-    inputs = batch("more strands than teams")
+    inputs = batch("more strands than teams", dtype)
     inputs[0] = inputs[0].repeat(1, 33, 1, 1)
     first = te_softmax.cached_attention(*inputs)
     assert all(torch.equal(te_softmax.cached_attention(*inputs), first) for _ in range(300))
 
 
-def test_one_launch():
-    inputs = batch("one long")
+def test_one_launch(dtype):
+    inputs = batch("one long", dtype)
     te_softmax.cached_attention(*inputs)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         te_softmax.cached_attention(*inputs)

@@ -78,9 +78,11 @@ def test_gpt2_small_on_cuda_with_and_without_the_graph(tmp_path):
     for fused, cuda_graph in [(True, True), (True, False), (False, False), (False, True)]:
         generator = Generator(tmp_path, device="cuda", fused=fused, cuda_graph=cuda_graph)
         assert generator.provider == "CUDAExecutionProvider"
-        before = onnx_ops.kernel_launches()["cuda_attention_general"]
+        before = onnx_ops.kernel_launches()
         assert ids(generator.generate(prompts, max_new_tokens=40)) == wanted
-        runs = (onnx_ops.kernel_launches()["cuda_attention_general"] - before) / 12
+        launches = {name: n - before[name] for name, n in onnx_ops.kernel_launches().items()}
+        assert launches["cuda_attention_general"] == 0
+        runs = sum(n for name, n in launches.items() if name.startswith("cuda_attention")) / 12
         assert runs == 0 if not fused else 1 < runs < 6 if cuda_graph else runs == 40
 
 

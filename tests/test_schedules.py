@@ -1,5 +1,6 @@
 """CUDA attention with more work than the GPU holds at once, and from many streams and threads."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 
 import reference
 import te_softmax
+from onnx_ops import native
 from paths import runs_hopper_kernels
 from problems import PADDING, _attention, _packed_attention
 
@@ -35,11 +37,10 @@ def normal(*shape):
     return torch.randn(shape, dtype=torch.float16, device="cuda")
 
 
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", LARGE)
-def test_many_items_for_each_multiprocessor(name, half):
+def test_many_items_for_each_multiprocessor(name, dtype):
     ours, plain = (LARGE[name].function(module) for module in (te_softmax, reference))
-    inputs = [t.cuda() for t in LARGE[name].inputs(half)]
+    inputs = [t.cuda() for t in LARGE[name].inputs(dtype)]
     incoming = torch.randn_like(ours(*inputs))
     reference.assert_trains_accurately(ours, plain, inputs, incoming)
     first, *later = (reference.differentiated(ours, inputs, incoming)[:4] for _ in range(4))
@@ -86,6 +87,19 @@ def test_streams_and_graphs_keep_their_own_counters(queries, captured):
         assert all(pool.map(run, calls, wanted))
 
 
+def test_a_call_leaves_its_thread_without_a_context():
+    """Going back to a new thread's device would create a context on GPU 0, used or not."""
+
+    def context_after_a_call():
+        native.cuda_device(torch.cuda.device_count() - 1)
+        context = ctypes.c_void_p(1)
+        assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(context_after_a_call).result() is None
+
+
 def with_switch(value, *arguments):
     return subprocess.run(
         [sys.executable, *arguments],
@@ -99,11 +113,11 @@ def with_switch(value, *arguments):
 @pytest.mark.parametrize(
     "tests",
     [
-        ("tests/test_accuracy.py", "-k", "attention and (test_torch or gradients) and not fp32"),
+        ("tests/test_accuracy.py", "-k", "attention and (test_torch or gradients)"),
         ("tests/test_accuracy.py::test_every_tensor_core_head_size",),
-        ("tests/test_training.py", "tests/test_cases_backward.py", "-k", "not fp32"),
-        ("tests/test_cases.py", "-k", "torch-cuda and not fp32"),
-        ("tests/test_decode.py",),
+        ("tests/test_training.py", "tests/test_cases_backward.py"),
+        ("tests/test_cases.py", "-k", "torch-cuda"),
+        ("tests/test_decode.py", "tests/test_float32.py"),
     ],
     ids=["accuracy", "head sizes", "training", "cases", "decode"],
 )

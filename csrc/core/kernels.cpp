@@ -20,15 +20,20 @@ constexpr const char* kNames[kKernels] = {"cpu_softmax",
                                           "cuda_attention_general_backward",
                                           "cuda_attention_prefill_sm90",
                                           "cuda_attention_backward_sm90",
-                                          "cuda_next_token"};
+                                          "cuda_next_token",
+                                          "cuda_attention_prefill_float32_sm90",
+                                          "cuda_attention_backward_float32_sm90"};
 std::atomic<int64_t> launches[kKernels];
 
 bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
-  const auto fits = [](int size) { return size > 0 && size <= 256 && size % 8 == 0; };
+  // The backward pass holds 192 KB of float32 rows at head size 256.
+  const int largest = is_half(p.q.dtype) || gpu.shared_bytes > 200 * 1024 ? 256 : 128;
+  const auto fits = [&](int size) {
+    return size > 0 && size <= largest && size * size_of(p.q.dtype) % 16 == 0;
+  };
   // These kernels count rows and keys in 32 bits.
   const bool short_enough = greater(p.shared_rows(), p.capacity) < kShortLength;
-  return gpu.code_version >= 80 && is_half(p.q.dtype) && fits(p.dim) && fits(p.v_dim) &&
-         p.group > 0 && short_enough;
+  return gpu.code_version >= 80 && fits(p.dim) && fits(p.v_dim) && p.group > 0 && short_enough;
 }
 
 // The TMA takes no empty tensor, and items of work are counted in 32 bits.
@@ -37,6 +42,13 @@ bool suits_hopper(const AttentionProblem& p, const Gpu& gpu) {
       greater(p.row_blocks(Rowwise::kQueries, 64), p.row_blocks(Rowwise::kKeys, 64));
   return gpu.is_hopper && p.queries > 0 && p.capacity > 0 &&
          p.batch * p.q_heads() * blocks < kShortLength;
+}
+
+// Splitting float32 operands into parts is a pass of its own, which pays only if each row is then
+// used often. Its scratch memory follows a cache's capacity, so that must not dwarf the job.
+bool pays_to_split(const AttentionProblem& p) {
+  return greater(p.dim, p.v_dim) <= 128 && lesser(p.shared_rows(), p.capacity) > 128 &&
+         (!p.cached || p.capacity <= 8 * p.queries);
 }
 
 bool can_decode(const AttentionProblem& p) { return !p.packed && !p.dropout.seed; }
@@ -51,11 +63,20 @@ Kernel choose_cpu_attention(const AttentionProblem& p) {
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu) {
   if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneral;
   if (can_decode(p) && p.queries <= 16) return Kernel::kCudaAttentionDecode;
-  return suits_hopper(p, gpu) ? Kernel::kCudaAttentionPrefillSm90 : Kernel::kCudaAttentionPrefill;
+  if (!suits_hopper(p, gpu)) return Kernel::kCudaAttentionPrefill;
+  if (is_half(p.q.dtype)) return Kernel::kCudaAttentionPrefillSm90;
+  return pays_to_split(p) ? Kernel::kCudaAttentionPrefillFloat32Sm90
+                          : Kernel::kCudaAttentionPrefill;
 }
 
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu) {
   if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneralBackward;
+  // float32 shows any difference between the two passes' scores, so both must split alike.
+  if (!is_half(p.q.dtype)) {
+    return choose_cuda_attention(p, gpu) == Kernel::kCudaAttentionPrefillFloat32Sm90
+               ? Kernel::kCudaAttentionBackwardFloat32Sm90
+               : Kernel::kCudaAttentionBackward;
+  }
   return suits_hopper(p, gpu) && greater(p.dim, p.v_dim) <= 128 ? Kernel::kCudaAttentionBackwardSm90
                                                                 : Kernel::kCudaAttentionBackward;
 }

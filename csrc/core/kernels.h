@@ -22,6 +22,8 @@ enum class Kernel {
   kCudaAttentionPrefillSm90,
   kCudaAttentionBackwardSm90,
   kCudaNextToken,
+  kCudaAttentionPrefillFloat32Sm90,
+  kCudaAttentionBackwardFloat32Sm90,
   kCount,
 };
 

@@ -1,5 +1,4 @@
-// The gradients of fp16 and bf16 attention, padded or packed, on the tensor cores of sm_80 and
-// later.
+// The gradients of attention, padded or packed, on the tensor cores of sm_80 and later.
 //
 // One kernel runs twice. First a thread block owns queries and streams keys, which gives grad_q.
 // Then it owns keys and streams the queries of every head that shares them, with all matrices
@@ -19,24 +18,42 @@
 
 namespace ts::cuda {
 
-template <int kDim, Variant kVariant, bool kOwnsKeys>
-struct BackwardShape {
+// A warp owns kBlocks * 16 rows, and takes each streamed tile in slices.
+template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
+struct Tiling {
   static constexpr bool kFlexible = kVariant == Variant::kFlexible;
-  // A warp owns kBlocks * 16 rows, and takes each streamed tile in slices.
+  static constexpr int kStages = 2;
   static constexpr int kBlocks =
       has_small_blocks(kVariant) || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
   static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
   static constexpr int kSlice = lesser(kTile, kFlexible || kBlocks == 2 ? 32 : 64);
   static constexpr int kResident = kDim == 64 && (kBlocks == 1 || !kOwnsKeys) ? 3 : 2;
   static constexpr int kUnrolled = kOwnsKeys && !kFlexible ? kTile / kSlice : 1;
+};
+
+// With one stage, the other thread block works while this one waits for a tile.
+template <int kDim, Variant kVariant, bool kOwnsKeys>
+struct Tiling<float, kDim, kVariant, kOwnsKeys> {
+  static constexpr bool kFlexible = kVariant == Variant::kFlexible;
+  static constexpr int kStages = kDim == 64 ? 2 : 1;
+  static constexpr int kBlocks = has_small_blocks(kVariant) || kDim > 64 || kOwnsKeys ? 1 : 2;
+  static constexpr int kTile = 32, kSlice = kDim > 128 ? 16 : 32, kResident = 2, kUnrolled = 1;
+};
+
+template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
+struct BackwardShape : Tiling<T, kDim, kVariant, kOwnsKeys> {
+  using Base = Tiling<T, kDim, kVariant, kOwnsKeys>;
+  using Base::kBlocks, Base::kStages, Base::kTile;
   // Two gradients of 256 columns would not fit the registers, so two thread blocks take half each.
   static constexpr int kWidth = kOwnsKeys ? lesser(kDim, 128) : kDim, kParts = kDim / kWidth;
+  static constexpr int kPartBytes = kWidth * sizeof(T);
 
-  static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows, kPitch = Tile<kDim>::kPitch;
-  static constexpr int kTerms = kOwnsKeys ? 2 * kTile : kRows;
+  static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
+                       kPitch = TileOf<T, kDim>::kPitch;
+  static constexpr int kTerms = kOwnsKeys ? kStages * kTile : kRows;
 
   struct Shared {
-    char own[2][kRows * kPitch], streamed[2][2][kTile * kPitch];
+    char own[2][kRows * kPitch], streamed[kStages][2][kTile * kPitch];
     float2 terms[kTerms];
     float early[kTerms];
   };
@@ -45,13 +62,16 @@ struct BackwardShape {
 namespace {
 
 template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
-__global__
-__launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResident) void backward(
-    const __grid_constant__ GradientProblem g, const __grid_constant__ Schedule schedule,
-    const __grid_constant__ KeyMask key_mask, QueryTerms* all_terms) {
+__global__ __launch_bounds__(
+    kTileThreads,
+    BackwardShape<T, kDim, kVariant,
+                  kOwnsKeys>::kResident) void backward(const __grid_constant__ GradientProblem g,
+                                                       const __grid_constant__ Schedule schedule,
+                                                       const __grid_constant__ KeyMask key_mask,
+                                                       QueryTerms* all_terms) {
 #if __CUDA_ARCH__ >= 800
-  using S = BackwardShape<kDim, kVariant, kOwnsKeys>;
-  using Layout = Tile<kDim>;
+  using S = BackwardShape<T, kDim, kVariant, kOwnsKeys>;
+  using Layout = TileOf<T, kDim>;
   using Weights = Scores<T, S::kBlocks, S::kSlice>;
   using Sums = Fragment<T, S::kBlocks, S::kWidth>;
   extern __shared__ __align__(128) char memory[];
@@ -114,13 +134,13 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     load_pair(shared.streamed[stage], !kOwnsKeys, at.head, first, left);
     if (const int i = threadIdx.x; kOwnsKeys && i < S::kTile) {
       const QueryTerms* const terms = all_terms + p.flat_row(b, at.head, first + i);
-      copy_async<8>(shared_address(shared.terms + stage * S::kTile + i), &terms->offset, i < left);
+      copy_async<8>(shared_address(shared.terms + stage * S::kTile + i), &terms->divisor, i < left);
       copy_async<4>(shared_address(shared.early + stage * S::kTile + i), &terms->early, i < left);
     }
   };
 
   const auto rows_of = [&](const View& view) {
-    return view.at(b, place.head, first_row + warp_row) + part * 2 * S::kWidth;
+    return view.at(b, place.head, first_row + warp_row) + part * S::kPartBytes;
   };
   if (kOwnsKeys && begin >= end) {
     Sums::store_zeros(rows_of(g.grad_k), g.grad_k.row, warp_rows, p.dim - part * S::kWidth);
@@ -136,9 +156,10 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
     await_copies();
   } else {
     // The forward pass's result borrows the end of the ring, which may leave its first stage free.
-    constexpr bool kFirstIsFree = S::kRows <= 2 * S::kTile;
-    static_assert(S::kRows <= 4 * S::kTile);
-    const uint32_t out = shared_address(shared.streamed) + (4 * S::kTile - S::kRows) * S::kPitch;
+    constexpr int kFreeRows = S::kStages * 2 * S::kTile - S::kRows;
+    constexpr bool kFirstIsFree = kFreeRows >= 2 * S::kTile;
+    static_assert(kFreeRows >= 0);
+    const uint32_t out = shared_address(shared.streamed) + kFreeRows * S::kPitch;
     Layout::template load<S::kRows>(out, rows - block_row, p.v_dim,
                                     p.out.at(b, place.head, first_row + block_row), p.out.row);
     if (kFirstIsFree) fetch(at, 0);
@@ -149,7 +170,7 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
                                                                 out + warp_offset * S::kPitch);
     if (lane_id() < warp_rows) all_terms[flat_row] = terms;
     if (lane_id() < S::kWarpRows) {
-      shared.terms[warp_offset + lane_id()] = {terms.offset, terms.mean};
+      shared.terms[warp_offset + lane_id()] = {terms.divisor, terms.mean};
       shared.early[warp_offset + lane_id()] = terms.early;
     }
     __syncthreads();
@@ -162,9 +183,9 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
 
   Sums grad_own;
   [[maybe_unused]] Sums grad_v;
-  for (int stage = 0; at.column < end; stage ^= 1) {
+  for (int stage = 0; at.column < end; stage ^= S::kStages - 1) {
     const Position next = after(at);
-    fetch(next, stage ^ 1);
+    if (S::kStages == 2) fetch(next, stage ^ 1);
     const int head = kOwnsKeys ? at.head : place.head;
 #pragma unroll S::kUnrolled
     for (int slice = 0; slice < S::kTile; slice += S::kSlice) {
@@ -184,24 +205,30 @@ __launch_bounds__(kTileThreads, BackwardShape<kDim, kVariant, kOwnsKeys>::kResid
       ScoreGradients<T, S::kBlocks, S::kSlice, kVariant, kOwnsKeys> tile;
       Weights& weights = tile.weights;
       const Patch patch{b, head, warp_row, rows, column, columns};
-      weights.template add_dots<kDim>(shared_address(own(0)), streamed(0));
+      weights.template add_dots<kDim, kOwnsKeys>(shared_address(own(0)), streamed(0));
       if constexpr (S::kFlexible) tile.scale_bias_and_mask(p, !kept.words, patch);
       if (kept_columns != kAll) weights.keep_columns(kept_columns);
       if (column < all_begin || column + S::kSlice > all_end) weights.keep_band(band, patch);
       constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
       const float* const early = shared.early + first_term + lane_id() % kTerms;
-      if (__any_sync(kFullWarp, early[0] != 0.f || (kTerms > 32 && early[32] != 0.f)))
+      if (kIsFloat32<T> ||
+          __any_sync(kFullWarp, early[0] != 0.f || (kTerms > 32 && early[32] != 0.f)))
         weights.for_each([&](float& s, int r, int i) { s -= shared.early[term(r, i)]; });
 
-      tile.grads.template add_dots<kDim>(shared_address(own(1)), streamed(1));
+      tile.grads.template add_dots<kDim, kOwnsKeys>(shared_address(own(1)), streamed(1));
       tile.differentiate(g, patch, first_stream + head, part == 0 ? kept_rows : 0,
                          [&](int r, int i) { return shared.terms[term(r, i)]; });
       if constexpr (kOwnsKeys)
-        grad_v.template add_weighted<kDim>(weights, streamed(1) + part * 2 * S::kWidth);
-      grad_own.template add_weighted<kDim>(tile.grads, streamed(0) + part * 2 * S::kWidth);
+        grad_v.template add_weighted<kDim>(weights, streamed(1) + part * S::kPartBytes);
+      grad_own.template add_weighted<kDim>(tile.grads, streamed(0) + part * S::kPartBytes);
     }
     at = next;
-    if (at.column < end) await_copies();
+    if (at.column >= end) break;
+    if (S::kStages == 1) {
+      __syncthreads();
+      fetch(at, 0);
+    }
+    await_copies();
   }
 
   const auto store = [&](auto& sums, const View& to, int size, int which, float factor) {
@@ -217,17 +244,20 @@ template <bool kOwnsKeys>
 void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_mask,
                      QueryTerms* terms, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
-  using SmallSizes = std::conditional_t<kOwnsKeys, HeadSizes<64>, HeadSizes<64, 128>>;
-  with_any_variant<HeadSizes<64, 128, 256>, SmallSizes>(
-      p, heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu(),
-      [&](auto element, auto dim, auto variant) {
-        using S = BackwardShape<dim(), variant(), kOwnsKeys>;
-        const Schedule schedule(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, heads, S::kRows,
-                                launch.gpu());
-        launch(backward<decltype(element), dim(), variant(), kOwnsKeys>,
-               schedule.blocks() * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
-               key_mask, terms);
-      });
+  const auto run = [&](auto element, auto dim, auto variant) {
+    using S = BackwardShape<decltype(element), dim(), variant(), kOwnsKeys>;
+    const Schedule schedule(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, heads, S::kRows,
+                            launch.gpu());
+    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>, schedule.blocks() * S::kParts,
+           kTileThreads, sizeof(typename S::Shared), g, schedule, key_mask, terms);
+  };
+  const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
+  if (p.q.dtype == TS_FLOAT32) {
+    with_float32_variant<HeadSizes<64, 128>, HeadSizes<>>(p, few, run);
+  } else {
+    using SmallSizes = std::conditional_t<kOwnsKeys, HeadSizes<64>, HeadSizes<64, 128>>;
+    with_any_variant<HeadSizes<64, 128, 256>, SmallSizes>(p, few, run);
+  }
 }
 
 }  // namespace

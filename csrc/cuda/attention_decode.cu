@@ -1,4 +1,4 @@
-// fp16 and bf16 attention for a few queries against many keys, on sm_80 and later, in one launch.
+// Attention for a few queries against many keys, on sm_80 and later, in one launch.
 //
 // All query heads that share a K/V head become rows of one tensor-core tile, up to 64 of them, so
 // each K and V row is read once. Thread blocks take equal shares of the filled slots
@@ -12,29 +12,37 @@
 namespace ts::cuda {
 namespace {
 
-template <int kDim>
+template <class T, int kDim>
 struct Shape {
-  static constexpr int kKeys = 8192 / kDim, kTileBytes = kKeys * Tile<kDim>::kPitch;
-  static constexpr int kStages = kDim > 128 ? 3 : 2, kResident = kDim > 128 ? 2 : 3;
-  static constexpr int kSharedBytes = kStages * 2 * kTileBytes;
+  static constexpr int kPitch = TileOf<T, kDim>::kPitch;
+  static constexpr int kKeys = greater(16384 / kPitch, 32), kTileBytes = kKeys * kPitch;
+  static constexpr int kStages = kDim > 128 && !kIsFloat32<T> ? 3 : 2;
+  static constexpr int kResident = kPitch > 256 ? 2 : 3;
+  static constexpr int kRingBytes = kStages * 2 * kTileBytes;
+
+  // Queries of halves stay in registers. Those of float32 follow the ring.
+  static int shared_bytes(const AttentionProblem& p) {
+    const int rows = round_up(int(lesser<int64_t>(p.shared_rows(), kStrandRows)), 16);
+    return kRingBytes + (kIsFloat32<T> ? rows * kPitch : 0);
+  }
 };
 
 #if __CUDA_ARCH__ >= 800
 constexpr int kWarps = kTileThreads / 32;
 
 // Parts take the ring's place once the keys are done.
-template <int kDim>
-constexpr int kMostParts = Shape<kDim>::kSharedBytes / sizeof(Part<kDim>);
+template <class T, int kDim>
+constexpr int kMostParts = Shape<T, kDim>::kRingBytes / sizeof(Part<kDim>);
 
 // A thread block's work on one piece of a strand.
 template <class T, int kDim, bool kFlexible>
 class Piece {
-  using S = Shape<kDim>;
-  static constexpr int kSlice = greater(S::kKeys / kWarps, 16);
-  using Layout = Tile<kDim>;
+  using S = Shape<T, kDim>;
+  static constexpr int kSlice = greater(S::kKeys / kWarps, kIsFloat32<T> ? 8 : 16);
+  using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  using Share = DecodeShare<S::kKeys, kMostParts<kDim>>;
+  using Share = DecodeShare<S::kKeys, kMostParts<T, kDim>>;
 
  public:
   TS_DEVICE Piece(const AttentionProblem& p, const Share& share, char* shared)
@@ -53,6 +61,7 @@ class Piece {
     const unsigned first = share_.first_key + first_row();
     next_k_ = p_.k.at(share_.b, share_.kv_head, first) + 16 * chunk();
     next_v_ = p_.v.at(share_.b, share_.kv_head, first) + 16 * chunk();
+    if (kIsFloat32<T> && share_.first_key < share_.end_key) fetch_queries();
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
       fetch(share_.first_key + stage * S::kKeys, stage, true);
@@ -76,13 +85,13 @@ class Piece {
   }
 
   TS_DEVICE void finish(const DecodePlan& plan, const Meeting<kDim>& meeting) {
-    static_assert(kWarps * 16 <= kMostParts<kDim>);
+    static_assert(kWarps * 16 <= kMostParts<T, kDim>);
     auto* const parts = reinterpret_cast<Part<kDim>*>(shared_);
     const Sharers sharers = share_.sharers();
     __syncthreads();
     spill(parts);
     __syncthreads();
-    join_all<kMostParts<kDim>>(
+    join_all<kMostParts<T, kDim>>(
         plan, meeting, sharers, parts, share_.rows, 1 << key_shift_, to_log2_,
         [&](int row, int column, const Columns& all) { write(row, column, all); });
   }
@@ -102,16 +111,30 @@ class Piece {
   // What this thread copies of a tile.
   static TS_DEVICE int first_row() { return threadIdx.x / Layout::kChunks; }
   static TS_DEVICE int chunk() { return threadIdx.x % Layout::kChunks; }
+  static TS_DEVICE int column() { return Layout::kChunkElements * chunk(); }
 
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
+
+  TS_DEVICE uint32_t q_tile() const { return shared_address(shared_) + S::kRingBytes; }
+
+  TS_DEVICE void fetch_queries() const {
+#pragma unroll 1
+    for (int r = first_row(); r < round_up(share_.rows, 16); r += Layout::kRowsPerPass) {
+      const auto [head, query] = share_.row(r);
+      copy_async(q_tile() + Layout::offset(r, chunk()),
+                 p_.q.at(share_.b, head, query) + 16 * chunk(),
+                 r < share_.rows && column() < p_.dim);
+    }
+  }
 
   TS_DEVICE void load_queries() {
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       rows_[r] = share_.row(warp_row_ + Weights::row(r));
       visible_[r] = p_.band.keys_of<int>(rows_[r].query, p_.queries, max(share_.keys, 0));
+      if (kIsFloat32<T>) continue;
       const char* const from =
           p_.q.at(share_.b, rows_[r].head, rows_[r].query) + 2 * Weights::column(0);
 #pragma unroll
@@ -145,8 +168,8 @@ class Piece {
       for (int r = 0; r < S::kKeys; r += Layout::kRowsPerPass) {
         const uint32_t at =
             Layout::offset(first_row() + r % 8, chunk()) + r / 8 * 8 * Layout::kPitch;
-        copy_async_if(r < old_rows - first_row(), k + at, from_k, 8 * chunk() < p_.dim);
-        copy_async_if(r < old_rows - first_row(), v + at, from_v, 8 * chunk() < p_.v_dim);
+        copy_async_if(r < old_rows - first_row(), k + at, from_k, column() < p_.dim);
+        copy_async_if(r < old_rows - first_row(), v + at, from_v, column() < p_.v_dim);
         from_k += Layout::kRowsPerPass * p_.k.row;
         from_v += Layout::kRowsPerPass * p_.v.row;
       }
@@ -165,9 +188,9 @@ class Piece {
          r += Layout::kRowsPerPass) {
       const unsigned token = key + r - old_keys_, at = Layout::offset(r, chunk());
       copy_async(k + at, p_.new_k.at(share_.b, share_.kv_head, token) + 16 * chunk(),
-                 r < rows && 8 * chunk() < p_.dim);
+                 r < rows && column() < p_.dim);
       copy_async(v + at, p_.new_v.at(share_.b, share_.kv_head, token) + 16 * chunk(),
-                 r < rows && 8 * chunk() < p_.v_dim);
+                 r < rows && column() < p_.v_dim);
     }
   }
 
@@ -175,7 +198,7 @@ class Piece {
   TS_DEVICE void append(int key, int stage) const {
     constexpr int kHalf = kTileThreads / 2;
     const int i = threadIdx.x / kHalf;
-    if (8 * chunk() >= (i ? p_.v_dim : p_.dim)) return;
+    if (column() >= (i ? p_.v_dim : p_.dim)) return;
 #pragma unroll 1
     for (int r = max(old_keys_ - key, 0) + threadIdx.x % kHalf / Layout::kChunks;
          r < min(share_.keys - key, S::kKeys); r += kHalf / Layout::kChunks) {
@@ -197,8 +220,12 @@ class Piece {
       const uint32_t unpadded = __ballot_sync(kFullWarp, kept) & ~0u >> 32 - kSlice;
       if (unpadded == 0) continue;
       Weights scores;
-      scores.template add_dots<kDim>(
-          [&](uint32_t (&to)[4], int, int step) { memcpy(to, q_[step], sizeof to); }, k);
+      if constexpr (kIsFloat32<T>) {
+        scores.template add_dots<kDim>(q_tile() + warp_row_ * Layout::kPitch, k);
+      } else {
+        scores.template add_dots<kDim>(
+            [&](uint32_t (&to)[4], int, int step) { memcpy(to, q_[step], sizeof to); }, k);
+      }
       if constexpr (kFlexible) {
         scores.scale(p_);
         scores.bias_and_mask(p_, p_.mask.data && !p_.mask_is_per_key(),
@@ -217,7 +244,7 @@ class Piece {
         for (int i = 0; i < Weights::kColumns; ++i)
           scores(r, i) = bits >> Weights::column_step(i) & 1 ? scores(r, i) : -kInf;
       }
-      warp_.template to_weights</*kSumsRounded=*/true>(scores, to_log2_);
+      warp_.template to_weights</*kSumsRounded=*/!kIsFloat32<T>>(scores, to_log2_);
       warp_.values.template add_weighted<kDim>(scores, k + S::kTileBytes);
     }
   }
@@ -230,11 +257,7 @@ class Piece {
       if (row >= share_.rows) continue;
       Part<kDim>& to = parts[(row << key_shift_) + key_group()];
       if (lane_id() % 4 == 0) to.total = {warp_.reference[r], sum};
-#pragma unroll
-      for (int i = 0; i < Warp::Values::kColumns; i += 2) {
-        *reinterpret_cast<float2*>(to.values + Weights::column(i)) = {warp_.values(r, i),
-                                                                      warp_.values(r, i + 1)};
-      }
+      warp_.values.spill_row(r, to.values);
     }
   }
 
@@ -244,10 +267,10 @@ class Piece {
     if (share_.keys < 0) all.total.sum = kNaN;
     const float factor = __fdividef(1, all.total.sum);
     const float4& v = all.values;
-    *reinterpret_cast<uint2*>(p_.out.at(share_.b, head, query) + 2 * column) =
-        all.total.sum == 0.f
-            ? uint2{}
-            : uint2{pack<T>(v.x * factor, v.y * factor), pack<T>(v.z * factor, v.w * factor)};
+    store_four<T>(p_.out.at(share_.b, head, query) + sizeof(T) * column,
+                  all.total.sum == 0.f
+                      ? float4{}
+                      : float4{v.x * factor, v.y * factor, v.z * factor, v.w * factor});
     if (column == 0 && p_.log_sum_exp)
       p_.log_sum_exp[p_.flat_row(share_.b, head, query)] = all.total;
   }
@@ -269,12 +292,12 @@ class Piece {
 #endif
 
 template <class T, int kDim, bool kFlexible>
-__global__ __launch_bounds__(kTileThreads, Shape<kDim>::kResident) void decode(
+__global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decode(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ DecodePlan plan,
     const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Meeting<kDim> meeting) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  using Share = DecodeShare<Shape<kDim>::kKeys, kMostParts<kDim>>;
+  using Share = DecodeShare<Shape<T, kDim>::kKeys, kMostParts<T, kDim>>;
   for (Share share = look_ahead.during(p, [&] { return Share(p, plan); }); share.advance();) {
     Piece<T, kDim, kFlexible> piece(p, share, shared);
     piece.attend();
@@ -287,17 +310,23 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim>::kResident) void decode(
 
 void attention_decode(const AttentionProblem& p, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
-    using S = Shape<dim()>;
+    using S = Shape<decltype(element), dim()>;
+    const int shared_bytes = S::shared_bytes(p);
     const Gpu& gpu = launch.gpu();
-    const int resident = clamp(gpu.shared_bytes / (S::kSharedBytes + 1024), 1, S::kResident);
+    const int resident = clamp(gpu.shared_bytes / (shared_bytes + 1024), 1, S::kResident);
     const DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
     const Grid grid = plan.grid(p);
     launch(decode<decltype(element), dim(), variant() == Variant::kFlexible>, grid, kTileThreads,
-           S::kSharedBytes, p, plan, LookAhead(p, grid.blocks), Meeting<dim()>(p, plan, launch));
+           shared_bytes, p, plan, LookAhead(p, grid.blocks), Meeting<dim()>(p, plan, launch));
   };
   using Sizes = HeadSizes<64, 128, 256>;
-  needs_flexible(p) ? with_variant<Sizes, Variant::kFlexible>(p, run)
-                    : with_variant<Sizes, Variant::kPlain>(p, run);
+  if (p.q.dtype == TS_FLOAT32) {
+    with_float32_variant<HeadSizes<>, HeadSizes<>>(p, false, run);
+  } else if (needs_flexible(p)) {
+    with_variant<Sizes, Variant::kFlexible>(p, run);
+  } else {
+    with_variant<Sizes, Variant::kPlain>(p, run);
+  }
 }
 
 }  // namespace ts::cuda

@@ -1,11 +1,11 @@
-// fp16 and bf16 attention for many queries, padded or packed, on the tensor cores of sm_80 and
-// later.
+// Attention for many queries, padded, packed or cached, on the tensor cores of sm_80 and later.
 //
 // A thread block of four warps owns 64 or 128 queries of one head and walks the key tiles that
 // neither the band nor a padding mask hides from them. The next K and V tiles arrive by cp.async
-// while the warps work on the current ones, so a tile costs one barrier. Each warp keeps its rows
-// to itself (warp_attention.cuh) and skips tiles that are hidden from all of them. Bound by the
-// mma.sync rate, and at small head sizes by exponentials.
+// while the warps work on the current ones, so a tile of halves costs one barrier. Each warp keeps
+// its rows to itself (warp_attention.cuh) and skips tiles that are hidden from all of them. Bound
+// by the mma.sync rate, and at small head sizes by exponentials, or in float32 by splitting the
+// operands (fragment_float32.cuh).
 #include "cuda/key_mask.cuh"
 #include "cuda/schedule.cuh"
 #include "cuda/warp_attention.cuh"
@@ -13,24 +13,27 @@
 namespace ts::cuda {
 namespace {
 
-template <int kDim, Variant kVariant>
+template <class T, int kDim, Variant kVariant>
 struct Shape {
-  static constexpr int kBlocks = kDim > 128 || has_small_blocks(kVariant) ? 1 : 2;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kBlocks = kRowBytes > 256 || has_small_blocks(kVariant) ? 1 : 2;
   static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
-                       kKeys = kDim > 128 ? 32 : 64;
-  static constexpr int kTileBytes = kKeys * Tile<kDim>::kPitch,
-                       kQBytes = kRows * Tile<kDim>::kPitch;
-  static constexpr int kSharedBytes = kQBytes + 4 * kTileBytes;
-  static constexpr int kResident = kDim <= 64 ? 3 : 2;
+                       kKeys = lesser(16384 / kRowBytes, 64);
+  // With one stage, K and V are each fetched while the warps work on the other.
+  static constexpr int kStages = kIsFloat32<T> ? 1 : 2;
+  static constexpr int kTileBytes = kKeys * TileOf<T, kDim>::kPitch,
+                       kQBytes = kRows * TileOf<T, kDim>::kPitch;
+  static constexpr int kSharedBytes = kQBytes + kStages * 2 * kTileBytes;
+  static constexpr int kResident = kDim <= 64 && !kIsFloat32<T> ? 3 : 2;
 };
 
 template <class T, int kDim, Variant kVariant, bool kMayPad>
-__global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) void prefill(
+__global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) void prefill(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Schedule schedule,
     const __grid_constant__ KeyMask key_mask) {
 #if __CUDA_ARCH__ >= 800
-  using S = Shape<kDim, kVariant>;
-  using Layout = Tile<kDim>;
+  using S = Shape<T, kDim, kVariant>;
+  using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, S::kBlocks, S::kKeys>;
   using Weights = typename Warp::Weights;
   extern __shared__ __align__(128) char shared[];
@@ -56,28 +59,36 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
   const char* const k = p.k.at(b, place.kv_head, extent.first_key);
   const char* const v = p.v.at(b, place.kv_head, extent.first_key);
-  const auto fetch = [&](int key, uint32_t tile) {
+  const auto fetch_k = [&](int key, int stage) {
     if (key >= end_key) return;
-    Layout::template load<S::kKeys>(tile, end_key - key, p.dim, k + key * p.k.row, p.k.row);
-    Layout::template load<S::kKeys>(tile + S::kTileBytes, end_key - key, p.v_dim, v + key * p.v.row,
-                                    p.v.row);
+    Layout::template load<S::kKeys>(kv_tiles + stage, end_key - key, p.dim, k + key * p.k.row,
+                                    p.k.row);
+  };
+  const auto fetch_v = [&](int key, int stage) {
+    if (key >= end_key) return;
+    Layout::template load<S::kKeys>(kv_tiles + stage + S::kTileBytes, end_key - key, p.v_dim,
+                                    v + key * p.v.row, p.v.row);
   };
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
                                   p.q.at(b, head, first_query + block_row), p.q.row);
   const KeyBits kept(kMayPad ? key_mask : KeyMask{}, b);
   int key = kept.next_tile<S::kKeys>(keys_of(block_row).begin / S::kKeys * S::kKeys, end_key);
-  fetch(key, kv_tiles);
+  fetch_k(key, 0);
+  if (S::kStages == 2) fetch_v(key, 0);
   const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, head) : 0;
   const float to_log2 = score_to_log2(p);
   await_copies();
 
   Warp warp;
-  for (int stage = 0; key < end_key; stage ^= 2 * S::kTileBytes) {
+  constexpr int kOtherStage = (S::kStages - 1) * 2 * S::kTileBytes;
+  for (int stage = 0; key < end_key; stage ^= kOtherStage) {
     const int next = kept.next_tile<S::kKeys>(key + S::kKeys, end_key);
-    fetch(next, kv_tiles + (stage ^ 2 * S::kTileBytes));
-    if (key < any_end && key + S::kKeys > any_begin) {
-      Weights scores;
+    if (S::kStages == 2) fetch_k(next, stage ^ kOtherStage);
+    fetch_v(S::kStages == 2 ? next : key, stage ^ kOtherStage);
+    const bool sees = key < any_end && key + S::kKeys > any_begin;
+    Weights scores;
+    if (sees) {
       scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
       const Patch patch{place.b, place.head, warp_row, queries, key, keys};
       if constexpr (kVariant == Variant::kFlexible) {
@@ -87,13 +98,13 @@ __global__ __launch_bounds__(kTileThreads, Shape<kDim, kVariant>::kResident) voi
       kept.hide(scores, key);
       if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(p.band, patch);
       warp.to_weights(scores, to_log2);
-      if (drops<kVariant>(p)) {
-        Weights::template for_each_draw<false>(
-            p.dropout, stream, warp_row, key,
-            [&](int r, int i, bool keep) { scores(r, i) = keep ? scores(r, i) : 0.f; });
-      }
-      warp.values.template add_weighted<kDim>(scores, kv_tiles + stage + S::kTileBytes);
+      if (drops<kVariant>(p)) scores.drop(p.dropout, stream, patch);
     }
+    if (S::kStages == 1) {
+      await_copies();
+      fetch_k(next, 0);
+    }
+    if (sees) warp.values.template add_weighted<kDim>(scores, kv_tiles + stage + S::kTileBytes);
     key = next;
     if (key < end_key) await_copies();
   }
@@ -116,17 +127,23 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.cached) append_to_cache(p, launch);
   const KeyMask key_mask = pack_key_mask(p, launch);
   const int64_t heads = p.batch * p.q_heads();
-  with_any_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(
-      p, heads, p.queries, launch.gpu(), [&](auto element, auto dim, auto variant) {
-        using S = Shape<dim(), variant()>;
-        const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, launch.gpu());
-        // The commonest calls are 5% faster without the code for a padding mask.
-        constexpr bool kCommon = variant() == Variant::kPlain && (dim() == 64 || dim() == 128);
-        using T = decltype(element);
-        launch(key_mask.words ? prefill<T, dim(), variant(), true>
-                              : prefill<T, dim(), variant(), !kCommon>,
-               schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask);
-      });
+  const auto run = [&](auto element, auto dim, auto variant) {
+    using T = decltype(element);
+    using S = Shape<T, dim(), variant()>;
+    const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, launch.gpu());
+    // The commonest calls are 5% faster without the code for a padding mask.
+    constexpr bool kCommon =
+        !kIsFloat32<T> && variant() == Variant::kPlain && (dim() == 64 || dim() == 128);
+    launch(key_mask.words ? prefill<T, dim(), variant(), true>
+                          : prefill<T, dim(), variant(), !kCommon>,
+           schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask);
+  };
+  const bool few = are_few(heads, p.queries, launch.gpu());
+  if (p.q.dtype == TS_FLOAT32) {
+    with_float32_variant<HeadSizes<32, 64, 128>, HeadSizes<32, 64>>(p, few, run);
+  } else {
+    with_any_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(p, few, run);
+  }
 }
 
 }  // namespace ts::cuda

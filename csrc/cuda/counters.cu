@@ -37,7 +37,7 @@ unsigned* Launcher::counters() const {
   static auto& devices = *new std::map<int, Owners>;
   {
     const std::lock_guard lock(mutex);
-    Owners& owners = devices[device_];
+    Owners& owners = devices[device_.index()];
     if (!owners.first) {
       require(cudaGetSymbolAddress(reinterpret_cast<void**>(&owners.first), sets),
               "loading the kernels");

@@ -29,12 +29,16 @@ struct DecodePlan {
     strands = Divisor(p.kv_heads * row_blocks.value);
     const int64_t all = p.batch * strands.value, longest = ceil_div(p.capacity, tile_keys);
     resident = lesser(resident, kCounters);
+    // The arithmetic of float32 nearly keeps pace with the memory, so a long step needs the same
+    // load on every multiprocessor.
+    const bool needs_even_load = p.q.dtype == TS_FLOAT32 && all * longest > 4 * resident;
     // Clusters cannot fill every multiprocessor, and those of 16 load them too unevenly.
-    const int64_t largest = has_clusters ? lesser<int64_t>(8, longest) : 1;
+    const int64_t largest = has_clusters && !needs_even_load ? lesser<int64_t>(8, longest) : 1;
     while (team_size() < largest && 2 * team_size() * all <= resident * 3 / 4) ++team_shift;
-    // Two thirds of the thread blocks that fit are enough to keep the memory busy.
+    // Otherwise two thirds of the thread blocks that fit are enough to keep the memory busy.
     const int size = team_size(), fit = resident / size;
-    teams = int(lesser(all * ceil_div(longest, size), clamp<int64_t>(all, fit - fit / 3, fit)));
+    const int64_t wanted = needs_even_load ? fit : clamp<int64_t>(all, fit - fit / 3, fit);
+    teams = int(lesser(all * ceil_div(longest, size), wanted));
     least_share = size > 1 ? 4 * size : 2;
     may_cut = longest > greater<int64_t>(least_share, 2 * all / resident) &&
               all * longest < kMostTiles && p.batch <= kMostSequences;
@@ -62,7 +66,7 @@ class LookAhead {
   LookAhead(const AttentionProblem& p, int64_t blocks)
       : heads_(p.batch * p.kv_heads), kv_heads_(p.kv_heads) {
     constexpr int64_t kBytes = 4 << 20;
-    const bool is_dense = p.k.row == 2 * p.dim && p.v.row == 2 * p.v_dim;
+    const bool is_dense = p.k.row == p.k.column * p.dim && p.v.row == p.v.column * p.v_dim;
     if (!p.cached || !is_dense || p.band.left < p.capacity) return;
     const int64_t runs = greater<int64_t>(blocks / heads_.value, 1);
     rows_ = int(lesser(p.capacity, kBytes / (heads_.value * (p.k.row + p.v.row))) / runs);

@@ -1,59 +1,16 @@
-// One warp's float32 matrix of 16 * kBlocks rows and kWidth columns, in registers, and its products
-// on the tensor cores with tiles in shared memory.
-//
-// In the accumulator layout of mma.m16n8k16, lane l holds rows l / 4 and l / 4 + 8 of each block
-// of 16, and columns 2 * (l % 4) and the next of each group of 8. So a thread has kRows rows, and
-// shares each with three neighbouring lanes.
+// A warp's accumulators, and their products on the tensor cores with tiles of fp16 or bf16 in
+// shared memory. fragment_float32.cuh has the same for float32.
 #pragma once
 
-#include "core/dropout.h"
+#include "cuda/accumulators.cuh"
 #include "cuda/tile.cuh"
 
 namespace ts::cuda {
 
 template <class T, int kBlocks, int kWidth>
-struct Fragment {
-  static constexpr int kRows = 2 * kBlocks, kColumns = kWidth / 4;
-  float blocks[kBlocks][kWidth / 8][4] = {};
-
-  // This thread's r-th row, and its i-th column of that row.
-  static TS_DEVICE int row(int r) { return 8 * r + lane_id() / 4; }
-  static TS_DEVICE int column(int i) { return 2 * (lane_id() % 4) + column_step(i); }
-  static TS_DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
-  TS_DEVICE float& operator()(int r, int i) { return blocks[r / 2][i / 2][r % 2 * 2 + i % 2]; }
-
-  // visit(element, r, i)
-  template <class Visit>
-  TS_DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) visit((*this)(r, i), r, i);
-    }
-  }
-
-  // visit(r, i, kept), as dropout decides. Rows are queries and columns keys, or the reverse if
-  // kTransposed. Both start on multiples of 16.
-  template <bool kTransposed, class Visit>
-  static TS_DEVICE void for_each_draw(const Dropout& dropout, uint64_t stream, unsigned first_row,
-                                      unsigned first_column, Visit visit) {
-#pragma unroll
-    for (int block = 0; block < kBlocks * kWidth / 16; ++block) {
-      const int m = block % kBlocks, n = block / kBlocks;
-      const unsigned down = (first_row / 16 + m) * 16, across = (first_column / 16 + n) * 16;
-      const Dropout::Draws drawn =
-          Dropout::draws_for<unsigned>(stream, (kTransposed ? across : down) | row(0),
-                                       (kTransposed ? down : across) | column(0));
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        const uint32_t word =
-            kTransposed ? transpose_matrix(drawn.words[w % 2 * 2 + w / 2]) : drawn.words[w];
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          visit(2 * m + w % 2, 4 * n + w / 2 * 2 + half, dropout.keeps(word, half));
-      }
-    }
-  }
+struct Fragment : Accumulators<kBlocks, kWidth> {
+  using Base = Accumulators<kBlocks, kWidth>;
+  using Base::blocks, Base::column, Base::for_each, Base::kColumns, Base::kRows, Base::row;
 
   // += left * tile^T over kDim columns. load_left(operand, block, step) gives 16x16 of `left`.
   template <int kDim, class LoadLeft>
@@ -74,8 +31,9 @@ struct Fragment {
     }
   }
 
-  // The same, with `left` in shared memory too.
-  template <int kDim>
+  // The same, with `left` in shared memory too. Swapping the two tiles transposes the result, bit
+  // for bit, so kSwapped changes nothing here.
+  template <int kDim, bool kSwapped = false>
   TS_DEVICE void add_dots(uint32_t left, uint32_t tile) {
     const uint32_t lane = left + Tile<kDim>::operand_offset();
     add_dots<kDim>([&](uint32_t (&to)[4], int m,
@@ -142,6 +100,13 @@ struct Fragment {
       return *reinterpret_cast<const uint4*>(staging + Layout::offset(first + r % 8, chunk) +
                                              r / 8 * 8 * Layout::kPitch);
     });
+  }
+
+  // Writes this thread's columns of row r, as they are.
+  TS_DEVICE void spill_row(int r, float* to) {
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 2)
+      *reinterpret_cast<float2*>(to + column(i)) = {(*this)(r, i), (*this)(r, i + 1)};
   }
 
   static TS_DEVICE void store_zeros(char* first_row, int64_t stride, int rows, int size) {

@@ -65,21 +65,32 @@ void require(cudaError_t status, const char* doing) {
   fail(TS_FAILED, "CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice);
 }
 
-Launcher::Launcher(const TsContext& context) : context_(context) {
-  require(cudaGetDevice(&previous_device_), "looking for a GPU");
-  device_ = context.cuda_device < 0 ? previous_device_ : context.cuda_device;
-  if (device_ != previous_device_) require(cudaSetDevice(device_), "selecting the GPU");
-  try {
-    gpu_ = &properties_of(device_);
-  } catch (...) {
-    if (device_ != previous_device_) cudaSetDevice(previous_device_);
-    throw;
-  }
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  require(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+          "looking for the driver");
+  return function;
 }
 
-Launcher::~Launcher() {
-  if (device_ != previous_device_) cudaSetDevice(previous_device_);
+CurrentDevice::CurrentDevice(int wanted) {
+  int previous = 0;
+  require(cudaGetDevice(&previous), "looking for a GPU");
+  static const auto get_context = TS_DRIVER_FUNCTION(cuCtxGetCurrent);
+  get_context(&previous_context_);
+  index_ = wanted >= 0 ? wanted : previous_context_ ? previous : 0;
+  changed_ = !previous_context_ || index_ != previous;
+  if (changed_) require(cudaSetDevice(index_), "selecting the GPU");
 }
+
+// A thread with no context says that it is on GPU 0, and selecting that would create one there. So
+// what comes back is the context, or the lack of one.
+CurrentDevice::~CurrentDevice() {
+  static const auto set_context = TS_DRIVER_FUNCTION(cuCtxSetCurrent);
+  if (changed_) set_context(previous_context_);
+}
+
+Launcher::Launcher(const TsContext& context)
+    : context_(context), device_(context.cuda_device), gpu_(&properties_of(device_.index())) {}
 
 void* Launcher::allocate(size_t bytes) const {
   void* const memory = context_.allocate ? context_.allocate(context_.owner, bytes) : nullptr;
@@ -121,7 +132,7 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
 }
 
 void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context) {
-  const Launcher selects_the_device(context);
+  const CurrentDevice device(context.cuda_device);
   require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
                           static_cast<cudaStream_t>(context.cuda_stream)),
           "copying");

@@ -1,6 +1,7 @@
 // The host side of every CUDA kernel.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <type_traits>
@@ -12,6 +13,25 @@ namespace ts::cuda {
 
 // Throws if a CUDA call failed.
 void require(cudaError_t status, const char* doing);
+
+// The driver is found at run time, so that the library loads where there is none.
+void* driver_function(const char* name);
+#define TS_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(driver_function(#name))
+
+// Makes a GPU the thread's current one while it lives. A negative index keeps the one that is.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int wanted);
+  CurrentDevice(const CurrentDevice&) = delete;
+  ~CurrentDevice();
+
+  int index() const { return index_; }
+
+ private:
+  CUcontext previous_context_ = nullptr;
+  int index_;
+  bool changed_;
+};
 
 constexpr int kCounters = 512;
 
@@ -27,8 +47,6 @@ struct Grid {
 class Launcher {
  public:
   explicit Launcher(const TsContext& context);
-  Launcher(const Launcher&) = delete;
-  ~Launcher();
 
   const Gpu& gpu() const { return *gpu_; }
   void* allocate(size_t bytes) const;
@@ -53,8 +71,8 @@ class Launcher {
               const void** arguments) const;
 
   const TsContext& context_;
+  const CurrentDevice device_;
   const Gpu* gpu_;
-  int device_, previous_device_;
 };
 
 // Bit j % 64 of words[b * stride + j / 64] keeps key j. Null unless the mask is a padding mask.
@@ -73,7 +91,7 @@ template <int... kSizes>
 struct HeadSizes {
   // False if `size` is larger than all of them.
   template <class Body>
-  static bool round_up(int size, Body body) {
+  static bool round_up([[maybe_unused]] int size, [[maybe_unused]] Body body) {
     return ((size <= kSizes && (body(std::integral_constant<int, kSizes>{}), true)) || ...);
   }
 };
@@ -87,6 +105,8 @@ void attention_general_backward(const GradientProblem& g, const Launcher& launch
 namespace hopper {
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
+void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch);
+void attention_backward_float32(const GradientProblem& g, const Launcher& launch);
 }  // namespace hopper
 
 void next_token(const TsNextToken& call, const Launcher& launch);

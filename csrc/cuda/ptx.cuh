@@ -14,6 +14,9 @@ namespace ts::cuda {
 
 constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
+template <class T>
+constexpr bool kIsFloat32 = std::is_same_v<T, float>;
+
 TS_DEVICE int lane_id() { return threadIdx.x % 32; }
 
 // A value that all lanes share, in a way the compiler can see.
@@ -152,6 +155,13 @@ TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
                : "r"(row));
 }
 
+// 16 bytes of shared memory.
+TS_DEVICE void load_chunk(uint32_t (&r)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address));
+}
+
 // The reverse of load_matrices, from sm_90 on.
 TS_DEVICE void store_matrices(uint32_t row, const uint32_t (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
@@ -165,19 +175,24 @@ TS_DEVICE uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
-// c (16x8, fp32) += a (16x16) * b (16x8) on the tensor cores.
+// The first 19 bits of a float32. The tensor cores ignore the others.
+struct Tf32 {};
+
+// c (16x8, fp32) += a (16x16) * b (16x8) on the tensor cores. In Tf32 the depth is 8.
 template <class T>
 TS_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define TS_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define TS_MMA(depth, type)                                             \
+  asm("mma.sync.aligned.m16n8k" #depth ".row.col.f32." type "." type    \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
-    TS_MMA("f16");
+    TS_MMA(16, "f16");
+  } else if constexpr (std::is_same_v<T, Tf32>) {
+    TS_MMA(8, "tf32");
   } else {
-    TS_MMA("bf16");
+    TS_MMA(16, "bf16");
   }
 #undef TS_MMA
 }
@@ -204,6 +219,15 @@ TS_DEVICE float unpack(uint32_t word, bool high) {
     return high ? __high2float(pair) : __low2float(pair);
   } else {
     return __uint_as_float(high ? word & 0xFFFF0000 : word << 16);
+  }
+}
+
+template <class T>
+TS_DEVICE void store_four(char* at, float4 x) {
+  if constexpr (kIsFloat32<T>) {
+    *reinterpret_cast<float4*>(at) = x;
+  } else {
+    *reinterpret_cast<uint2*>(at) = {pack<T>(x.x, x.y), pack<T>(x.z, x.w)};
   }
 }
 

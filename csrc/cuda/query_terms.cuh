@@ -6,18 +6,28 @@
 namespace ts::cuda {
 
 struct alignas(16) QueryTerms {
-  float offset;  // a weight is 2^((score - early) * to_log2 - offset)
-  float mean;    // grad_out . out, without dropout's gain
+  float divisor;  // of 2^((score - early) * to_log2), in the form that weight_of takes
+  float mean;     // grad_out . out, without dropout's gain
   float early;
 };
 
+// For halves the divisor is its logarithm, which joins the exponent at no cost. That would round
+// too coarsely for float32, so there it is its inverse.
+template <class T>
+TS_DEVICE float weight_of(float score, float to_log2, float divisor) {
+  return kIsFloat32<T> ? fast_exp2(score * to_log2) * divisor
+                       : fast_exp2(fmaf(score, to_log2, -divisor));
+}
+
 // `dot` is grad_out . out. It must come from the tensor cores, rounded as grad_out . v will be, so
 // that a query with one key has no gradient at all.
+template <class T>
 TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float dot) {
+  const float mean = p.dropout.seed && p.dropout.gain > 0 ? dot / p.dropout.gain : dot;
+  if (kIsFloat32<T>) return {normaliser(total.sum), mean, pivot(total.reference)};
   const float offset = pivot(total.reference) * score_to_log2(p);
   const bool huge = fabsf(offset) > kLargestOffset;
-  return {(huge ? 0.f : offset) + (total.sum == 0.f ? 0.f : __log2f(total.sum)),
-          p.dropout.seed && p.dropout.gain > 0 ? dot / p.dropout.gain : dot,
+  return {(huge ? 0.f : offset) + (total.sum == 0.f ? 0.f : __log2f(total.sum)), mean,
           huge ? total.reference : 0.f};
 }
 
@@ -25,12 +35,13 @@ TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float 
 template <class T, int kDim, int kBlocks>
 TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, uint32_t grad_out,
                                    uint32_t out) {
+  using Layout = TileOf<T, kDim>;
   const int row = lane_id() % 8, holder = 4 * row + row / 2;
   float dot = 0.f;
 #pragma unroll
   for (int m = 0; m < kBlocks; ++m) {
     Fragment<T, 1, 16> dots;
-    dots.template add_dots<kDim>(Tile<kDim>::block(grad_out, m, 0), Tile<kDim>::block(out, m, 0));
+    dots.template add_dots<kDim>(Layout::block(grad_out, m, 0), Layout::block(out, m, 0));
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float diagonal =
@@ -38,7 +49,7 @@ TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, u
       if (lane_id() / 8 == 2 * m + r) dot = diagonal;
     }
   }
-  return terms_of(p, total, dot);
+  return terms_of<T>(p, total, dot);
 }
 
 }  // namespace ts::cuda

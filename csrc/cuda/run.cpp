@@ -31,12 +31,14 @@ class Staging {
     if (present(bias)) dense_rows(bias, bias.dtype == dtype ? dtype : TS_FLOAT32);
   }
 
-  // Every row of 16-bit elements is contiguous and starts on a multiple of 16 bytes.
+  // Every row is contiguous and starts on a multiple of 16 bytes.
   void aligned_rows(TsTensor& t, bool written) {
     if (!present(t)) return;
     bool aligned = is_aligned(t.data) && t.strides[t.rank - 1] == 1;
-    for (int axis = 0; axis < t.rank - 1; ++axis)
-      aligned &= t.shape[axis] == 1 || (t.strides[axis] >= 0 && t.strides[axis] % 8 == 0);
+    for (int axis = 0; axis < t.rank - 1; ++axis) {
+      const int64_t bytes = t.strides[axis] * size_of(t.dtype);
+      aligned &= t.shape[axis] == 1 || (bytes >= 0 && bytes % 16 == 0);
+    }
     if (!aligned) replace(t, t.dtype, /*full_rows=*/true, written);
   }
 
@@ -93,6 +95,9 @@ void run(const TsAttention& call, const TsContext& context) {
     case Kernel::kCudaAttentionPrefillSm90:
       if constexpr (TS_HAS_HOPPER) hopper::attention_prefill(p, launch);
       break;
+    case Kernel::kCudaAttentionPrefillFloat32Sm90:
+      if constexpr (TS_HAS_HOPPER) hopper::attention_prefill_float32(p, launch);
+      break;
     case Kernel::kCudaAttentionDecode: attention_decode(p, launch); break;
     default: attention_general(p, launch);
   }
@@ -121,6 +126,9 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
     case Kernel::kCudaAttentionBackward: attention_backward(describe(c), launch); break;
     case Kernel::kCudaAttentionBackwardSm90:
       if constexpr (TS_HAS_HOPPER) hopper::attention_backward(describe(c), launch);
+      break;
+    case Kernel::kCudaAttentionBackwardFloat32Sm90:
+      if constexpr (TS_HAS_HOPPER) hopper::attention_backward_float32(describe(c), launch);
       break;
     default: attention_general_backward(describe(c), launch);
   }

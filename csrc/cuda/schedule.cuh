@@ -12,6 +12,9 @@ namespace ts::cuda {
 // run time, and has small blocks to leave registers for it.
 enum class Variant { kPlain, kDropped, kSmall, kSmallDropped, kFlexible };
 
+template <Variant kVariant>
+using VariantOf = std::integral_constant<Variant, kVariant>;
+
 TS_INLINE constexpr bool has_small_blocks(Variant variant) { return variant >= Variant::kSmall; }
 
 template <Variant kVariant>
@@ -21,9 +24,10 @@ TS_DEVICE bool drops(const AttentionProblem& p) {
 }
 
 // Calls body(T{}, head size, variant) with compile-time values. False if no size is large enough.
+// This one and the next two are for halves.
 template <class Sizes, Variant kVariant, class Body>
 bool with_variant(const AttentionProblem& p, Body body) {
-  constexpr std::integral_constant<Variant, kVariant> variant;
+  constexpr VariantOf<kVariant> variant;
   return Sizes::round_up(greater(p.dim, p.v_dim), [&](auto dim) {
     p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
   });
@@ -42,15 +46,31 @@ void with_large_variant(const AttentionProblem& p, Body body) {
   if (!chosen) with_variant<FlexibleSizes, Variant::kFlexible>(p, body);
 }
 
-// Chooses among them all, for `heads` heads of `rows` rows.
+// Chooses among them all.
 template <class PlainSizes, class SmallSizes, class Body>
-void with_any_variant(const AttentionProblem& p, int64_t heads, int64_t rows, const Gpu& gpu,
-                      Body body) {
-  const bool few = rows <= 64 || heads * ceil_div(rows, 128) < 2 * gpu.multiprocessors;
+void with_any_variant(const AttentionProblem& p, bool few, Body body) {
   const bool chosen = few && !needs_flexible(p) &&
                       (p.dropout.seed ? with_variant<SmallSizes, Variant::kSmallDropped>(p, body)
                                       : with_variant<SmallSizes, Variant::kSmall>(p, body));
   if (!chosen) with_large_variant<PlainSizes, HeadSizes<64, 128, 256>>(p, body);
+}
+
+// The same for float32. Its products are slow enough to hide what dropout costs in kFlexible.
+template <class PlainSizes, class SmallSizes, class Body>
+void with_float32_variant(const AttentionProblem& p, bool few, Body body) {
+  const auto with = [&](auto sizes, auto variant) {
+    return sizes.round_up(greater(p.dim, p.v_dim), [&](auto dim) { body(float{}, dim, variant); });
+  };
+  if (!needs_flexible(p) && !p.dropout.seed) {
+    if (few && with(SmallSizes{}, VariantOf<Variant::kSmall>{})) return;
+    if (with(PlainSizes{}, VariantOf<Variant::kPlain>{})) return;
+  }
+  with(HeadSizes<64, 128, 256>{}, VariantOf<Variant::kFlexible>{});
+}
+
+// Whether `heads` heads of `rows` rows are too few for large blocks.
+inline bool are_few(int64_t heads, int64_t rows, const Gpu& gpu) {
+  return rows <= 64 || heads * ceil_div(rows, 128) < 2 * gpu.multiprocessors;
 }
 
 // Heads go in batches whose streamed operands fit the L2 cache, if that leaves enough blocks to
@@ -69,7 +89,7 @@ class Schedule {
     const bool owns_keys = rowwise == Rowwise::kKeys;
     const int64_t sharers = owns_keys ? 1 : p.group,
                   streamed = at_least_one(owns_keys ? p.shared_rows() : p.capacity);
-    const int64_t fit = kCacheBytes / (2 * streamed * (p.dim + p.v_dim)) * sharers,
+    const int64_t fit = kCacheBytes / (size_of(p.q.dtype) * streamed * (p.dim + p.v_dim)) * sharers,
                   enough = ceil_div(2 * gpu.multiprocessors, at_least_one(row_blocks_));
     const int64_t batch = at_least_one(
         p.band.hides_any() ? lesser(round_up(greater(fit, enough), sharers), heads_) : 1);

@@ -2,6 +2,7 @@
 // backward kernel. Rows are queries, or keys if kOwnsKeys.
 #pragma once
 
+#include "cuda/query_terms.cuh"
 #include "cuda/schedule.cuh"
 
 namespace ts::cuda {
@@ -19,8 +20,8 @@ struct ScoreGradients {
     weights.template bias_and_mask<kOwnsKeys>(p, with_mask, at);
   }
 
-  // terms_of(r, i) gives the offset and the mean of an element's query. The rows in `bias_rows` add
-  // to the bias's gradient.
+  // terms_of(r, i) gives the divisor and the mean of an element's query. The rows in `bias_rows`
+  // add to the bias's gradient.
   template <class TermsOf>
   TS_DEVICE void differentiate(const GradientProblem& g, const Patch& at, uint64_t dropout_stream,
                                uint32_t bias_rows, TermsOf terms_of) {
@@ -28,7 +29,7 @@ struct ScoreGradients {
     const float to_log2 = score_to_log2(p);
     const auto element = [&](int r, int i, bool keep) {
       const float2 terms = terms_of(r, i);
-      const float weight = fast_exp2(fmaf(weights(r, i), to_log2, -terms.x));
+      const float weight = weight_of<T>(weights(r, i), to_log2, terms.x);
       grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
       weights(r, i) = keep ? weight : 0.f;
     };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/attention_problem.h"
-#include "cuda/fragment.cuh"
+#include "cuda/fragment_float32.cuh"
 
 namespace ts::cuda {
 
@@ -16,7 +16,8 @@ TS_INLINE float score_to_log2(const AttentionProblem& p) {
 }
 
 // A weight is 2^(score * to_log2 - offset). The rounding error of an offset larger than this would
-// swamp the exponent, so then the reference score is subtracted before scaling.
+// swamp the exponent, so then the reference score is subtracted before scaling. In float32 it
+// always is.
 constexpr float kLargestOffset = 1024;
 
 // Where a warp's scores lie: their first row and column, and how many the sequence has.
@@ -30,7 +31,10 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
 
   // The scale, unless it is folded, and the soft cap.
   TS_DEVICE void scale(const AttentionProblem& p) {
-    if (p.softcap > 0) {
+    if (kIsFloat32<T> && p.softcap > 0) {
+      const float inner = p.scale / p.softcap;
+      this->for_each([&](float& s, int, int) { s = __fmul_rn(p.softcap, tanhf(s * inner)); });
+    } else if (p.softcap > 0) {
       const float inner = 2 * kLog2e * p.scale / p.softcap, cap = p.softcap;
       this->for_each([&](float& s, int, int) {
         s = fmaf(-2 * cap, __fdividef(1, fast_exp2(s * inner) + 1), cap);
@@ -43,7 +47,7 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
   // element(view, r, i) is the address of a score's element of the bias or the mask.
   template <class Element>
   TS_DEVICE void bias_and_mask(const AttentionProblem& p, bool with_mask, Element element) {
-    if (p.bias.data && p.bias.dtype == TS_FLOAT32) {
+    if (p.bias.data && (kIsFloat32<T> || p.bias.dtype == TS_FLOAT32)) {
       this->for_each([&](float& s, int r, int i) {
         s = add_bias(s, *reinterpret_cast<const float*>(element(p.bias, r, i)));
       });
@@ -65,6 +69,13 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
       return view.at(at.b, at.head, kTransposed ? across : down) +
              unsigned(kTransposed ? down : across) * unsigned(view.column);
     });
+  }
+
+  // Zeroes the weights that dropout does not keep.
+  TS_DEVICE void drop(const Dropout& dropout, uint64_t stream, const Patch& at) {
+    Base::template for_each_draw<false>(
+        dropout, stream, at.row, at.column,
+        [&](int r, int i, bool keep) { (*this)(r, i) = keep ? (*this)(r, i) : 0.f; });
   }
 
   // Hides the columns of row r outside [begin, end).

@@ -22,12 +22,13 @@ struct WarpAttention {
   }
 
   // Turns scores into weights. The reference follows a row's maximum only once that has outgrown it
-  // by kSlack powers of two, which a half can hold, so most tiles rescale nothing.
+  // by kSlack powers of two, so most tiles rescale nothing. A half can hold 8, and float32 would
+  // notice the rounding of so large an exponent.
   // kSumsRounded adds them up as the tensor cores will see them, so that much of the rounding
   // cancels.
   template <bool kSumsRounded = false>
   TS_DEVICE void to_weights(Weights& scores, float to_log2) {
-    constexpr float kSlack = 8;
+    constexpr float kSlack = kIsFloat32<T> ? 1 : 8;
     float next[kRows], offset[kRows];
     bool special = false;
 #pragma unroll
@@ -37,7 +38,7 @@ struct WarpAttention {
       for (int i = 1; i < Weights::kColumns; ++i) most = fmaxf(most, scores(r, i));
       most = max_over_lanes<4>(most);
       next[r] = (most - reference[r]) * to_log2 > kSlack ? most : reference[r];
-      offset[r] = pivot(next[r]) * to_log2;
+      offset[r] = kIsFloat32<T> ? 0.f : pivot(next[r]) * to_log2;
       special |= next[r] != reference[r] || fabsf(offset[r]) > kLargestOffset;
     }
     if (__any_sync(kFullWarp, special)) {
@@ -55,10 +56,14 @@ struct WarpAttention {
         for (int i = 0; i < Weights::kColumns; ++i) scores(r, i) -= early;
       }
     }
+    // In float32 a tile is summed first, or the rounding of so many adds would show.
+    float added[kRows] = {};
     scores.for_each([&](float& s, int r, int) {
-      s = fast_exp2(fmaf(s, to_log2, -offset[r]));
-      if constexpr (!kSumsRounded) sum[r] += s;
+      s = fast_exp2(kIsFloat32<T> ? (s - pivot(next[r])) * to_log2 : fmaf(s, to_log2, -offset[r]));
+      if constexpr (!kSumsRounded) (kIsFloat32<T> ? added : sum)[r] += s;
     });
+#pragma unroll
+    for (int r = 0; kIsFloat32<T> && r < kRows; ++r) sum[r] += added[r];
 #pragma unroll
     for (int r = 0; kSumsRounded && r < kRows; ++r) {
 #pragma unroll

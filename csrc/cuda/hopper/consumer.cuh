@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/producer.cuh"
-#include "cuda/hopper/wgmma.cuh"
+#include "cuda/hopper/wgmma_float32.cuh"
 
 namespace ts::cuda::hopper {
 
@@ -60,14 +60,36 @@ class Consumer {
     if (S::kTakesTurns) signal_group(index + 1 == S::kConsumers ? 1 : 2 + index, 2 * kGroupThreads);
   }
 
-  // Writes this warp's rows of `sums`, as Fragment::store does, by way of own tile i.
-  template <class Sums, class Factor>
-  TS_DEVICE void store(Sums& sums, int i, const View& to, int size, Factor factor) const {
+  // Writes this warp's rows of `sums`, as Fragment::store does. Halves go by way of own tile i.
+  template <class T, int kWidth, class Factor>
+  TS_DEVICE void store(Fragment<T, 1, kWidth>& sums, int i, const View& to, int size,
+                       Factor factor) const {
     const Task& t = task();
     const int row = t.row + warp_offset();
-    sums.template store<typename S::Own>(
-        to.at(unsigned(t.b), unsigned(t.head), unsigned(t.first_row + row)), to.row, t.rows - row,
-        size, shared_.own[stage][index][i] + warp_offset() * S::Own::kPitch, factor);
+    char* const first = to.at(unsigned(t.b), unsigned(t.head), unsigned(t.first_row + row));
+    if constexpr (kIsFloat32<T>) {
+      store_floats(sums, first, to.row, t.rows - row, size, factor);
+    } else {
+      char* const staging = shared_.own[stage][index][i] + warp_offset() * S::Own::kPitch;
+      sums.template store<typename S::Own>(first, to.row, t.rows - row, size, staging, factor);
+    }
+  }
+
+  // Ends the forward pass's rows, given the totals of this thread's two.
+  template <class Sums>
+  TS_DEVICE void store_result(const AttentionProblem& p, Sums& values,
+                              LogSumExp (&totals)[2]) const {
+    const Task& t = task();
+    if (t.is_out_of_range) totals[0].sum = totals[1].sum = kNaN;
+    store(values, 0, p.out, p.v_dim, [&](int r) {
+      return totals[r].sum == 0.f ? 0.f : __fdividef(p.dropout.gain, totals[r].sum);
+    });
+    // Lanes 0 and 1 of each four write one row each.
+    const unsigned r = lane_id() % 4, query = t.row + warp_offset() + Sums::row(r);
+    if (p.log_sum_exp && r < 2 && query < t.rows) {
+      p.log_sum_exp[p.flat_row(unsigned(t.b), unsigned(t.head), t.first_row + query)] =
+          r ? totals[1] : totals[0];
+    }
   }
 
   TS_DEVICE const QueryNotes<S>& notes() const { return shared_.notes; }
@@ -100,6 +122,11 @@ TS_DEVICE void keep_to_here(const Left& left, const Work& work) {
   }
 }
 
+template <int kDim, bool kHoldsHigh>
+TS_DEVICE void keep_to_here(const LeftParts<kDim, kHoldsHigh>& left, const Work& work) {
+  if constexpr (kHoldsHigh) keep_to_here(left.high, work);
+}
+
 // Gives each warpgroup its role. Consumers call do_task(consumer) for each task.
 template <class S, class DoTask>
 TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask do_task) {
@@ -121,14 +148,23 @@ TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask 
   __syncthreads();
 
   if (warp < 4) {
-    shrink_registers<S::kProducerRegisters>();
+    if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();
     if (warp == 0) Producer<S>(p, work, shared).run();
   } else {
-    grow_registers<S::kConsumerRegisters>();
+    if constexpr (S::kConsumers > 1) grow_registers<S::kConsumerRegisters>();
     Consumer<S> consumer(shared, warp / 4 - 1);
     for (; consumer.take_task(); consumer.release_task()) do_task(consumer);
     if (consumer.index == 0) consumer.begin_turn();
   }
+}
+
+// Calls body(head size, variant) for the float32 kernels.
+template <class Body>
+void with_parts_variant(const AttentionProblem& p, Body body) {
+  HeadSizes<64, 128>::round_up(greater(p.dim, p.v_dim), [&](auto head) {
+    if (needs_flexible(p) || p.dropout.seed) return body(head, VariantOf<Variant::kFlexible>{});
+    body(head, VariantOf<Variant::kPlain>{});
+  });
 }
 
 // Plans a launch over `heads`: items as small as they can be without taking more rounds.

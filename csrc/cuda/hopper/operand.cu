@@ -6,14 +6,7 @@ namespace ts::cuda::hopper {
 
 Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size)
     : view_(view), rows_(int(rows)), size_(size) {
-  // The driver is found at run time, so that the library loads where there is none.
-  static const auto encode = [] {
-    void* function = nullptr;
-    require(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                             cudaEnableDefault),
-            "looking up the driver's tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = TS_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const auto stride = [](int64_t count, int64_t bytes) {
     return cuuint64_t(count > 1 ? bytes : 16);
   };
@@ -22,19 +15,10 @@ Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, i
   const cuuint64_t strides[] = {stride(rows, view.row), stride(heads, view.head),
                                 stride(batch, view.batch)};
   const cuuint32_t box[] = {kBox, kBox, 1, 1}, steps[] = {1, 1, 1, 1};
-  const auto describe = [&] {
-    return encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, shape, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult status = describe();
-  if (status == CUDA_ERROR_INVALID_CONTEXT) {
-    // A thread that has launched nothing yet has no context, and only the runtime gives it one.
-    int device = 0;
-    require(cudaGetDevice(&device), "looking for a GPU");
-    require(cudaSetDevice(device), "selecting the GPU");
-    status = describe();
-  }
+  const CUresult status =
+      encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, shape, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(TS_FAILED, "the driver refused a tensor of shape [", batch, ", ", heads, ", ", rows, ", ",
          size, "] with error ", int(status), "; TE_SOFTMAX_CUDA_ISA=sm_80 goes round this");

@@ -86,15 +86,19 @@ class Operand {
   // The lanes copy the box in which a sequence ends.
   template <class Layout, int kDim>
   TS_DEVICE void fetch_part(uint32_t tile, const Rows& box) const {
-    constexpr int kChunks = kDim / 8, kStep = 32 / kChunks;
-    const int chunk = lane_id() % kChunks, first = lane_id() / kChunks;
-    int count = box.end - box.first;
-    const char* from =
-        view_.at(unsigned(box.b), unsigned(box.head), unsigned(box.first + first)) + 16 * chunk;
-    if (chunk * 8 >= size_) count = 0;
+    // Lanes take a row's chunks in passes of a power of two.
+    constexpr int kChunks = kDim / 8, kAcross = kChunks & -kChunks, kStep = 32 / kAcross;
+    const int first = lane_id() / kAcross;
+#pragma unroll 1
+    for (int pass = 0; pass < kChunks; pass += kAcross) {
+      const int chunk = pass + lane_id() % kAcross;
+      const int count = chunk * 8 < size_ ? box.end - box.first : 0;
+      const char* from =
+          view_.at(unsigned(box.b), unsigned(box.head), unsigned(box.first + first)) + 16 * chunk;
 #pragma unroll 4
-    for (int row = first; row < kBox; row += kStep, from += kStep * view_.row)
-      copy_async(tile + Layout::offset(row, chunk), from, row < count);
+      for (int row = first; row < kBox; row += kStep, from += kStep * view_.row)
+        copy_async(tile + Layout::offset(row, chunk), from, row < count);
+    }
   }
 
   CUtensorMap map_;

@@ -42,6 +42,7 @@ struct PipelineShape {
   static constexpr int kSlots = lesser(kOwnsKeys ? kFit / 2 * 2 : kFit, 1024 / kTile);
 
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
+  // With one consumer, every thread has all the registers that it can name.
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32,
                        kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 };

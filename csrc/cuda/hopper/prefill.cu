@@ -86,16 +86,7 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
 
   if (uniform(task.row < task.rows)) {
     LogSumExp totals[] = {softmax.total(0), softmax.total(1)};
-    if (task.is_out_of_range) totals[0].sum = totals[1].sum = kNaN;
-    consumer.store(softmax.values, 0, p.out, p.v_dim, [&](int r) {
-      return totals[r].sum == 0.f ? 0.f : __fdividef(p.dropout.gain, totals[r].sum);
-    });
-    // Lanes 0 and 1 of each four write one row each.
-    const unsigned r = lane_id() % 4, query = task.row + consumer.warp_offset() + Dots::row(r);
-    if (p.log_sum_exp && r < 2 && query < task.rows) {
-      p.log_sum_exp[p.flat_row(unsigned(task.b), unsigned(task.head), task.first_row + query)] =
-          r ? totals[1] : totals[0];
-    }
+    consumer.store_result(p, softmax.values, totals);
   }
   consumer.pass(walk, walk.end);
 }

@@ -197,7 +197,7 @@ class Producer {
     for (int run = 0; run < S::kTile; run += 32) {
       const int i = run + lane_id();
       const bool exists = rows.first + i < rows.end;
-      copy_async<8>(shared_address(shared_.notes.terms[pair] + i), &terms[i].offset, exists);
+      copy_async<8>(shared_address(shared_.notes.terms[pair] + i), &terms[i].divisor, exists);
       copy_async<4>(shared_address(shared_.notes.early[pair] + i), &terms[i].early, exists);
     }
     barrier.hold_for_copies();
