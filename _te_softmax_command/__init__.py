@@ -6,9 +6,9 @@ import importlib.util
 def main() -> int:
     try:
         if importlib.util.find_spec("torch") is None:
-            from onnx_ops import cli as serving
+            from onnx_ops.cli import program
 
-            return serving.main(name="te-softmax (without torch)")
+            return program.main(name="te-softmax (without torch)")
         from te_softmax import cli
 
         return cli.main()

@@ -21,9 +21,9 @@ def main() -> int:
     if unknown := [name for name in names if name not in ALL]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(ALL)}")
     if need_a_gpu := [name for name in names if name in ON_THE_GPU]:
-        from onnx_ops import runtime
+        from onnx_ops.runtime import sessions
 
-        if problem := runtime.cuda_problem():
+        if problem := sessions.cuda_problem():
             parser.error(f"{need_a_gpu[0]} needs a GPU: {problem}")
 
     arguments.results.mkdir(parents=True, exist_ok=True)

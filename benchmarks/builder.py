@@ -11,7 +11,7 @@ from torch import Tensor
 import onnx_ops
 from harness import Call, bound_run
 from ort_nodes import OPSETS, declared
-from te_softmax._native import ONNX_TYPES
+from te_softmax._runtime.abi import ONNX_TYPES
 
 
 class Builder:

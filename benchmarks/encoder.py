@@ -16,7 +16,7 @@ import onnx_ops
 import te_softmax
 from builder import Builder
 from harness import Call, Report, assert_close, bound_run, wall_us
-from onnx_ops.rewrites.patterns import MICROSOFT
+from onnx_ops.graph.patterns import MICROSOFT
 
 BATCH, WIDTH = 32, 512
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from builder import Builder
 from harness import Call
-from onnx_ops.rewrites.patterns import MICROSOFT
+from onnx_ops.graph.patterns import MICROSOFT
 
 
 def hand_built_step(model: Any, last: Tensor, past: list[Tensor], logits: Tensor) -> Call:

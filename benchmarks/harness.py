@@ -14,8 +14,8 @@ import onnxruntime as ort
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from onnx_ops import native
-from te_softmax._binding import bind
+from onnx_ops.runtime import native
+from te_softmax._runtime.binding import bind
 
 ort.set_default_logger_severity(3)
 

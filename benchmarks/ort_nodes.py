@@ -9,15 +9,15 @@ from torch import Tensor
 
 import onnx_ops
 from harness import bound_run
-from onnx_ops import operators
-from onnx_ops.lowering.attention import TOKENS_FIRST
-from onnx_ops.rewrites.patterns import MICROSOFT
-from te_softmax._native import ONNX_TYPES
+from onnx_ops.graph.patterns import MICROSOFT
+from onnx_ops.ops import table
+from onnx_ops.ops.attention import TOKENS_FIRST
+from te_softmax._runtime.abi import ONNX_TYPES
 
 Forward = Callable[[], Tensor]
 OPSETS = [
     helper.make_opsetid(domain, version)
-    for domain, version in (("", 23), (MICROSOFT, 1), (operators.DOMAIN, operators.VERSION))
+    for domain, version in (("", 23), (MICROSOFT, 1), (table.DOMAIN, table.VERSION))
 ]
 
 
@@ -39,7 +39,7 @@ def _node(
     """Takes and gives `[batch, heads, tokens, size]`, which the node sees with the tokens first."""
     q, k, v = (t.transpose(1, 2).contiguous() for t in qkv)
     out = torch.empty_like(q)
-    rows = [t if domain == operators.DOMAIN else t.flatten(2) for t in (q, k, v, out)]
+    rows = [t if domain == table.DOMAIN else t.flatten(2) for t in (q, k, v, out)]
     caches = tuple(cache.clone() for cache in caches)
     inputs = {f"x{i}": t for i, t in enumerate((*rows[:3], *caches, *lengths))}
     outputs = {f"y{i}": t for i, t in enumerate((rows[3], *caches))}
@@ -50,20 +50,20 @@ def _node(
     return lambda: (run(), out.transpose(1, 2))[1]
 
 
-def _ours(operator: operators.Operator, *tensors: tuple[Tensor, ...], **changes: int) -> Forward:
+def _ours(operator: table.Operator, *tensors: tuple[Tensor, ...], **changes: int) -> Forward:
     attributes: dict[str, Any] = {
         **operator.neutral,
         "default_scale": 1,
         "perm": TOKENS_FIRST,
         **changes,
     }
-    return _node(operators.DOMAIN, operator.base_name, *tensors, **attributes)
+    return _node(table.DOMAIN, operator.base_name, *tensors, **attributes)
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Forward]:
     qkv, heads, kv_heads = (q, k, v), q.shape[1], k.shape[1]
     calls = {
-        "ort-ours": _ours(operators.ATTENTION, qkv, window_right=0 if causal else -1),
+        "ort-ours": _ours(table.ATTENTION, qkv, window_right=0 if causal else -1),
         "ort-attention-23": _node(
             "", "Attention", qkv, is_causal=int(causal), q_num_heads=heads, kv_num_heads=kv_heads
         ),
@@ -81,7 +81,7 @@ def cached(
     """Both append to caches of their own, in place."""
     totals = lengths.int() + qkv[0].shape[2]
     return {
-        "ort-ours-cached": _ours(operators.CACHED_ATTENTION, qkv, caches, (lengths,)),
+        "ort-ours-cached": _ours(table.CACHED_ATTENTION, qkv, caches, (lengths,)),
         "ort-gqa": _node(
             MICROSOFT,
             "GroupQueryAttention",

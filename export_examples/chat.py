@@ -6,7 +6,7 @@ import tempfile
 
 import onnx_ops
 import te_softmax
-from onnx_ops import terminal
+from onnx_ops.cli import terminal
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,11 +1,11 @@
 """Run te-softmax's exported models in ONNX Runtime. This package never imports torch."""
 
-from onnx_ops.functions import inline
+from onnx_ops.artifact.tokenizer import load_tokenizer
 from onnx_ops.fusion import fuse
-from onnx_ops.generator import Generator, Result, Token
-from onnx_ops.native import kernel_launches, library_path
-from onnx_ops.runtime import session
-from onnx_ops.text import load_tokenizer
+from onnx_ops.generation.generator import Generator, Result, Token
+from onnx_ops.ops.functions import inline
+from onnx_ops.runtime.native import kernel_launches, library_path
+from onnx_ops.runtime.sessions import session
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,18 +1,9 @@
 """Fused softmax and attention for PyTorch that export to ONNX."""
 
 from onnx_ops import __version__
-from te_softmax import megatron
-from te_softmax.exporting import export
-from te_softmax.fmha import FMHA, FMHAFun
-from te_softmax.functional import (
-    attention,
-    cached_attention,
-    packed_attention,
-    packed_softmax,
-    softmax,
-)
-from te_softmax.huggingface import export_pretrained, register_transformers, verify_pretrained
-from te_softmax.mlperf import (
+from te_softmax.compat import megatron
+from te_softmax.compat.fmha import FMHA, FMHAFun
+from te_softmax.compat.mlperf import (
     FastMaskSoftmax,
     FastMaskSoftmaxDropout,
     FastMaskSoftmaxDropoutFunction,
@@ -20,7 +11,7 @@ from te_softmax.mlperf import (
     FastSoftmax,
     FastSoftmaxFunction,
 )
-from te_softmax.transformer_engine import (
+from te_softmax.compat.transformer_engine import (
     FusedScaleMaskSoftmax,
     ScaledAlignedCausalMaskedSoftmax,
     ScaledMaskedSoftmax,
@@ -31,7 +22,16 @@ from te_softmax.transformer_engine import (
     is_in_onnx_export_mode,
     onnx_export,
 )
-from te_softmax.verification import verify
+from te_softmax.exporting import export
+from te_softmax.exporting.verification import verify
+from te_softmax.functional import (
+    attention,
+    cached_attention,
+    packed_attention,
+    packed_softmax,
+    softmax,
+)
+from te_softmax.huggingface import export_pretrained, register_transformers, verify_pretrained
 
 __all__ = [
     "FMHA",

@@ -9,10 +9,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnx_ops import cli, runtime
-from onnx_ops.cli_generate import DEVICE_HELP
-from onnx_ops.folder import DTYPE_NAMES, GENERATION, MANIFEST_FILE, MODEL_FILE, TASKS, Manifest
-from te_softmax import cache
+from onnx_ops.artifact import cache
+from onnx_ops.artifact.manifest import (
+    DTYPE_NAMES,
+    GENERATION,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    TASKS,
+    Manifest,
+)
+from onnx_ops.cli import program as cli
+from onnx_ops.cli.generate import DEVICE_HELP
+from onnx_ops.runtime import sessions
 from te_softmax.huggingface import DEFAULT_MAX_LENGTH, export_pretrained, verify_pretrained
 
 
@@ -60,7 +68,7 @@ def _verify(args: argparse.Namespace) -> cli.Answer:
 def _exported(held: contextlib.ExitStack, args: argparse.Namespace) -> Path:
     """The folder that `generate` was given, or the model's in the cache, which `held` keeps."""
     if args.device is not None:
-        runtime.choose_device(args.device, fused=args.fused)  # fail before the download
+        sessions.choose_device(args.device, fused=args.fused)  # fail before the download
     folder, dtype = Path(os.path.expanduser(args.model)), DTYPE_NAMES.get(args.dtype)
     is_export = (folder / MODEL_FILE).is_file() and not (folder / "config.json").is_file()
     if is_export or (folder / MANIFEST_FILE).is_file():

@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _arguments, _attention_ops, _cache_ops, _plain, _sharding, _softmax_ops
-from te_softmax._arguments import FULL, Band, Window
-from te_softmax._eager import refuse_unsupported
-from te_softmax._registry import draw_seed, has_kernels
+from te_softmax._ops import arguments as _arguments
+from te_softmax._ops import attention as _attention_ops
+from te_softmax._ops import cached_attention as _cache_ops
+from te_softmax._ops import plain, sharding
+from te_softmax._ops import softmax as _softmax_ops
+from te_softmax._ops.arguments import FULL, Band, Window
+from te_softmax._runtime.eager import refuse_unsupported
+from te_softmax._runtime.registry import draw_seed, has_kernels
 
 
 def softmax(
@@ -88,7 +92,7 @@ def fused_softmax(
     if type(scores) is not Tensor or bias is not None or not (mask is None or type(mask) is Tensor):
         _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
     scale, dropout_p = _arguments.number("scale", scale), _arguments.dropout(dropout_p)
-    if _sharding.is_sharded(scores):
+    if sharding.is_sharded(scores):
         run = functools.partial(
             fused_softmax,
             scale=scale,
@@ -97,14 +101,14 @@ def fused_softmax(
             mask_hides=mask_hides,
             dropout_p=dropout_p,
         )
-        return _sharding.softmax(run, band != FULL, scores, mask, bias, seqlens)
+        return sharding.softmax(run, band != FULL, scores, mask, bias, seqlens)
     arguments = (scores, mask, bias, seqlens, scale, *band, heads, mask_hides)
     if not has_kernels(scores):
         _softmax_ops.softmax(*_arguments.on_meta(arguments))
         if seqlens is not None:
-            out = _plain.packed_softmax(scores, seqlens, heads, bias, scale)
+            out = plain.packed_softmax(scores, seqlens, heads, bias, scale)
         else:
-            out = _plain.softmax(
+            out = plain.softmax(
                 scores, mask == 0 if mask_hides and mask is not None else mask, bias, scale, band
             )
         out = torch.nn.functional.dropout(out, dropout_p)
@@ -192,11 +196,11 @@ def _attend(
     dropout_p: float,
     shard: int = 0,
 ) -> Tensor:
-    if _sharding.is_sharded(q):
+    if sharding.is_sharded(q):
         run = functools.partial(
             _attend, scale=scale, band=band, softcap=softcap, dropout_p=dropout_p
         )
-        return _sharding.attention(run, q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k)
+        return sharding.attention(run, q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k)
     cap, dropout_p = _arguments.softcap(softcap), _arguments.dropout(dropout_p)
     scale = None if scale is None else _arguments.number("scale", scale)
     q, k, v = _arguments.autocast(q, k, v)
@@ -209,8 +213,8 @@ def _attend(
         return _attention_ops.call_attention(*tensors, seed, *options)[0]
     _attention_ops.attention(*_arguments.on_meta(tensors), None, *options)
     if cu_seqlens_q is None or cu_seqlens_k is None:
-        return _plain.attention(q, k, v, mask, bias, scale, band, cap, dropout_p)
-    return _plain.packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, band, cap, dropout_p)
+        return plain.attention(q, k, v, mask, bias, scale, band, cap, dropout_p)
+    return plain.packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, band, cap, dropout_p)
 
 
 def cached_attention(
@@ -241,13 +245,13 @@ def cached_attention(
     """
     required = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
     _arguments.tensors(required, mask=mask, bias=bias)
-    if _sharding.is_sharded(q):
+    if sharding.is_sharded(q):
 
         def run(*tensors: Any, shard: int) -> Tensor:
             *rest, bias = tensors
             return cached_attention(*rest, scale=scale, bias=bias, window=window, softcap=softcap)
 
-        return _sharding.cached_attention(run, q, k, v, k_cache, v_cache, lengths, mask, bias)
+        return sharding.cached_attention(run, q, k, v, k_cache, v_cache, lengths, mask, bias)
     refuse_unsupported((q, k, v, k_cache, v_cache, bias))
     band, cap = _arguments.band(True, window), _arguments.softcap(softcap)
     scale = None if scale is None else _arguments.number("scale", scale)
@@ -264,7 +268,7 @@ def cached_attention(
         out = _cache_ops.cached_attention(*arguments)
     else:
         _cache_ops.cached_attention(*_arguments.on_meta(arguments))
-        out = _plain.cached_attention(
+        out = plain.cached_attention(
             q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band, cap
         )
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():

@@ -7,7 +7,7 @@ import torch
 
 import te_softmax.cli
 from models import byte_tokenizer, tiny_gpt2
-from onnx_ops import runtime
+from onnx_ops.runtime import sessions
 from paths import DEVICES, PATHS
 
 onnxruntime.set_default_logger_severity(4)
@@ -32,7 +32,7 @@ def pytest_generate_tests(metafunc):
 
 @functools.cache
 def gpu_problem():
-    return runtime.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
+    return sessions.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,7 @@ import torch
 
 import onnx_ops
 import te_softmax
-from te_softmax import _binding
+from te_softmax._runtime import binding as _binding
 
 
 def runs_hopper_kernels():

@@ -11,8 +11,8 @@ import pytest
 
 import te_softmax
 from models import tiny_gpt2
-from onnx_ops import files
-from te_softmax import cache
+from onnx_ops.artifact import cache
+from onnx_ops.graph import files
 
 
 @pytest.fixture

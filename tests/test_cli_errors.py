@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 from models import tiny_gpt2
-from onnx_ops.cli_generate import read_prompts
+from onnx_ops.cli.generate import read_prompts
 
 
 @pytest.fixture

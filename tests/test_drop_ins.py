@@ -12,7 +12,8 @@ import onnx_ops
 import reference
 import te_softmax
 from paths import ORT_PATHS, Path, Wrapped, export
-from te_softmax import FusedScaleMaskSoftmax, attention_mask_func, megatron
+from te_softmax import FusedScaleMaskSoftmax, attention_mask_func
+from te_softmax.compat import megatron
 
 SLICE_LIMIT = "NVTE_ONNX_KVCACHE_MAX_SEQ_LEN"
 LENGTHS = torch.tensor([3, 0, 6], dtype=torch.int32)

@@ -9,10 +9,11 @@ import torch
 from onnx import helper
 
 import onnx_ops
-from onnx_ops import operators, runtime
+from onnx_ops.ops import table
+from onnx_ops.runtime import sessions
 from paths import open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
-from te_softmax._native import ONNX_TYPES
+from te_softmax._runtime.abi import ONNX_TYPES
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
@@ -104,7 +105,7 @@ def test_mixed_devices():
 
 def handmade(op_type, inputs, **changes):
     """A model of one fused node that declares no shapes, as a foreign file might."""
-    operator = operators.VARIANTS[op_type][0]
+    operator = table.VARIANTS[op_type][0]
     attributes = {k: v for k, v in {**operator.neutral, **changes}.items() if v is not None}
     ins = [
         helper.make_tensor_value_info(f"x{i}", ONNX_TYPES[t.dtype], None)
@@ -160,9 +161,9 @@ def test_ort_kernel_checks_the_model(op_type, inputs, changes, message, device):
         session.run(None, {f"x{i}": t.numpy() for i, t in enumerate(inputs)})
 
 
-@pytest.mark.parametrize("op_type", operators.VARIANTS)
+@pytest.mark.parametrize("op_type", table.VARIANTS)
 def test_library_has_every_variant(op_type, device, dtype):
-    operator, masked, biased = operators.VARIANTS[op_type]
+    operator, masked, biased = table.VARIANTS[op_type]
     shaped = {
         "k_cache": CACHE,
         "v_cache": CACHE,
@@ -173,12 +174,12 @@ def test_library_has_every_variant(op_type, device, dtype):
         "scores": Z(1),
         "qkv": Z(1, 3, 48) + 1,
     }
-    if operator is operators.PACKED_ATTENTION:
+    if operator is table.PACKED_ATTENTION:
         shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
     inputs = [shaped.get(name, X + 1) for name in operator.input_names(masked, biased)]
     inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
     outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]
-    if operator is operators.STACKED_CACHED_ATTENTION:
+    if operator is table.STACKED_CACHED_ATTENTION:
         outputs = [inputs[0].new_zeros(1, 3, 16), *inputs[1:3]]
     run_bound(open_session(handmade(op_type, inputs), device, library=True), inputs, outputs)
     assert (outputs[0] == 1).all()
@@ -199,7 +200,7 @@ def test_session_errors(tmp_path):
 
 def test_missing_cuda_provider_is_named(monkeypatch):
     monkeypatch.setattr(onnx_ops.native, "cuda_device", lambda index: "a GPU")
-    monkeypatch.setattr(ort, "get_available_providers", lambda: [runtime.CPU_PROVIDER])
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CPU_PROVIDER])
     with pytest.raises(RuntimeError, match=r"no CUDA provider.*pip install onnxruntime-gpu"):
         onnx_ops.session(handmade("Softmax", [X]), device="cuda")
 

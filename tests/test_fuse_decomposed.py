@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import onnx_ops
 from models import tiny, tiny_gpt2
-from onnx_ops.cli import main
+from onnx_ops.cli.program import main
 from paths import export, open_session
 
 LOWEST = torch.finfo(torch.float32).min

@@ -14,7 +14,7 @@ import torch
 import onnx_ops
 import te_softmax
 from models import tiny
-from onnx_ops.folder import Manifest
+from onnx_ops.artifact.manifest import Manifest
 
 
 def assert_is_standard(path):

@@ -13,7 +13,7 @@ import torch
 import te_softmax
 from models import greedy, tiny, tiny_gpt2
 from onnx_ops import Generator
-from onnx_ops.rewrites import decode_step, layers
+from onnx_ops.passes import decode_step, layers
 from paths import export, open_session, run_bound
 
 HEADS, KV_HEADS, SIZE, V_SIZE = 4, 2, 8, 16

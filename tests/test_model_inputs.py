@@ -11,7 +11,7 @@ import torch
 import onnx_ops
 import te_softmax
 from models import tiny, tiny_gpt2
-from onnx_ops.folder import Manifest
+from onnx_ops.artifact.manifest import Manifest
 from paths import open_session
 
 MODELS = {

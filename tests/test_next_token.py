@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from onnx_ops.sampling import Sampler
+from onnx_ops.generation.sampling import Sampler
 from paths import open_session
 
 pytestmark = pytest.mark.gpu

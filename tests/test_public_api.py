@@ -18,8 +18,10 @@ import pytest
 import onnx_ops
 import te_softmax
 import te_softmax.cli
-from onnx_ops import batch, fusion, operators
-from te_softmax import verification
+from onnx_ops import fusion
+from onnx_ops.generation import batch
+from onnx_ops.ops import table
+from te_softmax.exporting import verification
 
 PINNED = Path(__file__).with_name("public_api.txt")
 RETURNED = [batch.Batch, fusion.Outcome, verification.Report, verification.Row]
@@ -64,7 +66,7 @@ def current():
         lines += entries(f"{kind.__module__}.{kind.__name__}", kind)
     for command in ("export", "fuse", "generate", "info", "verify"):
         lines += (f"te-softmax {command} {option}" for option in options(command))
-    for name, (operator, *extras) in operators.VARIANTS.items():
+    for name, (operator, *extras) in table.VARIANTS.items():
         parts = operator.input_names(*extras), operator.outputs, sorted(operator.neutral)
         lines.append(f"node {name}: " + "; ".join(map(" ".join, parts)))
     return lines

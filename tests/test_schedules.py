@@ -13,7 +13,7 @@ import torch
 
 import reference
 import te_softmax
-from onnx_ops import native
+from onnx_ops.runtime import native
 from paths import runs_hopper_kernels
 from problems import PADDING, _attention, _packed_attention
 

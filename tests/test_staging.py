@@ -15,12 +15,12 @@ import pytest
 import te_softmax
 from models import tiny_gpt2
 from onnx_ops import Generator
-from onnx_ops.folder import Manifest
-from onnx_ops.staging import staged_file, staged_folder
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.artifact.staging import staged_file, staged_folder
 
 SIGNALLED = """
 import os, sys
-from onnx_ops.folder import Manifest
+from onnx_ops.artifact.manifest import Manifest
 from te_softmax.cli import main
 Manifest.write = lambda *_: os.kill(os.getpid(), int(sys.argv[1]))
 sys.exit(main(sys.argv[2:]))

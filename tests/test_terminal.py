@@ -14,7 +14,7 @@ import onnx.parser
 import pytest
 import tokenizers
 
-from onnx_ops import terminal
+from onnx_ops.cli import terminal
 
 RAW, SHOWN = "\x1b]0;title\x07\r\x9b2J\x7f", r"\x1b]0;title\x07\r\x9b2J\x7f"
 

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from onnx_ops import __version__, staging
-from onnx_ops.folder import DATA_FILE, TOKENIZER_FILE, Manifest
+from onnx_ops import __version__
+from onnx_ops.artifact import staging
+from onnx_ops.artifact.manifest import DATA_FILE, TOKENIZER_FILE, Manifest
 
 _RECORD_FILE = "cache.json"
 _DIGITS = 12

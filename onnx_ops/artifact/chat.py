@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from onnx_ops.folder import Manifest
+from onnx_ops.artifact.manifest import Manifest
 
 Message = Mapping[str, Any]
 

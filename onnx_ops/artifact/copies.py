@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnx_ops import files, staging
-from onnx_ops.folder import MANIFEST_FILE, MODEL_FILE, Manifest
+from onnx_ops.artifact import staging
+from onnx_ops.artifact.manifest import MANIFEST_FILE, MODEL_FILE, Manifest
+from onnx_ops.graph import files
 
 Report = TypeVar("Report")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import tokenizers
 
-from onnx_ops import chat
-from onnx_ops.folder import TOKENIZER_FILE, Manifest
+from onnx_ops.artifact import chat
+from onnx_ops.artifact.manifest import TOKENIZER_FILE, Manifest
 
 Prompt = str | Iterable[int] | Sequence[chat.Message]
 # What loses its spaces under `clean_up_tokenization_spaces`, and an ending that may grow into that.

@@ -12,9 +12,9 @@ from typing import Any
 import onnxruntime as ort
 from tqdm import tqdm
 
-from onnx_ops import native
-from onnx_ops.generator import DEFAULT_NEW_TOKENS, Generator
-from onnx_ops.sampling import Sampler
+from onnx_ops.generation.generator import DEFAULT_NEW_TOKENS, Generator
+from onnx_ops.generation.sampling import Sampler
+from onnx_ops.runtime import native
 
 DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
 

@@ -6,7 +6,7 @@ import platform
 import onnxruntime as ort
 
 import onnx_ops
-from onnx_ops import native, runtime
+from onnx_ops.runtime import native, sessions
 
 _OPTIONAL = {
     "torch": "run the operators in PyTorch and to export",
@@ -32,7 +32,7 @@ def _library() -> dict[str, str]:
         facts["GPU"] = native.cuda_device()
     except RuntimeError as error:
         return facts | {"GPU": f"none usable: {error}", "default device": "cpu"}
-    problem = runtime.cuda_problem()
+    problem = sessions.cuda_problem()
     return facts | {"default device": f"cpu, since {problem}" if problem else "cuda"}
 
 

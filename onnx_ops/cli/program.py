@@ -17,7 +17,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_ops import __version__, cli_generate, copies, functions, fusion, info, terminal
+from onnx_ops import __version__, fusion
+from onnx_ops.artifact import copies
+from onnx_ops.cli import generate as cli_generate
+from onnx_ops.cli import info, terminal
+from onnx_ops.ops import functions
 
 Answer = dict[str, Any]  # with "ok" false, the exit status is 1
 

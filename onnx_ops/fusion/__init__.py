@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
-from onnx_ops import files
 from onnx_ops.fusion.outcome import Outcome
+from onnx_ops.graph import files
 
 __all__ = ["Outcome", "fuse", "fuse_in_place"]
 

@@ -8,11 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.fusion.rule import Rule, require
-from onnx_ops.graph import BOOL, Attribute, Graph, Value
-from onnx_ops.lowering.attention import HEADS_FIRST, TOKENS_FIRST
-from onnx_ops.lowering.masks import UNBOUNDED, all_of, band_around
-from onnx_ops.operators import ATTENTION
-from onnx_ops.rewrites.shapes import same
+from onnx_ops.graph.builder import BOOL, Attribute, Graph, Value
+from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
+from onnx_ops.ops.masks import UNBOUNDED, all_of, band_around
+from onnx_ops.ops.table import ATTENTION
+from onnx_ops.passes.shapes import same
 
 _VERSIONS = (23, 24, 25)
 

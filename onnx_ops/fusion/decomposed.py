@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.fusion.rule import Refusal, Rule, require
-from onnx_ops.graph import FLOAT, Graph, Value
-from onnx_ops.operators import ATTENTION
-from onnx_ops.rewrites import patterns
-from onnx_ops.rewrites.patterns import producer
-from onnx_ops.rewrites.shapes import same
+from onnx_ops.graph import patterns
+from onnx_ops.graph.builder import FLOAT, Graph, Value
+from onnx_ops.graph.patterns import producer
+from onnx_ops.ops.table import ATTENTION
+from onnx_ops.passes.shapes import same
 
 _SWAP_LAST_TWO = (0, 1, 3, 2)
 _SWALLOWS_ANY_SCORE = -1e30  # in float32, this plus a score is this

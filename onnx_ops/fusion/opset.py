@@ -5,9 +5,9 @@ import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnx_ops import files
 from onnx_ops.fusion.rule import Refusal, require
-from onnx_ops.operators import OLDEST_FUSED_OPSET
+from onnx_ops.graph import files
+from onnx_ops.ops.table import OLDEST_FUSED_OPSET
 
 _LARGEST_HANDED_OVER = 1024  # bytes. Shapes and axes, which the converter may read, are smaller
 

@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import rewriter
 
-from onnx_ops.graph import Graph, Value, ir_attribute
-from onnx_ops.operators import VERSION
-from onnx_ops.rewrites.shapes import Shapes, Size
+from onnx_ops.graph.builder import Graph, Value, ir_attribute
+from onnx_ops.ops.table import VERSION
+from onnx_ops.passes.shapes import Shapes, Size
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _LARGEST_HEAD = 512

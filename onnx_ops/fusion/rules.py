@@ -4,15 +4,16 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import rewriter
 
-from onnx_ops import functions, rewrites
+from onnx_ops import passes
 from onnx_ops.fusion.attention_node import AttentionNode
 from onnx_ops.fusion.decomposed import Decomposed
 from onnx_ops.fusion.opset import upgraded
 from onnx_ops.fusion.outcome import Outcome
 from onnx_ops.fusion.rule import Refusal
-from onnx_ops.operators import DOMAIN, OLDEST_FUSED_OPSET, VERSION
-from onnx_ops.rewrites.shapes import Shapes
-from onnx_ops.rewrites.sizes import fold_sizes
+from onnx_ops.ops import functions
+from onnx_ops.ops.table import DOMAIN, OLDEST_FUSED_OPSET, VERSION
+from onnx_ops.passes.shapes import Shapes
+from onnx_ops.passes.sizes import fold_sizes
 
 Reasons = dict[ir.Node, str | None]
 
@@ -75,6 +76,6 @@ def _fuse(model: ir.Model) -> Reasons:
             function.opset_imports[""] = model.opset_imports[""]
         common.RemoveUnusedNodesPass()(model)
         fold_sizes(model, Shapes(model))
-        rewrites.absorb_transposes(model)
+        passes.absorb_transposes(model)
         functions.add_functions(model)
     return reasons

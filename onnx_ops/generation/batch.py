@@ -8,11 +8,11 @@ import numpy.typing as npt
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.folder import Manifest
-from onnx_ops.rewrites.decode_step import DRAWS, NEXT_TOKEN
-from onnx_ops.runtime import Device
-from onnx_ops.sampling import Sampler
-from onnx_ops.workspace import Workspace
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.generation.sampling import Sampler
+from onnx_ops.generation.workspace import Workspace
+from onnx_ops.passes.decode_step import DRAWS, NEXT_TOKEN
+from onnx_ops.runtime.sessions import Device
 
 NO_GRAPH = -1
 DEFAULT_CHUNK = 1024

@@ -13,14 +13,15 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops import files, runtime
-from onnx_ops.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
+from onnx_ops.artifact.manifest import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
+from onnx_ops.artifact.tokenizer import Codec, Pieces, Prompt, is_conversation
 from onnx_ops.checks import whole
-from onnx_ops.folder import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
-from onnx_ops.rewrites import decode_step
-from onnx_ops.sampling import Sampler
-from onnx_ops.text import Codec, Pieces, Prompt, is_conversation
-from onnx_ops.workspace import Workspace
+from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
+from onnx_ops.generation.sampling import Sampler
+from onnx_ops.generation.workspace import Workspace
+from onnx_ops.graph import files
+from onnx_ops.passes import decode_step
+from onnx_ops.runtime import sessions
 
 Prompts = Iterable[Prompt]
 DEFAULT_NEW_TOKENS = 32
@@ -82,7 +83,7 @@ class Generator:
         self.capacity = None if capacity is None else whole("capacity", capacity, 1, ", or None")
         self.max_batch = None if max_batch is None else whole("max_batch", max_batch, 1)
         with _GPU_TURN:
-            self.device = runtime.choose_device(device, fused=fused)
+            self.device = sessions.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")
@@ -101,7 +102,7 @@ class Generator:
         model = _tuned(path, self.manifest, options) if on_gpu and fused else path
         self._running = _GPU_TURN if on_gpu else threading.Lock()
         with self._running:
-            self.session = runtime.open_session(
+            self.session = sessions.open_session(
                 model,
                 self.device,
                 fused=fused,

@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime as ort
 
-from onnx_ops import cuda_provider
-from onnx_ops.runtime import Device
+from onnx_ops.runtime import cuda_provider
+from onnx_ops.runtime.sessions import Device
 
 _ALIGNMENT = 256
 

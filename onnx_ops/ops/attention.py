@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 
-from onnx_ops.graph import BOOL, FLOAT, INT64, Attribute, Attributes, Graph, Ref, Value
-from onnx_ops.lowering.masks import all_of, band, band_around
-from onnx_ops.lowering.packing import Padding
-from onnx_ops.lowering.softmax import mask_of, probabilities
+from onnx_ops.graph.builder import BOOL, FLOAT, INT64, Attribute, Attributes, Graph, Ref, Value
+from onnx_ops.ops.masks import all_of, band, band_around
+from onnx_ops.ops.packing import Padding
+from onnx_ops.ops.softmax import mask_of, probabilities
 
 HEADS_FIRST = (0, 1, 2, 3)
 TOKENS_FIRST = (0, 2, 1, 3)  # its own inverse

@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnx_ops import files
-from onnx_ops.graph import Attribute, IrGraph, Ref
-from onnx_ops.operators import DOMAIN, OLDEST_FUSED_OPSET, VARIANTS, VERSION
+from onnx_ops.graph import files
+from onnx_ops.graph.builder import Attribute, IrGraph, Ref
+from onnx_ops.ops.table import DOMAIN, OLDEST_FUSED_OPSET, VARIANTS, VERSION
 
 _FUNCTIONS_IR_VERSION = 8
 

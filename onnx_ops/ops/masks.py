@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from onnx_ops.graph import Attribute, Attributes, Graph, Ref, Value
+from onnx_ops.graph.builder import Attribute, Attributes, Graph, Ref, Value
 
 UNBOUNDED = -1
 FARTHEST = 2**40  # a window side that no tensor reaches

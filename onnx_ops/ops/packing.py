@@ -1,6 +1,6 @@
 """Moving between packed tensors and padded ones."""
 
-from onnx_ops.graph import INT64, Graph, Value
+from onnx_ops.graph.builder import INT64, Graph, Value
 
 
 def longest_of(g: Graph, lengths: Value, at_least: int = 0) -> Value:

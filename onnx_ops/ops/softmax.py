@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from onnx_ops.graph import BOOL, FLOAT, INT64, Attributes, Graph, Value
-from onnx_ops.lowering.masks import all_of, band
-from onnx_ops.lowering.packing import compress, longest_of
+from onnx_ops.graph.builder import BOOL, FLOAT, INT64, Attributes, Graph, Value
+from onnx_ops.ops.masks import all_of, band
+from onnx_ops.ops.packing import compress, longest_of
 
 
 def probabilities(g: Graph, scores: Value, visible: Value | None, bias: Value | None) -> Value:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx_ops.graph import BOOL, Attribute, Attributes, Graph, Value
-from onnx_ops.lowering import attention, softmax
-from onnx_ops.lowering.masks import UNBOUNDED
+from onnx_ops.graph.builder import BOOL, Attribute, Attributes, Graph, Value
+from onnx_ops.ops import attention, softmax
+from onnx_ops.ops.masks import UNBOUNDED
 
 DOMAIN = "te_softmax"
 VERSION = 1

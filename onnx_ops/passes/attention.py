@@ -3,13 +3,13 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.functions import fused_nodes
-from onnx_ops.lowering.attention import HEADS_FIRST, TOKENS_FIRST
-from onnx_ops.operators import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
-from onnx_ops.rewrites.caches import is_cached_attention
-from onnx_ops.rewrites.patterns import consumer, producer, replace
-from onnx_ops.rewrites.shapes import Shapes, same
-from onnx_ops.rewrites.sizes import fold_sizes
+from onnx_ops.graph.patterns import consumer, producer, replace
+from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
+from onnx_ops.ops.functions import fused_nodes
+from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
+from onnx_ops.passes.caches import is_cached_attention
+from onnx_ops.passes.shapes import Shapes, same
+from onnx_ops.passes.sizes import fold_sizes
 
 
 def _swaps_heads_and_tokens(node: ir.Node | None) -> bool:

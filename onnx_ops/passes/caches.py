@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnx_ops.functions import fused_nodes
-from onnx_ops.operators import CACHED_ATTENTION, DOMAIN
+from onnx_ops.ops.functions import fused_nodes
+from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN
 
 CACHE_RULE = (
     "to export cached_attention, make each cache an input of forward of its own, not a view or a "

@@ -6,13 +6,13 @@ The operators used here have no standard form, so they never reach a file.
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.operators import DOMAIN, VERSION
-from onnx_ops.rewrites.attention import absorb_transposes
-from onnx_ops.rewrites.input_checks import drop_lookup_checks
-from onnx_ops.rewrites.layers import fuse_norms_and_gelus
-from onnx_ops.rewrites.patterns import MICROSOFT
-from onnx_ops.rewrites.rotary import fuse_rotations
-from onnx_ops.rewrites.shapes import Shapes
+from onnx_ops.graph.patterns import MICROSOFT
+from onnx_ops.ops.table import DOMAIN, VERSION
+from onnx_ops.passes.attention import absorb_transposes
+from onnx_ops.passes.input_checks import drop_lookup_checks
+from onnx_ops.passes.layers import fuse_norms_and_gelus
+from onnx_ops.passes.rotary import fuse_rotations
+from onnx_ops.passes.shapes import Shapes
 
 DRAWS, NEXT_TOKEN = "draws", "next_token"
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.graph import BOOL, FLOAT, INT64, IrGraph, Value
-from onnx_ops.rewrites.patterns import inputs_of, producer
+from onnx_ops.graph.builder import BOOL, FLOAT, INT64, IrGraph, Value
+from onnx_ops.graph.patterns import inputs_of, producer
 
 _LOOKUP = "lookup_check"  # starts the names of the values that `check_lookups` adds
 

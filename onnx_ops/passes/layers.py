@@ -3,8 +3,8 @@
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.rewrites.patterns import MICROSOFT, consumer, inputs_of, number, producer, replace
-from onnx_ops.rewrites.shapes import Shapes, same
+from onnx_ops.graph.patterns import MICROSOFT, consumer, inputs_of, number, producer, replace
+from onnx_ops.passes.shapes import Shapes, same
 
 _FLOAT32_SUMS_SINCE = (1, 30)  # older Skip...Normalization kernels overflow in float16
 _RMS_NORM = "SimplifiedLayerNormalization"

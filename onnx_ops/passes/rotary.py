@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.lowering.attention import TOKENS_FIRST
-from onnx_ops.rewrites.patterns import MICROSOFT, inputs_of, producer, replace
-from onnx_ops.rewrites.shapes import Shapes, same
+from onnx_ops.graph.patterns import MICROSOFT, inputs_of, producer, replace
+from onnx_ops.ops.attention import TOKENS_FIRST
+from onnx_ops.passes.shapes import Shapes, same
 
 
 def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.operators import (
+from onnx_ops.ops.table import (
     ATTENTION,
     CACHED_ATTENTION,
     DOMAIN,
@@ -20,7 +20,7 @@ from onnx_ops.operators import (
     STACKED_CACHED_ATTENTION,
     VARIANTS,
 )
-from onnx_ops.rewrites.arithmetic import Size, evaluate
+from onnx_ops.passes.arithmetic import Size, evaluate
 
 _LARGEST_SHAPE = 16
 

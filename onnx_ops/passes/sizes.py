@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.rewrites.patterns import producer
-from onnx_ops.rewrites.shapes import Shapes, Size, same
+from onnx_ops.graph.patterns import producer
+from onnx_ops.passes.shapes import Shapes, Size, same
 
 
 def _constant(before: ir.Node, name: str, numbers: np.ndarray) -> ir.Value:

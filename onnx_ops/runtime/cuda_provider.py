@@ -16,7 +16,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
-from onnx_ops import native
+from onnx_ops.runtime import native
 
 NAME = "CUDAExecutionProvider"
 

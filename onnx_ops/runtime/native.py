@@ -13,7 +13,7 @@ _ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError}
 @functools.cache
 def library_path() -> str:
     """The shared library, for `SessionOptions.register_custom_ops_library`."""
-    places = [Path(__file__).with_name(_FILE)]
+    places = [Path(__file__).parents[1] / _FILE]
     # In a source checkout the Python files shadow the installed ones, which have the library.
     for installed in importlib.metadata.distributions(name="te-softmax"):
         places.append(Path(str(installed.locate_file(f"onnx_ops/{_FILE}"))))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from onnx_ops import cuda_provider, files, native
+from onnx_ops.graph import files
+from onnx_ops.runtime import cuda_provider, native
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", cuda_provider.NAME
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_ops.lowering.masks import FARTHEST, UNBOUNDED
+from onnx_ops.ops.masks import FARTHEST, UNBOUNDED
 
 Window = tuple[int | None, int | None]
 

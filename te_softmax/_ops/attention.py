@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from te_softmax import _native
-from te_softmax._arguments import FULL, Band
-from te_softmax._eager import with_autograd
-from te_softmax._registry import define
+from te_softmax._ops.arguments import FULL, Band
+from te_softmax._runtime import abi
+from te_softmax._runtime.eager import with_autograd
+from te_softmax._runtime.registry import define
 
 _TENSORS = ("q", "k", "v", "mask", "bias", "cu_seqlens_q", "cu_seqlens_k", "seed")
 _ARGUMENTS = (
@@ -47,7 +47,7 @@ def attention(run: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     rows = q.shape[:3] if tensors["cu_seqlens_q"] is None else q.shape[:2][::-1]
     out = empty_like_rows(q, tensors["v"])
     log_sum_exp = q.new_empty((*rows, 2), dtype=torch.float32)
-    _native.attention(tensors | {"out": out, "log_sum_exp": log_sum_exp}, *options, run)
+    abi.attention(tensors | {"out": out, "log_sum_exp": log_sum_exp}, *options, run)
     return out, log_sum_exp
 
 
@@ -57,7 +57,7 @@ def _differentiate(
     tensors, options = _split(arguments)
     names = ("grad_out", "out", "log_sum_exp", "grad_q", "grad_k", "grad_v", "grad_bias")
     tensors.update(zip(names, (*results, *gradients), strict=True))
-    _native.attention_backward(tensors, *options)
+    abi.attention_backward(tensors, *options)
 
 
 @define(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _native
-from te_softmax._arguments import Band
-from te_softmax._attention_ops import empty_like_rows
-from te_softmax._registry import NAMESPACE, define, library
+from te_softmax._ops.arguments import Band
+from te_softmax._ops.attention import empty_like_rows
+from te_softmax._runtime import abi
+from te_softmax._runtime.registry import NAMESPACE, define, library
 
 _CACHED_ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor lengths, "
@@ -24,7 +24,7 @@ def _attend(
     names = ("q", "k", "v", "k_cache", "v_cache", "lengths", "mask", "bias")
     tensors = dict(zip(names, inputs, strict=True))
     out = tensors["out"] = empty_like_rows(tensors["q"], tensors["v"])
-    _native.attention(tensors, Band(left, 0), scale, softcap, 0.0, run)
+    abi.attention(tensors, Band(left, 0), scale, softcap, 0.0, run)
     return out
 
 

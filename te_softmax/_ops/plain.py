@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.lowering.masks import UNBOUNDED
-from te_softmax._arguments import FULL, Band
+from onnx_ops.ops.masks import UNBOUNDED
+from te_softmax._ops.arguments import FULL, Band
 
 
 def _in_band(band: Band, positions: Tensor, keys: int) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _native
-from te_softmax._eager import with_autograd
-from te_softmax._registry import define
+from te_softmax._runtime import abi
+from te_softmax._runtime.eager import with_autograd
+from te_softmax._runtime.registry import define
 
 _TENSORS = "Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens"
 _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
@@ -40,7 +40,7 @@ def _forward(
         "seqlens": seqlens,
         "seed": seed,
     }
-    _native.softmax(tensors, (left, right, top_left), heads, scale, dropout_p, mask_hides, run)
+    abi.softmax(tensors, (left, right, top_left), heads, scale, dropout_p, mask_hides, run)
     return out if probabilities is None else (out, probabilities)
 
 
@@ -88,7 +88,7 @@ def softmax_backward(
         "seqlens": seqlens,
         "seed": seed,
     }
-    _native.softmax_backward(tensors, (left, right, top_left), heads, scale, dropout_p)
+    abi.softmax_backward(tensors, (left, right, top_left), heads, scale, dropout_p)
     if grad_logits is not None and seqlens is None:
         grad_bias = grad_logits.sum_to_size(grad_bias.shape)
     return grad_scores, grad_bias

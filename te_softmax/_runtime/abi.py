@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops import native
+from onnx_ops.runtime import native
 
 _Band = tuple[int, int, bool]  # an _arguments.Band, which is slower to make than a bare tuple
 

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from te_softmax._native import ONNX_TYPES
+from te_softmax._runtime.abi import ONNX_TYPES
 
 
 def bind(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from te_softmax._registry import KERNELS, library
+from te_softmax._runtime.registry import KERNELS, library
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

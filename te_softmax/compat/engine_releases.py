@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from te_softmax._arguments import CAUSAL, FULL, Band
+from te_softmax._ops.arguments import CAUSAL, FULL, Band
 
 CAUSAL_TOP_LEFT = Band(right=0, top_left=True)
 

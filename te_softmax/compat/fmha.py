@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _arguments, _attention_ops, functional
-from te_softmax._function import has_own_autograd
-from te_softmax._registry import draw_seed
+from te_softmax import functional
+from te_softmax._ops import arguments as _arguments
+from te_softmax._ops import attention
+from te_softmax._runtime.registry import draw_seed
+from te_softmax.compat.function import has_own_autograd
 
 
 def _unstacked(qkv: Tensor, cu_seqlens: Tensor, dropout_p: float) -> Tensor:
@@ -45,14 +47,14 @@ class FMHAFun(torch.autograd.Function):
         (qkv,) = _arguments.autocast(qkv)
         ctx.dropout_p = _arguments.dropout(p_dropout) if is_training else 0.0
         seed = draw_seed(qkv.device) if ctx.dropout_p > 0 else None
-        arguments = _attention_ops.stacked_arguments(qkv, cu_seqlens, seed, ctx.dropout_p)
-        out, log_sum_exp = _attention_ops.call_attention(*arguments)
+        arguments = attention.stacked_arguments(qkv, cu_seqlens, seed, ctx.dropout_p)
+        out, log_sum_exp = attention.call_attention(*arguments)
         ctx.save_for_backward(out, log_sum_exp, qkv, cu_seqlens, seed)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad = _attention_ops.call_stacked_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
+        grad = attention.call_stacked_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
         return grad, None, None, None, None, None
 
 

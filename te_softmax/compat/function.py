@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax import _sharding, _softmax_ops, functional
-from te_softmax._arguments import Band
-from te_softmax._eager import bare_apply, is_recording, is_transformed, is_unobserved
-from te_softmax._registry import draw_seed
+from te_softmax import functional
+from te_softmax._ops import sharding, softmax
+from te_softmax._ops.arguments import Band
+from te_softmax._runtime.eager import bare_apply, is_recording, is_transformed, is_unobserved
+from te_softmax._runtime.registry import draw_seed
 
 
 def has_own_autograd(tensor: Tensor) -> bool:
     """Where `functional` does more than call an operator: plain PyTorch, DTensor, torch.func."""
-    return not functional.has_kernels(tensor) or _sharding.is_sharded(tensor) or is_transformed()
+    return not functional.has_kernels(tensor) or sharding.is_sharded(tensor) or is_transformed()
 
 
 def _learns(arguments: Sequence[Any]) -> bool:
@@ -56,8 +57,8 @@ class SoftmaxFunction(torch.autograd.Function):
             )
         if dropout_p > 0:
             operands = (*operands, draw_seed(scores.device), dropout_p)
-            out, probabilities = _softmax_ops.call_softmax_dropout(*operands)
+            out, probabilities = softmax.call_softmax_dropout(*operands)
         else:
-            out = probabilities = _softmax_ops.call_softmax(*operands)
-        _softmax_ops.save_for_backward(ctx, operands, probabilities, bias_learns)
+            out = probabilities = softmax.call_softmax(*operands)
+        softmax.save_for_backward(ctx, operands, probabilities, bias_learns)
         return out

@@ -8,14 +8,15 @@ import enum
 import torch
 from torch import Tensor
 
-from te_softmax import _arguments, _plain, _unfused, transformer_engine
-from te_softmax._arguments import Band
-from te_softmax.functional import fused_softmax
-from te_softmax.transformer_engine import (
+from te_softmax._ops import arguments, plain
+from te_softmax._ops.arguments import Band
+from te_softmax.compat import transformer_engine, unfused
+from te_softmax.compat.transformer_engine import (
     ScaledMaskedSoftmax,
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from te_softmax.functional import fused_softmax
 
 __all__ = [
     "AttnMaskType",
@@ -54,7 +55,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         input_in_bf16: bool,
         attn_mask_type: enum.Enum | str,
         scaled_masked_softmax_fusion: bool,
-        mask_func: _unfused.MaskFunc,
+        mask_func: unfused.MaskFunc,
         softmax_in_fp32: bool,
         scale: float | None,
         window_size: tuple[int, int] | None = None,
@@ -81,7 +82,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None
     ) -> Tensor:
         """`softmax_offset` is one extra score per head, which takes weight but has no key."""
-        _unfused.check_four_axes(input)
+        unfused.check_four_axes(input)
         if self.is_kernel_available(mask, *input.shape) and softmax_offset is None:
             return self.forward_fused_softmax(input, mask)
         return self.forward_torch_softmax(input, mask, softmax_offset)
@@ -102,14 +103,12 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     ) -> Tensor:
         scores, scale = input, self._scale()
         if mask is not None:
-            scores, scale = _unfused.through_mask_func(self.mask_func, input, mask, scale), 1.0
-        scores = _unfused.hidden_scores(scores, None, scale, self._band())
+            scores, scale = unfused.through_mask_func(self.mask_func, input, mask, scale), 1.0
+        scores = unfused.hidden_scores(scores, None, scale, self._band())
         if softmax_offset is None:
-            return _plain.normalise(scores).to(self._result_type(input))
+            return plain.normalise(scores).to(self._result_type(input))
         sink = softmax_offset.to(scores).reshape(1, -1, 1, 1).expand(*scores.shape[:3], 1)
-        return _plain.normalise(torch.cat([scores, sink], -1))[..., :-1].to(
-            self._result_type(input)
-        )
+        return plain.normalise(torch.cat([scores, sink], -1))[..., :-1].to(self._result_type(input))
 
     @staticmethod
     def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:
@@ -122,8 +121,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     def _band(self) -> Band:
         if self.window_size is not None:
             left, right = (None if side == -1 else side for side in self.window_size)
-            return _arguments.band(window=(left, right))
-        return _arguments.band(
+            return arguments.band(window=(left, right))
+        return arguments.band(
             causal=getattr(self.attn_mask_type, "name", self.attn_mask_type) == "causal"
         )
 

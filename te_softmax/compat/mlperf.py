@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from te_softmax import _arguments, _softmax_ops
-from te_softmax._arguments import FULL
-from te_softmax._function import SoftmaxFunction
+from te_softmax._ops import arguments as _arguments
+from te_softmax._ops import softmax
+from te_softmax._ops.arguments import FULL
+from te_softmax.compat.function import SoftmaxFunction
 
 Timers = Mapping[str, torch.cuda.Event] | None
 Lengths = Tensor | Sequence[int]
@@ -60,7 +61,7 @@ def _forward(
 
 def _backward(ctx: Any, grad: Tensor, arguments: int) -> tuple[Tensor | None, ...]:
     _record(ctx.timers, "start_dgrad")
-    grad_input, grad_mask = _softmax_ops.gradients(ctx, grad)
+    grad_input, grad_mask = softmax.gradients(ctx, grad)
     _record(ctx.timers, "stop_dgrad")
     return (
         grad_input,

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.graph import FLOAT
-from te_softmax import _arguments, _engine_releases, _softmax_ops, _unfused
-from te_softmax._arguments import CAUSAL, FULL, Band
-from te_softmax._engine_releases import CAUSAL_TOP_LEFT
-from te_softmax._function import SoftmaxFunction
+from onnx_ops.graph.builder import FLOAT
+from te_softmax._ops import arguments as _arguments
+from te_softmax._ops import softmax
+from te_softmax._ops.arguments import CAUSAL, FULL, Band
+from te_softmax.compat import engine_releases, unfused
+from te_softmax.compat.engine_releases import CAUSAL_TOP_LEFT
+from te_softmax.compat.function import SoftmaxFunction
 from te_softmax.exporting import translations
 from te_softmax.exporting.torchscript import TorchScriptGraph
 from te_softmax.functional import fused_softmax
@@ -83,7 +85,7 @@ class ScaledSoftmax(_Scaled):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _softmax_ops.gradients(ctx, grad)[0], None
+        return softmax.gradients(ctx, grad)[0], None
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, scale: float) -> Any:
@@ -99,7 +101,7 @@ class ScaledMaskedSoftmax(_Scaled):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _softmax_ops.gradients(ctx, grad)[0], None, None
+        return softmax.gradients(ctx, grad)[0], None, None
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, mask: Any, scale: float) -> Any:
@@ -164,14 +166,14 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     """
 
     onnx_causal_mask: Tensor
-    _mask_types = _engine_releases.mask_types((1, 8))  # for a module that was pickled without
+    _mask_types = engine_releases.mask_types((1, 8))  # for a module that was pickled without
 
     def __init__(
-        self, mask_func: _unfused.MaskFunc, softmax_in_fp32: bool = True, *, version: str = "1.8"
+        self, mask_func: unfused.MaskFunc, softmax_in_fp32: bool = True, *, version: str = "1.8"
     ) -> None:
         super().__init__()
-        release = _engine_releases.release(version)
-        self._mask_types = _engine_releases.mask_types(release)
+        release = engine_releases.release(version)
+        self._mask_types = engine_releases.mask_types(release)
         self.mask_func = mask_func
         self.softmax_in_fp32 = softmax_in_fp32
         self.attn_mask_type = "no_mask"
@@ -182,7 +184,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     def forward(
         self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None
     ) -> Tensor:
-        _unfused.check_four_axes(inp)
+        unfused.check_four_axes(inp)
         if attn_mask_type not in self._mask_types:
             raise ValueError(
                 f"attn_mask_type is {attn_mask_type!r}; expected one of "
@@ -210,7 +212,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         self, inp: Tensor, mask: Tensor | None, scale: float | None = None
     ) -> Tensor:
         """Plain PyTorch with the same meaning, with the mask type of the last call."""
-        return _unfused.softmax(*self._operands(inp, mask, scale)).to(inp.dtype)
+        return unfused.softmax(*self._operands(inp, mask, scale)).to(inp.dtype)
 
     @staticmethod
     def get_batch_per_block(key_seq_len: int) -> int:
@@ -231,7 +233,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         scale = 1.0 if scale is None else _arguments.number("scale", scale)
         if mask is not None and self._needs_mask_func(mask):
             inp, mask, scale = (
-                _unfused.through_mask_func(self.mask_func, inp, mask, scale),
+                unfused.through_mask_func(self.mask_func, inp, mask, scale),
                 None,
                 1.0,
             )
@@ -243,7 +245,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         sees_all = meaning.lone_query_sees_all and inp.shape[2] == 1
         return inp, mask, scale, FULL if sees_all else meaning.band
 
-    def _exported_future(self, inp: Tensor, meaning: _engine_releases.Meaning) -> Tensor | None:
+    def _exported_future(self, inp: Tensor, meaning: engine_releases.Meaning) -> Tensor | None:
         """The keys that causality hides, where an exported graph needs them as a mask."""
         if self.kvcache_max_seq > 0 and meaning.band != FULL and torch.onnx.is_in_onnx_export():
             if meaning.band.top_left:
@@ -252,7 +254,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
                     f"{self.attn_mask_type!r} starts at the first; unset the variable, or use "
                     f"'{self.attn_mask_type}_bottom_right'"
                 )
-            return _softmax_ops.triangle_slice(self.onnx_causal_mask, inp.detach())
+            return softmax.triangle_slice(self.onnx_causal_mask, inp.detach())
         if meaning.lone_query_sees_all and (
             torch.jit.is_tracing() or torch.compiler.is_exporting()
         ):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from te_softmax import _plain
-from te_softmax._arguments import Band
+from te_softmax._ops import plain
+from te_softmax._ops.arguments import Band
 
 MaskFunc = Callable[[Tensor, Tensor], Tensor]
 
@@ -23,10 +23,10 @@ def through_mask_func(mask_func: MaskFunc, scores: Tensor, mask: Tensor, scale: 
 
 
 def hidden_scores(scores: Tensor, mask: Tensor | None, scale: float, band: Band) -> Tensor:
-    return _plain.hide(
+    return plain.hide(
         scores.float() * scale, None if mask is None else mask.logical_not(), None, band
     )
 
 
 def softmax(scores: Tensor, mask: Tensor | None, scale: float, band: Band) -> Tensor:
-    return _plain.normalise(hidden_scores(scores, mask, scale, band))
+    return plain.normalise(hidden_scores(scores, mask, scale, band))

@@ -12,7 +12,9 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnx_ops import functions, rewrites, staging
+from onnx_ops import passes
+from onnx_ops.artifact import staging
+from onnx_ops.ops import functions
 from te_softmax.exporting import dynamo, torchscript
 from te_softmax.exporting.translations import FUSED
 
@@ -63,9 +65,9 @@ def export(
 
 def _finish(model: ir.Model) -> bool:
     """Returns whether the model has a fused node."""
-    rewrites.check_caches_are_returned(model)
-    rewrites.absorb_transposes(model)
-    rewrites.absorb_splits(model)
+    passes.check_caches_are_returned(model)
+    passes.absorb_transposes(model)
+    passes.absorb_splits(model)
     functions.add_functions(model)
     return bool(functions.fused_nodes(model))
 

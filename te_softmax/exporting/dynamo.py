@@ -10,8 +10,8 @@ import onnx_ir as ir
 from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
-from onnx_ops.graph import IrGraph
-from onnx_ops.rewrites import CACHE_RULE
+from onnx_ops.graph.builder import IrGraph
+from onnx_ops.passes import CACHE_RULE
 from te_softmax.exporting import translations
 
 _PRESENT = "te_softmax.is_present"

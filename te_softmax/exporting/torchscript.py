@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.onnx import symbolic_helper
 
-from onnx_ops.graph import Graph, Value
-from onnx_ops.operators import OLDEST_OPSET
-from onnx_ops.rewrites import CACHE_RULE
-from te_softmax._native import ONNX_TYPES
+from onnx_ops.graph.builder import Graph, Value
+from onnx_ops.ops.table import OLDEST_OPSET
+from onnx_ops.passes import CACHE_RULE
+from te_softmax._runtime.abi import ONNX_TYPES
 from te_softmax.exporting import translations
 
 

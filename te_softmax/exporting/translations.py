@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from onnx_ops import operators
-from onnx_ops.graph import BOOL, Attribute, Graph, Value
-from onnx_ops.lowering import masks
-from te_softmax import _arguments, _attention_ops, _cache_ops, _softmax_ops
+from onnx_ops.graph.builder import BOOL, Attribute, Graph, Value
+from onnx_ops.ops import masks, table
+from te_softmax._ops import arguments as _arguments
+from te_softmax._ops import attention as _attention_ops
+from te_softmax._ops import cached_attention as _cache_ops
+from te_softmax._ops import softmax as _softmax_ops
 
 FUSED: ContextVar[bool] = ContextVar("te_softmax_fused_export", default=False)
 
 
 def _emit(
     g: Graph,
-    operator: operators.Operator,
+    operator: table.Operator,
     inputs: Mapping[str, Value | None],
     **attributes: Attribute,
 ) -> Sequence[Value]:
@@ -37,11 +39,11 @@ def softmax(g: Graph, *arguments: Any) -> Sequence[Value]:
     scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = arguments
     if seqlens is not None:
         inputs = {"scores": scores, "seqlens": seqlens, "bias": bias}
-        return _emit(g, operators.PACKED_SOFTMAX, inputs, scale=float(scale), heads=heads)
+        return _emit(g, table.PACKED_SOFTMAX, inputs, scale=float(scale), heads=heads)
     if mask is not None and mask_hides:
         mask = g.op("Not", g.cast(mask, BOOL))
     inputs = {"scores": scores, "mask": mask, "bias": bias}
-    return _emit(g, operators.SOFTMAX, inputs, scale=float(scale), **_band(left, right, top_left))
+    return _emit(g, table.SOFTMAX, inputs, scale=float(scale), **_band(left, right, top_left))
 
 
 def softmax_dropout(g: Graph, *arguments: Any) -> NoReturn:
@@ -59,11 +61,11 @@ def attention(g: Graph, *arguments: Any) -> Sequence[Value]:
         raise _arguments.dropout_cannot_be_exported()
     inputs, attributes = {"q": q, "k": k, "v": v}, _score(scale, softcap)
     if cu_seqlens_q is None:
-        operator = operators.ATTENTION
+        operator = table.ATTENTION
         inputs |= {"mask": mask, "bias": bias}
         attributes |= _band(left, right, top_left)
     else:
-        operator = operators.PACKED_ATTENTION
+        operator = table.PACKED_ATTENTION
         inputs |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
         attributes |= {"window_left": left, "window_right": right}
     # Only a backward pass reads the log-sum-exp, so the exporters drop what stands in for it.
@@ -72,8 +74,8 @@ def attention(g: Graph, *arguments: Any) -> Sequence[Value]:
 
 def cached_attention(g: Graph, *arguments: Any) -> Sequence[Value]:
     *tensors, scale, left, softcap = arguments
-    inputs = dict(zip(operators.CACHED_ATTENTION.input_names(True, True), tensors, strict=True))
-    return _emit(g, operators.CACHED_ATTENTION, inputs, **_score(scale, softcap), window_left=left)
+    inputs = dict(zip(table.CACHED_ATTENTION.input_names(True, True), tensors, strict=True))
+    return _emit(g, table.CACHED_ATTENTION, inputs, **_score(scale, softcap), window_left=left)
 
 
 Translation = Callable[..., Sequence[Value]]

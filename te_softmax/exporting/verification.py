@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_ops
-from onnx_ops import functions
-from te_softmax._binding import bind
+from onnx_ops.ops import functions
+from te_softmax._runtime.binding import bind
 
 PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from te_softmax.verification import Report
+from te_softmax.exporting.verification import Report
 
 DEFAULT_MAX_LENGTH = 8192
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from onnx_ops.folder import Manifest
-from onnx_ops.rewrites.input_checks import check_lookups
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.passes.input_checks import check_lookups
 from te_softmax.huggingface import attention, heads, loading
 from te_softmax.huggingface.trace import Trace
 

@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.folder import FEATURES, QUESTION_ANSWERING, SEQUENCE_CLASSIFICATION, Manifest
-from onnx_ops.rewrites.input_checks import check_encoder
+from onnx_ops.artifact.manifest import (
+    FEATURES,
+    QUESTION_ANSWERING,
+    SEQUENCE_CLASSIFICATION,
+    Manifest,
+)
+from onnx_ops.passes.input_checks import check_encoder
 from te_softmax.huggingface import attention, heads
 from te_softmax.huggingface.trace import Trace
 

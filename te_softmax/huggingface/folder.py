@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onnx_ops.folder import (
+from onnx_ops.artifact.manifest import (
     DATA_FILE,
     GENERATION,
     MANIFEST_FILE,
@@ -17,7 +17,7 @@ from onnx_ops.folder import (
     TOKENIZER_FILE,
     Manifest,
 )
-from onnx_ops.staging import require_folder, staged_folder
+from onnx_ops.artifact.staging import require_folder, staged_folder
 from te_softmax.huggingface import attention, decoder, encoder, loading, verification
 from te_softmax.huggingface import tokenizer as tokenizer_files
 

@@ -12,8 +12,8 @@ import tokenizers
 import torch
 import transformers
 
-from onnx_ops import folder
-from onnx_ops.folder import DTYPE_NAMES, FEATURES, GENERATION, TASKS
+from onnx_ops.artifact import manifest
+from onnx_ops.artifact.manifest import DTYPE_NAMES, FEATURES, GENERATION, TASKS
 
 DECODERS = ("gpt2", "llama", "mistral", "qwen2")
 ENCODERS = ("bert", "distilbert", "roberta")
@@ -21,10 +21,10 @@ ENCODERS = ("bert", "distilbert", "roberta")
 _HEADS = {
     GENERATION: "CausalLM",
     FEATURES: "",
-    folder.SEQUENCE_CLASSIFICATION: "SequenceClassification",
-    folder.TOKEN_CLASSIFICATION: "TokenClassification",
-    folder.QUESTION_ANSWERING: "QuestionAnswering",
-    folder.MASKED_LM: "MaskedLM",
+    manifest.SEQUENCE_CLASSIFICATION: "SequenceClassification",
+    manifest.TOKEN_CLASSIFICATION: "TokenClassification",
+    manifest.QUESTION_ANSWERING: "QuestionAnswering",
+    manifest.MASKED_LM: "MaskedLM",
 }
 
 

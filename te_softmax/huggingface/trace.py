@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from onnx_ops import files, rewrites
+from onnx_ops import passes
+from onnx_ops.graph import files
 from te_softmax.exporting import export
 
 _OPSET = 20  # the first with Gelu
@@ -28,7 +29,7 @@ class Trace:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             self._export(Path(scratch, path.name))
             model = files.load(Path(scratch, path.name))
-            rewrites.tidy(model)
+            passes.tidy(model)
             self.add_input_checks(model)  # afterwards, since tidying takes the shapes on trust
             files.save(model, path)
 

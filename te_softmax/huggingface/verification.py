@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 import onnx_ops
-from onnx_ops import runtime
+from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
 from onnx_ops.checks import whole
-from onnx_ops.folder import GENERATION, MODEL_FILE, Manifest
-from te_softmax.huggingface import encoder, loading
-from te_softmax.verification import (
+from onnx_ops.runtime import sessions
+from te_softmax.exporting.verification import (
     PATHS,
     TOLERANCES,
     Report,
@@ -25,6 +24,7 @@ from te_softmax.verification import (
     largest_error,
     largest_value,
 )
+from te_softmax.huggingface import encoder, loading
 
 _CHUNK = 512
 
@@ -184,7 +184,7 @@ class Check:
 
 
 def _can_run(manifest: Manifest, device: object) -> bool:
-    return manifest.dtype != "bfloat16" or runtime.choose_device(device).kind == "cuda"
+    return manifest.dtype != "bfloat16" or sessions.choose_device(device).kind == "cuda"
 
 
 def quick_check(model: Any, manifest: Manifest) -> Check | None:

@@ -1,0 +1,1 @@
+"""The exported folder: its manifest and tokenizer, and writing it safely."""

@@ -1,0 +1,1 @@
+"""The `te-softmax` command, one module for each of its commands."""

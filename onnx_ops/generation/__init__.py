@@ -1,0 +1,1 @@
+"""Text generation from an exported folder."""

@@ -1,0 +1,1 @@
+"""Building, matching, reading and saving ONNX graphs."""

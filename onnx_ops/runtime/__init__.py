@@ -1,0 +1,1 @@
+"""The native library, devices and ONNX Runtime sessions."""

@@ -1,0 +1,1 @@
+"""How a torch operator reaches the native library."""

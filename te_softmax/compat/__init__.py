@@ -1,0 +1,1 @@
+"""Drop-ins for Transformer Engine, Megatron, MLPerf BERT and apex."""
