@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import te_softmax.cli
-from models import byte_tokenizer, tiny_gpt2
 from onnx_ops.runtime import sessions
-from paths import DEVICES, PATHS
+from support.models import byte_tokenizer, tiny_gpt2
+from support.paths import DEVICES, PATHS
 
 onnxruntime.set_default_logger_severity(4)
 # Workers inherit this. They share the cores, so a thread that spins while it waits slows them all.

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import reference
 import te_softmax
-from models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
-from paths import as_tuple, export
-from problems import Problem
+from support import reference
+from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
+from support.paths import as_tuple, export
+from support.problems import Problem
 
 EXTRAS = {"mask": (2, 1, 1, 9), "bias": (4, 3, 9)}
 BAND = {"scale": 0.7, "window": (4, 1), "align": "top_left"}

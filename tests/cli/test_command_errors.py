@@ -11,8 +11,8 @@ import onnx
 import pytest
 import transformers
 
-from models import tiny_gpt2
 from onnx_ops.cli.generate import read_prompts
+from support.models import tiny_gpt2
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import onnx_ops
-from models import CHAT_TEMPLATE
+from support.models import CHAT_TEMPLATE
 
 
 def test_generate_exports_once_and_reports(checkpoint, run, device):

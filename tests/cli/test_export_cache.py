@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import te_softmax
-from models import tiny_gpt2
 from onnx_ops.artifact import cache
 from onnx_ops.graph import files
+from support.models import tiny_gpt2
 
 
 @pytest.fixture

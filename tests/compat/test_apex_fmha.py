@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import reference
-from paths import ORT_PATHS
+from support import reference
+from support.paths import ORT_PATHS
 from te_softmax import FMHA, FMHAFun, packed_attention
 
 

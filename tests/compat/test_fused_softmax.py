@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import onnx_ops
-import reference
 import te_softmax
-from paths import ORT_PATHS, Path, Wrapped, export
+from support import reference
+from support.paths import ORT_PATHS, Path, Wrapped, export
 from te_softmax import FusedScaleMaskSoftmax, attention_mask_func
 from te_softmax.compat import megatron
 

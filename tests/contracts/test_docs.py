@@ -7,16 +7,15 @@ import inspect
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 import te_softmax
-from models import CHAT_TEMPLATE, byte_tokenizer, tiny, tiny_gpt2
-from paths import export
+from support import ROOT
+from support.models import CHAT_TEMPLATE, byte_tokenizer, tiny, tiny_gpt2
+from support.paths import export
 
-ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

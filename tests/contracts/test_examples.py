@@ -10,9 +10,10 @@ import torch
 
 import onnx_ops
 import te_softmax
-from models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
+from support import ROOT
+from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
 
-EXAMPLES = Path(__file__).parents[1] / "export_examples"
+EXAMPLES = ROOT / "export_examples"
 COUNTS = "ONNX Runtime counts: 1 4 7 10 13 16 19 22 25 28 31 34 37"
 RUNS = [
     ("cached_attention.py", [], "", "fused=False on"),

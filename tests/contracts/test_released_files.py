@@ -1,15 +1,14 @@
 """Files that earlier versions exported still load and mean the same. make_fixtures.py adds more."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import onnx_ops
-from paths import open_session
+from support import FIXTURES
+from support.paths import open_session
 
-FIXTURES = Path(__file__).parent / "fixtures"
 pytestmark = pytest.mark.parametrize("fused", [True, False], ids=["library", "stock"])
 
 

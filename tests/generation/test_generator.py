@@ -10,9 +10,9 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from models import byte_tokenizer, greedy, tiny_gpt2
 from onnx_ops import Generator
 from onnx_ops.generation.sampling import Sampler
+from support.models import byte_tokenizer, greedy, tiny_gpt2
 
 PROMPTS = [[5, 9, 200], list(range(10, 50)), [77]]
 

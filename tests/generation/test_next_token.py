@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from onnx_ops.generation.sampling import Sampler
-from paths import open_session
+from support.paths import open_session
 
 pytestmark = pytest.mark.gpu
 

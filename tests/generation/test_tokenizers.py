@@ -9,9 +9,9 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from models import byte_tokenizer, greedy, tiny, tiny_gpt2
 from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.artifact.tokenizer import Codec, Pieces
+from support.models import byte_tokenizer, greedy, tiny, tiny_gpt2
 
 TEXTS = ["short", "A text of more than seventy bytes, with <|endoftext|> in the middle of it. " * 2]
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 import transformers
 
-import model_types
-import reference
 import te_softmax
+from support import model_types, reference
 from te_softmax.huggingface import attention
 
 TOKENS = 7

@@ -6,8 +6,8 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from models import greedy, tiny_gpt2
-from paths import Wrapped, export, open_session
+from support.models import greedy, tiny_gpt2
+from support.paths import Wrapped, export, open_session
 
 SIZES = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "initializer_range": 0.3}

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import te_softmax
-from models import greedy, tiny, tiny_gpt2
 from onnx_ops import Generator
+from support.models import greedy, tiny, tiny_gpt2
 
 TIED = ["BertForMaskedLM", "RobertaForMaskedLM", "DistilBertForMaskedLM", "GPT2"]
 TIED += ["LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM"]

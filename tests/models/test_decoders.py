@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import te_softmax
-from models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
 from onnx_ops import Generator
 from onnx_ops.graph import files
+from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
 
 PROMPTS = [[5, 9, 200], list(range(10, 50)), [77]]
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}

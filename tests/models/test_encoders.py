@@ -11,8 +11,8 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from models import tiny
-from paths import open_session
+from support.models import tiny
+from support.paths import open_session
 
 MASK = torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 1], [0, 1, 0, 1, 1, 0]])
 HEADS = {

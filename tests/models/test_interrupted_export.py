@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import te_softmax
-from models import tiny_gpt2
 from onnx_ops import Generator
 from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.artifact.staging import staged_file, staged_folder
+from support.models import tiny_gpt2
 
 SIGNALLED = """
 import os, sys

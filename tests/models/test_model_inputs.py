@@ -10,9 +10,9 @@ import torch
 
 import onnx_ops
 import te_softmax
-from models import tiny, tiny_gpt2
 from onnx_ops.artifact.manifest import Manifest
-from paths import open_session
+from support.models import tiny, tiny_gpt2
+from support.paths import open_session
 
 MODELS = {
     "bert": lambda: tiny("BertModel"),

@@ -10,9 +10,9 @@ import torch
 import transformers
 from packaging.version import Version
 
-import model_types
 import onnx_ops
 import te_softmax
+from support import model_types
 
 PADDINGS = (None, "right", "left")
 LISTED = Path(__file__).with_name("model_types.toml")

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-import model_types
 import onnx_ops
 import te_softmax
-from paths import Path, Wrapped, export, open_session
+from support import model_types
+from support.paths import Path, Wrapped, export, open_session
 from te_softmax.huggingface import masks
 
 OWN = ["bloom", "mpt", "gpt_neo"]

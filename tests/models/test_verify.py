@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import te_softmax
-from models import tiny, tiny_gpt2
-from paths import Wrapped, export
+from support.models import tiny, tiny_gpt2
+from support.paths import Wrapped, export
 from te_softmax.cli import main
 from te_softmax.huggingface import attention
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import te_softmax
-from models import greedy, tiny, tiny_gpt2
 from onnx_ops import Generator
 from onnx_ops.passes import decode_step, layers
-from paths import export, open_session, run_bound
+from support.models import greedy, tiny, tiny_gpt2
+from support.paths import export, open_session, run_bound
 
 HEADS, KV_HEADS, SIZE, V_SIZE = 4, 2, 8, 16
 WIDTHS = [HEADS * SIZE, KV_HEADS * SIZE, KV_HEADS * V_SIZE]

@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_ops
 import te_softmax
-from paths import Path, Wrapped, as_tuple, export, open_session
-from problems import PROBLEMS
+from support.paths import Path, Wrapped, as_tuple, export, open_session
+from support.problems import PROBLEMS
 from te_softmax import attention, cached_attention, softmax
 
 SOME = [

@@ -15,7 +15,7 @@ from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.generation import generator
 from onnx_ops.graph import files
 from onnx_ops.runtime import sessions
-from paths import open_session
+from support.paths import open_session
 
 X = np.random.default_rng(0).standard_normal((1, 2, 4, 4), np.float32)
 PLACES = ["initializer", "attribute", "subgraph", "function"]

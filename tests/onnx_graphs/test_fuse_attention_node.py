@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import onnx_ops
-from paths import open_session
+from support.paths import open_session
 
 
 @functools.cache

@@ -10,9 +10,9 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import onnx_ops
-from models import tiny, tiny_gpt2
 from onnx_ops.cli.program import main
-from paths import export, open_session
+from support.models import tiny, tiny_gpt2
+from support.paths import export, open_session
 
 LOWEST = torch.finfo(torch.float32).min
 DYNAMIC = [

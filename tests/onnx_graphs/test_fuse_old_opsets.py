@@ -7,11 +7,11 @@ import onnx.parser
 import onnx.printer
 import pytest
 import torch
+from test_fuse_decomposed import assert_equal_results, check_stock_export, fused
 
 import onnx_ops
-from models import tiny
-from paths import open_session
-from test_fuse_decomposed import assert_equal_results, check_stock_export, fused
+from support.models import tiny
+from support.paths import open_session
 
 X = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 

@@ -13,8 +13,8 @@ import torch
 
 import onnx_ops
 import te_softmax
-from models import tiny
 from onnx_ops.artifact.manifest import Manifest
+from support.models import tiny
 
 
 def assert_is_standard(path):

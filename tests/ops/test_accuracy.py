@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import onnx_ops
-import reference
 import te_softmax
-from paths import Path, as_tuple, runs_hopper_kernels
-from problems import PROBLEMS, SOFTMAX
+from support import reference
+from support.paths import Path, as_tuple, runs_hopper_kernels
+from support.problems import PROBLEMS, SOFTMAX
 
 
 def expected(problem, inputs, device):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import reference
 import te_softmax
-from problems import PROBLEMS
+from support import reference
+from support.problems import PROBLEMS
 from te_softmax import attention, packed_attention
 
 DROPPED = [

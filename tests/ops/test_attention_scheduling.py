@@ -6,16 +6,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
-import reference
 import te_softmax
 from onnx_ops.runtime import native
-from paths import runs_hopper_kernels
-from problems import PADDING, _attention, _packed_attention
+from support import ROOT, reference
+from support.paths import runs_hopper_kernels
+from support.problems import PADDING, _attention, _packed_attention
 
 pytestmark = pytest.mark.gpu
 
@@ -104,7 +103,7 @@ def with_switch(value, *arguments):
     return subprocess.run(
         [sys.executable, *arguments],
         env={**os.environ, "TE_SOFTMAX_CUDA_ISA": value},
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )
@@ -113,11 +112,11 @@ def with_switch(value, *arguments):
 @pytest.mark.parametrize(
     "tests",
     [
-        ("tests/test_accuracy.py", "-k", "attention and (test_torch or gradients)"),
-        ("tests/test_accuracy.py::test_every_tensor_core_head_size",),
-        ("tests/test_training.py", "tests/test_cases_backward.py"),
-        ("tests/test_cases.py", "-k", "torch-cuda"),
-        ("tests/test_decode.py", "tests/test_float32.py"),
+        ("tests/ops/test_accuracy.py", "-k", "attention and (test_torch or gradients)"),
+        ("tests/ops/test_accuracy.py::test_every_tensor_core_head_size",),
+        ("tests/ops/test_attention_backward.py", "tests/ops/test_backward_edge_cases.py"),
+        ("tests/ops/test_forward_edge_cases.py", "-k", "torch-cuda"),
+        ("tests/ops/test_decode.py", "tests/ops/test_float32.py"),
     ],
     ids=["accuracy", "head sizes", "training", "cases", "decode"],
 )

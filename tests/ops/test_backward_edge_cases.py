@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import reference
-from cases import (
+from support import reference
+from support.cases import (
     CASES,
     INF,
     LAYOUTS,

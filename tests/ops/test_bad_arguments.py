@@ -11,7 +11,7 @@ from onnx import helper
 import onnx_ops
 from onnx_ops.ops import table
 from onnx_ops.runtime import sessions
-from paths import open_session, run_bound
+from support.paths import open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
 from te_softmax._runtime.abi import ONNX_TYPES
 

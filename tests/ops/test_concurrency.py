@@ -8,9 +8,9 @@ import torch
 
 import onnx_ops
 import te_softmax
-from models import tiny_gpt2
-from paths import export, open_session
-from problems import PROBLEMS
+from support.models import tiny_gpt2
+from support.paths import export, open_session
+from support.problems import PROBLEMS
 
 THREADS = 8
 NAMES = [

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import reference
 import te_softmax
+from support import reference
 
 pytestmark = pytest.mark.gpu
 

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-import reference
 import te_softmax
+from support import reference
 
 LARGEST = torch.finfo(torch.float32).max
 

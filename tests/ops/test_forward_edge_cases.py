@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-import reference
-from cases import (
+from support import reference
+from support.cases import (
     CASES,
     LAYOUTS,
     NAN,
@@ -20,7 +20,7 @@ from cases import (
     typed,
     values,
 )
-from paths import ORT_PATHS, Path, export, open_session, run_bound
+from support.paths import ORT_PATHS, Path, export, open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import te_softmax
-from paths import as_tuple
-from problems import PROBLEMS as COMMON
-from problems import Problem
+from support.paths import as_tuple
+from support.problems import PROBLEMS as COMMON
+from support.problems import Problem
 
 PROBLEMS = COMMON | {
     "attention-rings-wrap": Problem("attention", (140, 2, 1, 20, 70, 72)),

@@ -5,12 +5,12 @@ import random
 import onnx
 import pytest
 import torch
-
-import reference
-import te_softmax
-from paths import Path, as_tuple, export, open_session
-from random_problems import drawn, scattered
 from test_accuracy import check, expected
+
+import te_softmax
+from support import reference
+from support.paths import Path, as_tuple, export, open_session
+from support.random_problems import drawn, scattered
 
 
 def test_every_path_has_one_meaning(seed, device):

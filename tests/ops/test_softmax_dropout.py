@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import reference
+from support import reference
 from te_softmax import packed_softmax, softmax
 
 LENGTHS = [37, 0, 200, 5]

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import reference
 import te_softmax
-from paths import Wrapped, as_tuple, bind, export, open_session
-from problems import PROBLEMS
+from support import reference
+from support.paths import Wrapped, as_tuple, bind, export, open_session
+from support.problems import PROBLEMS
 
 OPS = torch.ops.te_softmax_ops
 SOME = [

@@ -14,8 +14,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-import reference
 import te_softmax
+from support import reference
 from te_softmax import attention, cached_attention, packed_attention, softmax
 
 WHOLE, BATCH, HEADS = Replicate(), Shard(0), Shard(1)

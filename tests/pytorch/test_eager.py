@@ -5,9 +5,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import reference
 import te_softmax
-from problems import PROBLEMS
+from support import reference
+from support.problems import PROBLEMS
 
 
 class Recorder(TorchDispatchMode):

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from problems import Problem
+from support.problems import Problem
 
 
 def _length(draw, longest=300):
