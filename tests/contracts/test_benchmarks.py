@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+from support import ROOT
+
 BENCHMARKS = ROOT / "benchmarks"
 
 
