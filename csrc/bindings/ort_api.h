@@ -1,7 +1,7 @@
 // The part of ONNX Runtime's C API that the custom operators use.
 //
 // That API is an append-only table of function pointers, so a slot's number and signature are all
-// we need, and the build needs no ONNX Runtime header. tests/ort_abi.cpp checks every line here
+// we need, and the build needs no ONNX Runtime header. tests/contracts/ort_abi.cpp checks every line here
 // against the official one.
 #pragma once
 
