@@ -16,21 +16,18 @@ import te_softmax
 from support import reference
 from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
 from support.paths import as_tuple, export
-from support.problems import Problem
+from support.problems import Attention, CachedAttention, PackedAttention, PackedSoftmax, Softmax
 
 EXTRAS = {"mask": (2, 1, 1, 9), "bias": (4, 3, 9)}
 BAND = {"scale": 0.7, "window": (4, 1), "align": "top_left"}
-CACHED = (2, 4, 2, 3, 9, 8)
 PROBLEMS = {
-    "softmax": Problem("softmax", (2, 4, 3, 9), {"causal": True}),
-    "softmax-full": Problem("softmax", (2, 4, 3, 9), BAND, **EXTRAS),
-    "packed-softmax": Problem("packed_softmax", (2,), {"scale": 0.5}, None, (8,), (3, 0, 5)),
-    "attention": Problem("attention", CACHED, {"causal": True}),
-    "attention-full": Problem("attention", CACHED, BAND | {"softcap": 2.0}, **EXTRAS),
-    "cached": Problem("cached_attention", CACHED, {"window": (3, 0)}, lengths=(0, 6), **EXTRAS),
-    "packed": Problem(
-        "packed_attention", (4, 2, 8, 8, 1), {"causal": True}, lengths=((2, 5), (4, 4))
-    ),
+    "softmax": Softmax(2, 4, 3, 9, causal=True),
+    "softmax-full": Softmax(2, 4, 3, 9, **BAND, **EXTRAS),
+    "packed-softmax": PackedSoftmax(2, seqlens=[3, 0, 5], key_bias=True, scale=0.5),
+    "attention": Attention(2, 4, 2, 3, 9, 8, causal=True),
+    "attention-full": Attention(2, 4, 2, 3, 9, 8, softcap=2.0, **BAND, **EXTRAS),
+    "cached": CachedAttention(2, 4, 2, 3, 9, 8, lengths=(0, 6), window=(3, 0), **EXTRAS),
+    "packed": PackedAttention(4, 2, 8, sequences=((2, 5), (4, 4)), tail=1, causal=True),
 }
 
 

@@ -144,7 +144,7 @@ def test_many_heads_give_the_same_bits(name, half, dropout_p):
         # Dropout numbers the heads through the batch, so only the first sequence draws alike.
         first = slice(None)
         if dropout_p:
-            first = slice(1 if a.dim() == 4 else min(case.lengths[0]))
+            first = slice(1 if a.dim() == 4 else min(case.sequences[0]))
         reference.assert_same_bits(a[first, : b.shape[1]], b[first])
 
 

@@ -14,20 +14,20 @@ import te_softmax
 from onnx_ops.runtime import native
 from support import ROOT, reference
 from support.paths import runs_hopper_kernels
-from support.problems import PADDING, _attention, _packed_attention
+from support.problems import PADDING, Attention, PackedAttention
 
 pytestmark = pytest.mark.gpu
 
 LARGE = {
-    "short": _attention(40, 12, 12, 100, 128, 64),
-    "causal": _attention(5, 12, 4, 1100, 1100, 128, causal=True),
-    "seven heads a group": _attention(6, 14, 2, 700, 700, 64, causal=True),
-    "window": _attention(3, 16, 16, 1500, 1600, 64, window=(200, 30)),
-    "padded": _attention(12, 16, 8, 390, 390, 64, mask=(12, 1, 1, 390), types=PADDING),
-    "biased": _attention(12, 16, 8, 300, 300, 128, bias=(16, 300, 300)),
-    "size 256": _attention(8, 8, 4, 900, 900, 256, causal=True),
-    "ragged": _packed_attention(
-        12, 12, 64, lengths=[n * 97 % 513 for n in range(30)], tail=300, causal=True
+    "short": Attention(40, 12, 12, 100, 128, 64),
+    "causal": Attention(5, 12, 4, 1100, 1100, 128, causal=True),
+    "seven heads a group": Attention(6, 14, 2, 700, 700, 64, causal=True),
+    "window": Attention(3, 16, 16, 1500, 1600, 64, window=(200, 30)),
+    "padded": Attention(12, 16, 8, 390, 390, 64, mask=(12, 1, 1, 390), padding=PADDING),
+    "biased": Attention(12, 16, 8, 300, 300, 128, bias=(16, 300, 300)),
+    "size 256": Attention(8, 8, 4, 900, 900, 256, causal=True),
+    "ragged": PackedAttention(
+        12, 12, 64, sequences=[n * 97 % 513 for n in range(30)], tail=300, causal=True
     ),
 }
 

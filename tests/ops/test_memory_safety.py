@@ -11,14 +11,15 @@ import torch
 import te_softmax
 from support.paths import as_tuple
 from support.problems import PROBLEMS as COMMON
-from support.problems import Problem
+from support.problems import Attention, CachedAttention, PackedAttention, PackedSoftmax
 
 PROBLEMS = COMMON | {
-    "attention-rings-wrap": Problem("attention", (140, 2, 1, 20, 70, 72)),
-    "attention-cut-strands": Problem(
-        "cached_attention", (60, 6, 3, 2, 1300, 64), lengths=(1290, *range(0, 590, 10))
+    "attention-rings-wrap": Attention(140, 2, 1, 20, 70, 72),
+    "attention-cut-strands": CachedAttention(
+        60, 6, 3, 2, 1300, 64, lengths=(1290, *range(0, 590, 10))
     ),
 }
+RAGGED = (CachedAttention, PackedAttention, PackedSoftmax)
 GARBAGE = [0, 1, -1, 7, 200, -(2**31), 2**31 - 1, 2**32 + 3, 2**63 - 1, -(2**63)]
 
 
@@ -49,7 +50,7 @@ def test_whole_results(name, dtype, device):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, p in PROBLEMS.items() if p.lengths and len(p.lengths) < 50]
+    "name", [name for name, p in PROBLEMS.items() if isinstance(p, RAGGED) and p.batch < 50]
 )
 def test_any_lengths_and_offsets_leave_the_device_usable(name, dtype, device):
     function, inputs = function_of(PROBLEMS[name]), PROBLEMS[name].inputs(dtype)

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from support.problems import Problem
+from support.problems import Attention, CachedAttention, PackedAttention, PackedSoftmax, Softmax
 
 
 def _length(draw, longest=300):
@@ -54,7 +54,7 @@ def _softmax(draw):
     leading = [draw.randint(1, 3) for _ in range(draw.randint(0, 3))]
     shape = (*leading, _length(draw, 70), _length(draw, draw.choice([300, 5000])))
     options = {"scale": draw.uniform(-2, 2), **_band(draw)}
-    return Problem("softmax", shape, options, **_mask_and_bias(draw, shape))
+    return Softmax(*shape, **options, **_mask_and_bias(draw, shape))
 
 
 def _packed_softmax(draw):
@@ -62,31 +62,26 @@ def _packed_softmax(draw):
         *(draw.choice([0, _length(draw, 100)]) for _ in range(draw.randint(0, 40))),
         _length(draw),
     )
-    bias = draw.choice([None, (sum(lengths),)])
-    options = {"scale": draw.uniform(-2, 2)}
-    return Problem("packed_softmax", (draw.randint(1, 3),), options, None, bias, lengths)
+    key_bias, scale = draw.choice([False, True]), draw.uniform(-2, 2)
+    return PackedSoftmax(draw.randint(1, 3), seqlens=lengths, key_bias=key_bias, scale=scale)
 
 
 def _attention(draw):
     batch, (heads, kv_heads, *sizes) = draw.randint(1, 3), _heads(draw)
     queries, keys = _length(draw), _length(draw, 600)
-    return Problem(
-        "attention",
-        (batch, heads, kv_heads, queries, keys, *sizes),
-        _score(draw) | _band(draw),
-        **_mask_and_bias(draw, (batch, heads, queries, keys)),
-    )
+    options = _score(draw) | _band(draw) | _mask_and_bias(draw, (batch, heads, queries, keys))
+    return Attention(batch, heads, kv_heads, queries, keys, *sizes, **options)
 
 
 def _cached_attention(draw):
     batch, (heads, kv_heads, *sizes) = draw.randint(1, 4), _heads(draw)
     queries, room = draw.choice([1, _length(draw, 100)]), _length(draw, 1500)
-    return Problem(
-        "cached_attention",
-        (batch, heads, kv_heads, queries, queries + room, *sizes),
-        _score(draw) | {"window": _band(draw)["window"]},
-        lengths=tuple(draw.choice([0, room, draw.randint(0, room)]) for _ in range(batch)),
-        **_mask_and_bias(draw, (batch, heads, queries, queries + room)),
+    capacity = queries + room
+    options = _score(draw) | {"window": _band(draw)["window"]}
+    lengths = [draw.choice([0, room, draw.randint(0, room)]) for _ in range(batch)]
+    options |= _mask_and_bias(draw, (batch, heads, queries, capacity))
+    return CachedAttention(
+        batch, heads, kv_heads, queries, capacity, *sizes, lengths=lengths, **options
     )
 
 
@@ -97,9 +92,9 @@ def _packed_attention(draw):
 
     options = _score(draw) | _band(draw)
     del options["align"]
-    lengths = (*(pair() for _ in range(draw.randint(0, 4))), (_length(draw), _length(draw)))
-    shape = (*_heads(draw), draw.choice([0, _length(draw, 100)]))
-    return Problem("packed_attention", shape, options, lengths=lengths)
+    sequences = (*(pair() for _ in range(draw.randint(0, 4))), (_length(draw), _length(draw)))
+    heads, tail = _heads(draw), draw.choice([0, _length(draw, 100)])
+    return PackedAttention(*heads, sequences=sequences, tail=tail, **options)
 
 
 def drawn(seed):
