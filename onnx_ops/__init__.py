@@ -1,21 +1,11 @@
 """Run te-softmax's exported models in ONNX Runtime. This package never imports torch."""
 
-from onnx_ops.artifact.tokenizer import load_tokenizer
-from onnx_ops.fusion import fuse
-from onnx_ops.generation.generator import Generator, Result, Token
-from onnx_ops.ops.functions import inline
-from onnx_ops.runtime.native import kernel_launches, library_path
-from onnx_ops.runtime.sessions import session
+from typing import TYPE_CHECKING
+
+from onnx_ops import _import_paths
+
+if TYPE_CHECKING:
+    from onnx_ops._api import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
-    "Generator",
-    "Result",
-    "Token",
-    "fuse",
-    "inline",
-    "kernel_launches",
-    "library_path",
-    "load_tokenizer",
-    "session",
-]
+_import_paths.serve(__name__, "onnx_ops._api")

@@ -1,6 +1,6 @@
 """Fused softmax and attention for PyTorch that export to ONNX."""
 
-from onnx_ops import __version__
+from onnx_ops import __version__, _import_paths
 from te_softmax.compat import megatron
 from te_softmax.compat.fmha import FMHA, FMHAFun
 from te_softmax.compat.mlperf import (
@@ -64,3 +64,4 @@ __all__ = [
     "verify",
     "verify_pretrained",
 ]
+_import_paths.serve(__name__)

@@ -15,8 +15,8 @@ import onnxruntime as ort
 
 from onnx_ops.artifact.manifest import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.artifact.tokenizer import Codec, Pieces, Prompt, is_conversation
-from onnx_ops.checks import whole
 from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
+from onnx_ops.generation.checks import whole
 from onnx_ops.generation.sampling import Sampler
 from onnx_ops.generation.workspace import Workspace
 from onnx_ops.graph import files

@@ -7,7 +7,7 @@ import numbers
 import numpy as np
 import numpy.typing as npt
 
-from onnx_ops.checks import whole
+from onnx_ops.generation.checks import whole
 
 
 def _number(value: object) -> float:

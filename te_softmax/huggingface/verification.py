@@ -14,7 +14,7 @@ from torch import Tensor
 
 import onnx_ops
 from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
-from onnx_ops.checks import whole
+from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import sessions
 from te_softmax.exporting.verification import (
     PATHS,
