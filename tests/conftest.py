@@ -1,12 +1,14 @@
 import functools
 import os
+import zlib
 
 import onnxruntime
 import pytest
 import torch
 
-import te_softmax.cli
-from onnx_ops.runtime import sessions
+import te_softmax
+from onnx_ops.cli.program import main
+from onnx_ops.runtime import devices
 from support.models import byte_tokenizer, tiny_gpt2
 from support.paths import DEVICES, PATHS
 
@@ -23,6 +25,33 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail the GPU tests that would skip"
     )
     parser.addoption("--seeds", type=int, default=40, help="random problems per property test")
+    parser.addoption("--part", metavar="K/N", help="run the Kth of N like parts of the selection")
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        items[:] = part_of(items, part)
+    items[:] = with_long_tests_apart(items)
+
+
+def part_of(items, part):
+    """Tests are dealt in a fixed, mixed order, so that no part gets all of a slow type or size."""
+    number, _, count = part.partition("/")
+    if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count)):
+        raise pytest.UsageError(f"--part is {part!r}; expected K/N, with K from 1 to N")
+    mixed = sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode()))
+    chosen = set(mixed[int(number) - 1 :: int(count)])
+    return [item for item in items if item in chosen]
+
+
+def with_long_tests_apart(items):
+    """xdist gives neighbours to one worker, so the long tests are spread over the first half."""
+    long = [item for item in items if item.get_closest_marker("long")]
+    ordered = [item for item in items if not item.get_closest_marker("long")]
+    for index, item in enumerate(long):
+        ordered.insert(index * len(items) // (2 * len(long)), item)
+    return ordered
 
 
 def pytest_generate_tests(metafunc):
@@ -32,7 +61,7 @@ def pytest_generate_tests(metafunc):
 
 @functools.cache
 def gpu_problem():
-    return sessions.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
+    return devices.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
 
 
 def pytest_runtest_setup(item):
@@ -89,7 +118,7 @@ def run(capsys):
 
     def run(*arguments, status=0):
         capsys.readouterr()
-        assert te_softmax.cli.main([str(argument) for argument in arguments]) == status
+        assert main([str(argument) for argument in arguments]) == status
         return capsys.readouterr()
 
     return run

@@ -1,3 +1,5 @@
+"""apex's fused multi-head attention."""
+
 from types import SimpleNamespace
 
 import pytest

@@ -74,13 +74,8 @@ def test_projection_is_taken_whole_only_where_that_means_the_same(function, dyna
             torch.testing.assert_close(outputs, list(wanted))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return te_softmax.export_pretrained(tiny_gpt2(), tmp_path_factory.mktemp("tiny"))
-
-
-def test_exported_graph(folder):
-    graph = onnx.load(folder / "model.onnx").graph
+def test_exported_graph(exported):
+    graph = onnx.load(exported / "model.onnx").graph
     types = Counter(node.op_type for node in graph.node)
     assert types["MaskedStackedCachedAttention"] == 2
     assert not types.keys() & {"Transpose", "Split", "Reshape", "Shape", "Concat"}
@@ -134,15 +129,15 @@ def test_activations_whose_squares_overflow_float16(device, tmp_path):
     np.testing.assert_allclose(logits, wanted, atol=0.01 * wanted.abs().max().item())
 
 
-def test_steps_past_the_context_are_refused(folder):
-    batch = Generator(folder).new_batch(1, 300)
+def test_steps_past_the_context_are_refused(exported):
+    batch = Generator(exported).new_batch(1, 300)
     batch.start([[1] * 192])
     with pytest.raises(ValueError, match="exceed the model's context of 192"):
         batch.step([1])
 
 
-def test_weights_beside_the_file(folder, device, tmp_path):
-    path = shutil.copytree(folder, tmp_path / "a copy") / "model.onnx"
+def test_weights_beside_the_file(exported, device, tmp_path):
+    path = shutil.copytree(exported, tmp_path / "a copy") / "model.onnx"
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
     results = Generator(path.parent, device=device).generate([[5, 9]], max_new_tokens=6)
     assert [results[0].token_ids] == greedy(tiny_gpt2(), [[5, 9]], 6)

@@ -2,17 +2,15 @@
 
 import math
 
-import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import onnx_ops
-from onnx_ops.cli.program import main
+from support.fusion import assert_equal_results, check_stock_export, fused
 from support.models import tiny, tiny_gpt2
-from support.paths import export, open_session
+from support.paths import export
 
 LOWEST = torch.finfo(torch.float32).min
 DYNAMIC = [
@@ -63,25 +61,6 @@ LEFT = {
 }
 
 
-def fused(model):
-    outcomes = []
-    result = onnx_ops.fuse(onnx.load_from_string(model), report=outcomes.append)
-    onnx.checker.check_model(result)
-    return result, outcomes
-
-
-def assert_equal_results(original, result, feeds, atol):
-    wanted = open_session(original, "cpu", library=False, optimise=False)
-    feeds = {
-        argument.name: feeds[int(argument.name[1:])].numpy() for argument in wanted.get_inputs()
-    }
-    for library in (True, False):
-        actual = open_session(result.SerializeToString(), "cpu", library=library).run(None, feeds)
-        np.testing.assert_allclose(
-            actual[0], wanted.run(None, feeds)[0], atol=atol, rtol=0, equal_nan=False
-        )
-
-
 @pytest.mark.parametrize("name", FUSED)
 def test_meaning_is_kept(name, dynamo):
     model = export(FUSED[name], inputs(2, 5, 7), fused=False, dynamo=dynamo, dynamic=DYNAMIC)
@@ -102,27 +81,6 @@ def test_left_alone_with_the_reason(reason):
     ]
 
 
-class Stock(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens, mask):
-        return self.model(tokens, attention_mask=mask, use_cache=False)[0]
-
-
-def check_stock_export(model, atol, **keywords):
-    mask = torch.tensor([[1] * 7, [0, 0, 0, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0, 0]])
-    example = [torch.randint(200, (2, 5)), mask[:2, :5]]
-    original = export(
-        Stock(model), example, fused=False, dynamic=[{0: "batch", 1: "tokens"}] * 2, **keywords
-    )
-    result, outcomes = fused(original)
-    assert [outcome.reason for outcome in outcomes] == [None] * model.config.num_hidden_layers
-    assert_equal_results(original, result, [torch.randint(200, mask.shape), mask], atol)
-    return result
-
-
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["BertModel", "GPT2", "LlamaForCausalLM"])
 def test_every_layer_of_a_stock_export(name, implementation, dynamo):
@@ -139,24 +97,3 @@ def test_every_layer_of_a_stock_export(name, implementation, dynamo):
 )
 def test_real_checkpoints(name):
     check_stock_export(transformers.AutoModel.from_pretrained(name), 1e-3, dynamo=False)
-
-
-def test_command(tmp_path, capsys):
-    source, target = tmp_path / "in.onnx", tmp_path / "other folder" / "out.onnx"
-    model = export(
-        Stock(tiny("BertModel")),
-        [torch.ones(1, 3, dtype=torch.int64)] * 2,
-        fused=False,
-        opset_version=14,
-    )
-    onnx.save(onnx.load_from_string(model), source, save_as_external_data=True)
-    assert main(["fuse", str(source), str(target)]) == 1
-    assert "a folder that exists" in capsys.readouterr().err
-    target.parent.mkdir()
-    assert main(["fuse", str(source), str(target)]) == 0
-    assert capsys.readouterr().out.endswith(f": fused\nFused 2 of 2, and wrote {target}\n")
-    assert_equal_results(model, onnx.load(target), [torch.tensor([[5, 9, 0]])] * 2, 1e-4)
-
-    source.write_bytes(model[:5000])
-    assert main(["fuse", str(source), str(target)]) == 1
-    assert "cut short" in capsys.readouterr().err and onnx.load(target).functions

@@ -7,9 +7,9 @@ import onnx.parser
 import onnx.printer
 import pytest
 import torch
-from test_fuse_decomposed import assert_equal_results, check_stock_export, fused
 
 import onnx_ops
+from support.fusion import assert_equal_results, check_stock_export, fused
 from support.models import tiny
 from support.paths import open_session
 

@@ -14,6 +14,7 @@ import torch
 import onnx_ops
 import te_softmax
 from onnx_ops.artifact.manifest import Manifest
+from support.graphs import handmade
 from support.models import tiny
 
 
@@ -82,3 +83,10 @@ def test_openvino(kind, exported, run, tmp_path):
     actual = compiled(feeds)
     for output, wanted in zip(session.get_outputs(), session.run(None, feeds), strict=True):
         np.testing.assert_allclose(actual[output.name], wanted, atol=2e-5, rtol=0)
+
+
+def test_inline_names_an_unknown_operator():
+    model = onnx.load_from_string(handmade("Softmax", [torch.zeros(1, 2, 3, 8)]))
+    model.graph.node[0].op_type = "Future"
+    with pytest.raises(ValueError, match=r"te_softmax\.Future.*upgrade"):
+        onnx_ops.inline(model)

@@ -1,9 +1,6 @@
 """CUDA attention with more work than the GPU holds at once, and from many streams and threads."""
 
 import ctypes
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,8 +9,7 @@ import torch
 
 import te_softmax
 from onnx_ops.runtime import native
-from support import ROOT, reference
-from support.paths import runs_hopper_kernels
+from support import reference
 from support.problems import PADDING, Attention, PackedAttention
 
 pytestmark = pytest.mark.gpu
@@ -97,38 +93,3 @@ def test_a_call_leaves_its_thread_without_a_context():
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(context_after_a_call).result() is None
-
-
-def with_switch(value, *arguments):
-    return subprocess.run(
-        [sys.executable, *arguments],
-        env={**os.environ, "TE_SOFTMAX_CUDA_ISA": value},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-
-
-@pytest.mark.parametrize(
-    "tests",
-    [
-        ("tests/ops/test_accuracy.py", "-k", "attention and (test_torch or gradients)"),
-        ("tests/ops/test_accuracy.py::test_every_tensor_core_head_size",),
-        ("tests/ops/test_attention_backward.py", "tests/ops/test_backward_edge_cases.py"),
-        ("tests/ops/test_forward_edge_cases.py", "-k", "torch-cuda"),
-        ("tests/ops/test_decode.py", "tests/ops/test_float32.py"),
-    ],
-    ids=["accuracy", "head sizes", "training", "cases", "decode"],
-)
-def test_sm_80_kernels_on_hopper(tests):
-    if not runs_hopper_kernels():
-        pytest.skip("the other tests already run them")
-    result = with_switch(
-        "sm_80", "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "gpu", *tests
-    )
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-3000:]
-
-
-def test_unknown_switch_is_refused():
-    result = with_switch("sm_70", "-c", "from onnx_ops import native; native.cuda_device()")
-    assert "TE_SOFTMAX_CUDA_ISA is 'sm_70'; expected sm_80" in result.stderr

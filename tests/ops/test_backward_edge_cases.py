@@ -11,6 +11,7 @@ from support.cases import (
     NAN,
     T,
     close,
+    in_fp32_and_fp16,
     keep,
     packed,
     typed,
@@ -18,7 +19,7 @@ from support.cases import (
 )
 from te_softmax import attention, softmax
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+pytestmark = in_fp32_and_fp16
 
 
 @pytest.mark.parametrize("queries", [1, 17])

@@ -2,18 +2,10 @@
 
 import math
 
-import onnx
-import onnxruntime as ort
 import pytest
 import torch
-from onnx import helper
 
-import onnx_ops
-from onnx_ops.ops import table
-from onnx_ops.runtime import sessions
-from support.paths import open_session, run_bound
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
-from te_softmax._runtime.abi import ONNX_TYPES
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
@@ -101,122 +93,3 @@ def test_bad_call(call, error, message):
 def test_mixed_devices():
     with pytest.raises(ValueError, match="mask is on cpu; move it to cuda:0"):
         softmax(X.cuda(), Z(8) > 0)
-
-
-def handmade(op_type, inputs, **changes):
-    """A model of one fused node that declares no shapes, as a foreign file might."""
-    operator = table.VARIANTS[op_type][0]
-    attributes = {k: v for k, v in {**operator.neutral, **changes}.items() if v is not None}
-    ins = [
-        helper.make_tensor_value_info(f"x{i}", ONNX_TYPES[t.dtype], None)
-        for i, t in enumerate(inputs)
-    ]
-    outs = [
-        helper.make_tensor_value_info(name, ONNX_TYPES[inputs[0].dtype], None)
-        for name in operator.outputs
-    ]
-    node = helper.make_node(
-        op_type, [i.name for i in ins], operator.outputs, domain="te_softmax", **attributes
-    )
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("te_softmax", 1)]
-    return helper.make_model(
-        helper.make_graph([node], "g", ins, outs), ir_version=10, opset_imports=opsets
-    ).SerializeToString()
-
-
-BAD_NODES = [
-    ("Softmax", [X], {"scale": None}, "'scale' is missing"),
-    ("Softmax", [X], {"scale": 2}, "not a float"),
-    ("Softmax", [X], {"window_left": -5}, "window_left is -5"),
-    ("Softmax", [X], {"top_left": 2}, "top_left is 2"),
-    ("Softmax", [Z([1] * 9)], {}, "9 axes"),
-    ("Softmax", [Z(())], {}, r"scores has shape \[\]"),
-    ("MaskedSoftmax", [X, Z(8)], {}, "mask is float32"),
-    ("MaskedSoftmax", [X, Z(9) > 0], {}, "does not broadcast"),
-    ("BiasedSoftmax", [X, LENGTH], {}, "bias is int64"),
-    ("PackedSoftmax", [Z(4), Z(1)], {}, "seqlens is float32"),
-    ("PackedSoftmax", [Z(4), LENGTH + 2], {"heads": -1}, "heads is -1"),
-    ("Attention", [X, X, Z(3)], {}, r"v has shape \[3\]"),
-    ("Attention", [X, CACHE, X], {}, "v has shape"),
-    ("Attention", [X, X, X], {"softcap": -1.0}, "softcap is -1"),
-    ("Attention", [X, X, X], {"perm": (3, 2, 1, 0)}, "perm must be"),
-    ("Attention", [X, X, X], {"perm": (0, 1, 2, 3, 4)}, "four integers"),
-    ("PackedAttention", [X, X, X, OFFSETS, OFFSETS], {}, r"expected \[tokens, heads"),
-    ("PackedAttention", [*TOKENS, OFFSETS, LENGTH], {}, "as many offsets"),
-    ("PackedAttention", [*TOKENS, Z(3), OFFSETS], {}, "cu_seqlens_q is float32"),
-    ("CachedAttention", [X, X, X, CACHE, X, LENGTH], {}, "v_cache has shape"),
-    ("CachedAttention", [X, X, X, CACHE, CACHE, Z(0, dtype=torch.int64)], {}, "lengths has shape"),
-    ("StackedCachedAttention", [X, CACHE, CACHE, LENGTH], {}, r"qkv has shape.*\[batch, tokens"),
-    ("StackedCachedAttention", [Z(1, 3, 50), CACHE, CACHE, LENGTH], {}, "50 wide.*whole query"),
-    ("StackedCachedAttention", [Z(1, 3, 24), CACHE, CACHE, LENGTH], {}, "24 wide"),
-    ("StackedCachedAttention", [Z(1, 3, 56), CACHE, CACHE, LENGTH], {}, "multiple of k's 2"),
-    ("StackedCachedAttention", [Z(1, 3, 48), Z(8), CACHE, LENGTH], {}, "k_cache has shape"),
-]
-
-
-@pytest.mark.parametrize(("op_type", "inputs", "changes", "message"), BAD_NODES)
-def test_ort_kernel_checks_the_model(op_type, inputs, changes, message, device):
-    with pytest.raises(Exception, match=message):
-        session = open_session(handmade(op_type, inputs, **changes), device, library=True)
-        session.run(None, {f"x{i}": t.numpy() for i, t in enumerate(inputs)})
-
-
-@pytest.mark.parametrize("op_type", table.VARIANTS)
-def test_library_has_every_variant(op_type, device, dtype):
-    operator, masked, biased = table.VARIANTS[op_type]
-    shaped = {
-        "k_cache": CACHE,
-        "v_cache": CACHE,
-        "lengths": LENGTH,
-        "seqlens": LENGTH + 1,
-        "mask": Z(1) == 0,
-        "bias": Z(1),
-        "scores": Z(1),
-        "qkv": Z(1, 3, 48) + 1,
-    }
-    if operator is table.PACKED_ATTENTION:
-        shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
-    inputs = [shaped.get(name, X + 1) for name in operator.input_names(masked, biased)]
-    inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
-    outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]
-    if operator is table.STACKED_CACHED_ATTENTION:
-        outputs = [inputs[0].new_zeros(1, 3, 16), *inputs[1:3]]
-    run_bound(open_session(handmade(op_type, inputs), device, library=True), inputs, outputs)
-    assert (outputs[0] == 1).all()
-
-
-def test_session_errors(tmp_path):
-    model = handmade("Softmax", [X])
-    with pytest.raises(FileNotFoundError, match="is not a file"):
-        onnx_ops.session(tmp_path / "none.onnx")
-    with pytest.raises(ValueError, match="'gpu'; expected 'cpu', 'cuda'"):
-        onnx_ops.session(model, device="gpu")
-    for fused in (True, False):
-        with pytest.raises(
-            RuntimeError, match=r"cannot run on cuda:99: .*(driver|ordinal|without CUDA|provider)"
-        ):
-            onnx_ops.session(model, device="cuda:99", fused=fused)
-
-
-def test_missing_cuda_provider_is_named(monkeypatch):
-    monkeypatch.setattr(onnx_ops.native, "cuda_device", lambda index: "a GPU")
-    monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CPU_PROVIDER])
-    with pytest.raises(RuntimeError, match=r"no CUDA provider.*pip install onnxruntime-gpu"):
-        onnx_ops.session(handmade("Softmax", [X]), device="cuda")
-
-
-def test_options_can_be_used_again():
-    options, model = ort.SessionOptions(), handmade("Softmax", [X])
-    for _ in range(2):
-        assert (
-            onnx_ops.session(model, options=options).run(None, {"x0": X.numpy()})[0] == 1 / 8
-        ).all()
-    with pytest.raises(ValueError, match="already hold the library"):
-        onnx_ops.session(model, options=options, fused=False)
-
-
-def test_inline_names_an_unknown_operator():
-    model = onnx.load_from_string(handmade("Softmax", [X]))
-    model.graph.node[0].op_type = "Future"
-    with pytest.raises(ValueError, match=r"te_softmax\.Future.*upgrade"):
-        onnx_ops.inline(model)

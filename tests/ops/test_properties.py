@@ -5,10 +5,10 @@ import random
 import onnx
 import pytest
 import torch
-from test_accuracy import check, expected
 
 import te_softmax
 from support import reference
+from support.accuracy import check, expected
 from support.paths import Path, as_tuple, export, open_session
 from support.random_problems import drawn, scattered
 

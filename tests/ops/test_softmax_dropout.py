@@ -1,3 +1,5 @@
+"""Dropout in softmax: its rate, its seed and its gradients."""
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint

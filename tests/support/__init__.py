@@ -2,5 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+
+pytest.register_assert_rewrite("support.drop_ins", "support.fusion")
+
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"

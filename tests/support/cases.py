@@ -6,11 +6,16 @@ A probe is attention with q = k = 0, so each output is the mean of the values it
 import math
 from functools import partial
 
+import pytest
 import torch
 
 from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
 
 NAN, INF = math.nan, math.inf
+# These two reach every kernel; bfloat16 is covered by the accuracy tests.
+in_fp32_and_fp16 = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"]
+)
 
 
 def values(*per_key, size=8):

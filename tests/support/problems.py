@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 
+import te_softmax
+
 
 def _normal(dtype, *shape, spread=1.0):
     return (torch.randn(shape) * spread).to(dtype)
@@ -261,3 +263,8 @@ FEW_PROBLEMS = [
     "attention-decode",
     "attention-chunk",
 ]
+
+
+def function_and_inputs(name, device, dtype=torch.float32):
+    problem = PROBLEMS[name]
+    return problem.function(te_softmax), [t.to(device) for t in problem.inputs(dtype)]

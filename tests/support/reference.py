@@ -117,6 +117,13 @@ def assert_trains_accurately(ours, plain, inputs, incoming):
         assert_accurate(*narrow, truth, factor=3 if index else 2)
 
 
+def assert_same_results(actual, wanted):
+    """Each is a tensor, or a list or tuple of them."""
+    actual, wanted = ([t] if torch.is_tensor(t) else t for t in (actual, wanted))
+    for a, b in zip(actual, wanted, strict=True):
+        assert_same_bits(a.detach(), b.detach())
+
+
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
     dense = (t.cpu().clone(memory_format=torch.contiguous_format) for t in (a, b))

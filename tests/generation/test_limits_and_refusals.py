@@ -1,0 +1,93 @@
+"""A generator serves requests up to its limits, and says why it refuses a request or a folder."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tokenizers
+
+import te_softmax
+from onnx_ops import Generator
+from support.generation import token_ids
+from support.models import greedy, tiny_gpt2
+
+
+def test_tokenizers_1_is_refused(exported, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(RuntimeError, match="pip install 'tokenizers<1'"):
+        Generator(exported)
+
+
+@pytest.mark.parametrize("prompts", [[[]], [[-1]], [[257]], [[1], [2]]])
+def test_a_batch_checks_its_tokens(prompts, exported):
+    with pytest.raises(ValueError, match="expected"):
+        Generator(exported, device="cpu").new_batch(1, 8).start(prompts)
+
+
+def test_limits_can_be_reached(exported):
+    generator = Generator(exported, device="cpu")
+    assert token_ids(generator.generate([[1] * 190], max_new_tokens=3)) == greedy(
+        tiny_gpt2(), [[1] * 190], 3
+    )
+    assert generator.generate([]) == [] and token_ids(
+        generator.generate(["a"], max_new_tokens=0)
+    ) == [[]]
+    small = Generator(exported, device="cpu", capacity=4)
+    assert len(small.generate([np.array([1, 2])], max_new_tokens=3)[0].token_ids) == 3
+    with pytest.raises(ValueError, match="capacity of 4; ask for at most 3"):
+        small.generate([[1, 2]], max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("text", {}, "pass a list"),
+        ({"role": "user", "content": "Hi"}, {}, "is a dict; pass a list"),
+        ([1, 2], {}, "prompt 0 is 1"),
+        (["a", ""], {}, "prompt 1 is empty"),
+        ([[]], {}, "prompt 0 is empty"),
+        (["caf\udce9"], {}, "not valid Unicode"),
+        ([[257]], {}, "ids from 0 to 256"),
+        ([[-1]], {}, "ids from 0"),
+        ([[1.5]], {}, "ids from 0"),
+        ([[1] * 190], {"max_new_tokens": 4}, "context of 192; ask for at most 3"),
+        ([[1] * 193], {}, "shorten the prompt"),
+        (["a"], {"max_new_tokens": -1}, "max_new_tokens is -1"),
+        (["a"], {"temperature": -1}, "temperature is -1"),
+        (["a"], {"temperature": None}, "temperature is None"),
+        (["a"], {"top_k": 0}, "top_k is 0"),
+        (["a"], {"top_p": 1.5}, "top_p is 1.5"),
+        (["a"], {"seed": -1}, "seed is -1"),
+    ],
+)
+def test_bad_requests_fail_before_streaming(prompts, options, message, exported):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Generator(exported, device="cpu").stream(prompts, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": "1"}, "damaged.*not an integer"),
+        ({"format_version": 2}, "version 2.*upgrade"),
+        ({"layers": "2"}, "damaged.*layers is '2'"),
+        ({"dtype": "int8"}, "damaged"),
+    ],
+)
+def test_bad_manifest(changes, message, exported, tmp_path):
+    manifest = shutil.copytree(exported, tmp_path / "copy") / "te_softmax.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+    with pytest.raises(ValueError, match=message):
+        Generator(manifest.parent)
+
+
+def test_other_refusals(exported, tmp_path):
+    with pytest.raises(FileNotFoundError, match="not an exported folder"):
+        Generator(tmp_path)
+    with pytest.raises(ValueError, match="needs device='cuda'"):
+        Generator(exported, device="cpu", cuda_graph=True)
+    with pytest.raises(ValueError, match="no language-model head"):
+        te_softmax.export_pretrained(tiny_gpt2().transformer, tmp_path)
+    with pytest.raises(ValueError, match="dtype is 'int8'"):
+        te_softmax.export_pretrained(tiny_gpt2(), tmp_path, dtype="int8")

@@ -1,0 +1,67 @@
+"""Every registered operator passes `torch.library.opcheck`."""
+
+import pytest
+import torch
+
+OPS = torch.ops.te_softmax_ops
+
+
+def operator_calls(device):
+    def new(*shape, grad=True):
+        return torch.randn(shape, device=device, requires_grad=grad)
+
+    mask, seed = new(5, 7, grad=False) > -1, torch.tensor([7], device=device)
+    seqlens, lengths = torch.tensor([2, 3], device=device), torch.tensor([1, 0], device=device)
+    dense, packed = (0.5, 3, 0, False, 1), (0.5, -1, -1, False, 2)
+    q = new(2, 5, 4, 8, grad=False).transpose(1, 2).requires_grad_()
+    options, offsets = (None, -1, 0, False, 2.0, 0.3), torch.tensor([0, 2, 6], device=device)
+    attention = (q, new(2, 2, 7, 8), new(2, 2, 7, 4), mask, new(7), None, None, seed, *options)
+    tokens = (
+        new(7, 4, 8),
+        new(6, 2, 8),
+        new(6, 2, 4),
+        None,
+        None,
+        offsets,
+        offsets,
+        seed,
+        *options,
+    )
+    fixed = [a.detach() if torch.is_tensor(a) else a for a in attention]
+    out, log_sum_exp = OPS.attention(*fixed)
+    qkv = new(7, 3, 2, 8, grad=False)
+    stacked = OPS.attention(
+        *qkv.unbind(1), None, None, offsets, offsets, None, None, -1, -1, False, 0.0, 0.0
+    )
+    cached = (
+        *(new(2, 2, n, 8, grad=False) for n in (5, 5, 5, 7, 7)),
+        lengths,
+        mask,
+        None,
+        0.5,
+        -1,
+        0.0,
+    )
+    y = new(5, 7, grad=False).softmax(-1)
+    return {
+        "softmax": (new(2, 5, 7), mask, new(7), None, *dense, False),
+        "softmax packed": (new(26), None, new(5), seqlens, *packed, False),
+        "softmax_dropout": (new(2, 5, 7), None, new(7), None, *dense, False, seed, 0.3),
+        "softmax_backward": (y, torch.randn_like(y), None, None, [7], *dense, 0.0),
+        "triangle_slice": (new(9, 9, grad=False) > 0, y),
+        "attention": attention,
+        "attention packed": tokens,
+        "attention_backward": (torch.randn_like(out), out, log_sum_exp, [7], *fixed),
+        "stacked_attention_backward": (new(7, 2, 8, grad=False), *stacked, qkv, offsets, None, 0.0),
+        "cached_attention": cached,
+        "cached_attention_kernel": cached,
+        "cached_attention_functional": cached,
+    }
+
+
+@pytest.mark.parametrize("name", operator_calls("cpu"))
+def test_opcheck(name, device):
+    results = torch.library.opcheck(
+        getattr(OPS, name.split()[0]).default, operator_calls(device)[name]
+    )
+    assert set(results.values()) == {"SUCCESS"}
