@@ -17,9 +17,9 @@ import transformers
 import onnx_ops
 import te_softmax
 from harness import Report, cpu_name, host_megabytes
-from onnx_ops.runtime import sessions
+from onnx_ops.runtime import devices
 
-DEVICE = sessions.choose_device().kind
+DEVICE = devices.choose_device().kind
 STEPS, LOADS = 100_000, 200
 # Requests take turns, so that no batch has the shape of the last: sequences, prompt, new tokens.
 REQUESTS = ((1, 5, 100), (3, 90, 50), (2, 1, 250), (1, 200, 100))
@@ -56,7 +56,7 @@ def load_and_release(folder: Path) -> None:
 def bare_session() -> None:
     """What ONNX Runtime keeps of any session, with no code of ours."""
     model = onnx.parser.parse_model(ONE_NODE).SerializeToString()
-    provider = sessions.Device(DEVICE).provider
+    provider = devices.Device(DEVICE).provider
     session = ort.InferenceSession(model, providers=[provider])
     if session.get_providers()[0] != provider:
         raise RuntimeError(f"{provider} did not load")
