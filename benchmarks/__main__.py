@@ -1,13 +1,37 @@
 """Runs the benchmarks, keeps their times as CSV, and draws the README's plot from those."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# name: module
+ALL = {
+    "attention": "ops.attention",
+    "training": "ops.training",
+    "float32": "ops.float32",
+    "softmax": "ops.softmax",
+    "decode_step": "models.decode_step",
+    "llama_step": "models.llama_step",
+    "encoder": "models.encoder",
+    "cpu_generation": "models.cpu_generation",
+    "cpu_encoder": "models.cpu_encoder",
+    "scaling": "ops.scaling",
+    "endurance": "models.endurance",
+    "plot": "harness.plot",
+}
 ON_THE_GPU = ("attention", "training", "float32", "softmax", "decode_step", "llama_step", "encoder")
-ALL = (*ON_THE_GPU, "cpu_generation", "cpu_encoder", "scaling", "endurance", "plot")
+
+
+def run(name: str, results: Path) -> bool:
+    """In a process of its own, since the profiler leaves every later launch slower."""
+    target = [results] if name == "plot" else ["--csv", results / f"{name}.csv"]
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    # -P keeps the working folder off the path, so that the installed packages are measured.
+    command = [sys.executable, "-P", "-m", ALL[name], *map(str, target)]
+    return subprocess.run(command, env=os.environ | {"PYTHONPATH": path}).returncode == 0
 
 
 def main() -> int:
@@ -21,20 +45,16 @@ def main() -> int:
     if unknown := [name for name in names if name not in ALL]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(ALL)}")
     if need_a_gpu := [name for name in names if name in ON_THE_GPU]:
-        from onnx_ops.runtime import sessions
+        from onnx_ops.runtime import devices
 
-        if problem := sessions.cuda_problem():
+        if problem := devices.cuda_problem():
             parser.error(f"{need_a_gpu[0]} needs a GPU: {problem}")
 
     arguments.results.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in names:
         print(f"== {name}", flush=True)
-        # A process each, since the profiler leaves every later launch slower.
-        target = (
-            [arguments.results] if name == "plot" else ["--csv", arguments.results / f"{name}.csv"]
-        )
-        if subprocess.run([sys.executable, HERE / f"{name}.py", *target]).returncode:
+        if not run(name, arguments.results):
             failed.append(name)
     if failed:
         print(f"failed: {', '.join(failed)}", file=sys.stderr)

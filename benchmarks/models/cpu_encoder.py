@@ -13,7 +13,10 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from harness import Report, cpu_name, cpu_options, wall_us
+from harness.machine import cpu_name
+from harness.report import Report
+from harness.sessions import cpu_options
+from harness.timing import wall_us
 
 NAME, BATCH, WIDTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 128
 INPUTS = ["input_ids", "attention_mask", "token_type_ids"]

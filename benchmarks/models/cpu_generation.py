@@ -7,7 +7,10 @@ import numpy as np
 
 import onnx_ops
 import te_softmax
-from harness import Call, Report, cpu_name, cpu_options, wall_us
+from harness.machine import cpu_name
+from harness.report import Report
+from harness.sessions import cpu_options
+from harness.timing import Call, wall_us
 
 PROMPT, CAPACITY = list(range(1000, 1960)), 1024
 

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 import transformers
 
-import gpt2_peers
 import onnx_ops
-import opset_23
 import te_softmax
-from harness import HALVES, Report, wall_us
-from steps import Step
+from harness.report import Report
+from harness.tensors import HALVES
+from harness.timing import wall_us
+from models.steps import Step
+from peers import opset_23
+from peers.gpt2 import hand_built_step
 
 
 def gpt2(dtype: torch.dtype) -> Any:
@@ -42,7 +44,7 @@ def measure(model: Any, folder: Path, exported: Path, size: int) -> dict[str, fl
     }
     tensors = step.last, step.past, step.logits
     peers = {
-        "hand-built-gqa": gpt2_peers.hand_built_step(model, *tensors),
+        "hand-built-gqa": hand_built_step(model, *tensors),
         "opset-23": opset_23.step(exported, *tensors),
     }
     return wall_us(calls | step.checked(peers), repeats=200)

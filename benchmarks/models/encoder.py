@@ -14,9 +14,11 @@ from torch import Tensor
 
 import onnx_ops
 import te_softmax
-from builder import Builder
-from harness import Call, Report, assert_close, bound_run, wall_us
-from onnx_ops.graph.patterns import MICROSOFT
+from harness.checks import assert_close
+from harness.report import Report
+from harness.sessions import bound_run
+from harness.timing import wall_us
+from peers.bert import hand_built
 
 BATCH, WIDTH = 32, 512
 
@@ -28,37 +30,6 @@ def bert() -> Any:
         if name.endswith("bias"):
             weight.data.normal_(std=0.02)
     return model.eval()
-
-
-def hand_built(model: Any, inputs: dict[str, Tensor], out: Tensor, one_product: bool) -> Call:
-    """q, k and v come from one product that is split, or from three whose biases the node adds."""
-    g, table = Builder(), model.embeddings
-    parts = table.word_embeddings, table.position_embeddings, table.token_type_embeddings
-    weights = [*(part.weight for part in parts), table.LayerNorm.weight, table.LayerNorm.bias]
-    x = g.add(
-        "EmbedLayerNormalization",
-        ["ids", "types", *map(g.weight, weights)],
-        ["embedded", "unused"],
-        domain=MICROSOFT,
-        epsilon=table.LayerNorm.eps,
-    )
-    for layer in model.encoder.layer:
-        own = layer.attention.self
-        projections = own.query, own.key, own.value
-        bias = g.weight(torch.cat([part.bias for part in projections]))
-        if one_product:
-            stacked = g.weight(torch.cat([part.weight for part in projections]).T)
-            qkv = [*g.thirds(g.op("Add", g.op("MatMul", x, stacked), bias)), ""]
-        else:
-            qkv = [*(g.product(x, part) for part in projections), bias]
-        heads = model.config.num_attention_heads
-        attended = g.op("MultiHeadAttention", *qkv, "lengths", domain=MICROSOFT, num_heads=heads)
-        after = layer.attention.output
-        x = g.norm(g.op("Add", g.linear(attended, after.dense), x), after.LayerNorm)
-        dense = layer.intermediate.dense
-        wide = g.op("BiasGelu", g.product(x, dense), g.weight(dense.bias), domain=MICROSOFT)
-        x = g.norm(g.op("Add", g.linear(wide, layer.output.dense), x), layer.output.LayerNorm)
-    return g.bound(inputs, {x: out})
 
 
 @torch.no_grad()

@@ -16,7 +16,8 @@ import transformers
 
 import onnx_ops
 import te_softmax
-from harness import Report, cpu_name, host_megabytes
+from harness.machine import cpu_name, host_megabytes
+from harness.report import Report
 from onnx_ops.runtime import devices
 
 DEVICE = devices.choose_device().kind

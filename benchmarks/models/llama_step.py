@@ -14,10 +14,11 @@ import torch
 import transformers
 
 import onnx_ops
-import opset_23
 import te_softmax
-from harness import Call, Report, wall_us
-from steps import CACHED, Step
+from harness.report import Report
+from harness.timing import Call, wall_us
+from models.steps import CACHED, Step
+from peers import opset_23
 
 REPEATS = 100
 

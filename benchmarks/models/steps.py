@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import onnx_ops
-from harness import Call, assert_close
+from harness.checks import assert_close
+from harness.timing import Call
 
 CACHED, SPREAD = 1000, 20
 

@@ -1,84 +1,23 @@
 """Prefill and decode attention beside PyTorch's and ONNX Runtime's own, in microseconds."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import ort_nodes
 import te_softmax
-from harness import HALVES, Report, assert_close, device_us
-from ort_nodes import Forward
+from harness.checks import checked_us
+from harness.report import Report
+from harness.tensors import HALVES, normal
+from harness.timing import Forward
+from ops.shapes import DECODE, MORE_DECODE, MORE_PREFILL, PREFILL
+from peers import ort_nodes
+from peers.pytorch import flash_and_cudnn
 
-# batch, heads, key heads, length, head size, causal
-PREFILL = [
-    (32, 12, 12, 128, 64, False),
-    (32, 16, 16, 512, 64, False),
-    (8, 12, 12, 1024, 64, True),
-    (4, 32, 8, 2048, 128, True),
-    (2, 32, 8, 8192, 128, True),
-]
-MORE_PREFILL = [
-    (1, 12, 12, 384, 64, False),
-    (64, 12, 12, 197, 64, False),
-    (4, 16, 16, 4096, 64, False),
-    (16, 14, 2, 700, 64, True),
-    (16, 16, 16, 256, 128, False),
-    (8, 16, 16, 512, 128, True),
-    (1, 28, 4, 3000, 128, True),
-    (2, 8, 4, 4096, 256, True),
-]
-# batch, heads, key heads, cached, head size
-DECODE = [
-    (1, 12, 12, 1024, 64),
-    (32, 12, 12, 1024, 64),
-    (1, 32, 8, 32768, 128),
-    (32, 32, 8, 4096, 128),
-]
-MORE_DECODE = [
-    (1, 32, 8, 2000, 128),
-    (5, 14, 2, 9000, 64),
-    (35, 32, 8, 1500, 128),
-    (256, 12, 12, 100, 64),
-    (2, 32, 1, 16384, 128),
-]
 RATIOS = [
     *[("ours", peer) for peer in ("flash", "cudnn")],
     *[("ort-ours", peer) for peer in ("ort-attention-23", "ort-mha")],
     ("ort-ours-cached", "ort-gqa"),
 ]
-
-
-def normal(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
-
-
-def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options
-        )
-
-
-def peers(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Forward]:
-    return {
-        "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION, q, k, v, **options),
-        "cudnn": lambda: sdpa(SDPBackend.CUDNN_ATTENTION, q, k, v, **options),
-    }
-
-
-def assert_agree(calls: Mapping[str, Forward]) -> None:
-    """With the first, which is ours."""
-    wanted = next(iter(calls.values()))()
-    for name, call in calls.items():
-        assert_close(name, call(), wanted)
-
-
-def checked_us(calls: Mapping[str, Forward]) -> dict[str, float]:
-    assert_agree(calls)
-    return device_us(calls)
 
 
 def prefill(
@@ -87,7 +26,7 @@ def prefill(
     q, k, v = (normal(batch, n, length, size, dtype=dtype) for n in (heads, kv_heads, kv_heads))
     calls = {
         "ours": lambda: te_softmax.attention(q, k, v, causal=causal),
-        **peers(q, k, v, is_causal=causal),
+        **flash_and_cudnn(q, k, v, is_causal=causal),
         **ort_nodes.plain(q, k, v, causal),
     }
     if causal:
@@ -117,11 +56,11 @@ def decode(
     }
     filled = q, k_cache[:, :, :longest], v_cache[:, :, :longest]
     if tokens == 1 and min(totals) == longest:
-        calls |= peers(*filled)
+        calls |= flash_and_cudnn(*filled)
     else:
         positions = lengths[:, None, None, None] + torch.arange(tokens, device="cuda")[:, None]
         mask = torch.arange(longest, device="cuda") <= positions
-        calls["cudnn"] = peers(*filled, attn_mask=mask)["cudnn"]
+        calls["cudnn"] = flash_and_cudnn(*filled, attn_mask=mask)["cudnn"]
     if tokens == 1 or batch == 1:  # GroupQueryAttention refuses the rest
         calls |= ort_nodes.cached((q, k, v), (k_cache, v_cache), lengths)
     return checked_us(calls)

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import te_softmax
-from attention import DECODE, MORE_PREFILL, PREFILL, normal, sdpa
-from harness import Report, assert_close, device_us
-from ort_nodes import Forward
+from harness.checks import assert_close
+from harness.report import Report
+from harness.tensors import normal
+from harness.timing import Forward, device_us
+from ops.shapes import DECODE, MORE_PREFILL, PREFILL
+from peers.pytorch import sdpa
 
 # Two float32 results differ by their sums' rounding. Operands rounded to TF32 would cost 2500.
 UNITS = 256

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 import te_softmax
-from harness import Call, Report, cpu_name, device_us, host_megabytes, wall_us
+from harness.machine import cpu_name, host_megabytes
+from harness.report import Report
+from harness.timing import Call, device_us, wall_us
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, USUAL = ("cuda", 8192) if ON_GPU else ("cpu", 2048)

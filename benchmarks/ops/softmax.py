@@ -12,7 +12,9 @@ from onnx import helper
 
 import onnx_ops
 import te_softmax
-from harness import Call, Report, bound_run, device_us, wall_us
+from harness.report import Report
+from harness.sessions import bound_run
+from harness.timing import Call, device_us, wall_us
 
 WIDTHS = (128, 129, 161, 256, 512, 1001, 1024, 1281, 2048, 3000, 4096, 8192, 16384)
 ELEMENTS = 2**27

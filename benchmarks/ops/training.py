@@ -12,18 +12,13 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 
 import te_softmax
-from attention import (
-    MORE_PREFILL,
-    PREFILL,
-    RATIOS,
-    assert_agree,
-    checked_us,
-    normal,
-    peers,
-    sdpa,
-)
-from harness import HALVES, Report, assert_close, device_us
-from ort_nodes import Forward
+from harness.checks import assert_agree, assert_close, checked_us
+from harness.report import Report
+from harness.tensors import HALVES, normal
+from harness.timing import Forward, device_us
+from ops.attention import RATIOS
+from ops.shapes import MORE_PREFILL, PREFILL
+from peers.pytorch import flash_and_cudnn, sdpa
 
 Step = Callable[[], Sequence[Tensor]]
 HEADS, SIZE, LONGEST = 16, 64, 512
@@ -62,7 +57,7 @@ def dense(
     )
     forwards = {
         "ours": lambda: te_softmax.attention(q, k, v, causal=causal, dropout_p=dropout_p),
-        **peers(q, k, v, is_causal=causal, dropout_p=dropout_p),
+        **flash_and_cudnn(q, k, v, is_causal=causal, dropout_p=dropout_p),
     }
     return device_us(steps(forwards, (q, k, v), check=dropout_p == 0))
 

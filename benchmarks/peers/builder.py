@@ -9,8 +9,9 @@ from onnx import helper
 from torch import Tensor
 
 import onnx_ops
-from harness import Call, bound_run
-from ort_nodes import OPSETS, declared
+from harness.sessions import bound_run
+from harness.timing import Call
+from peers.ort_nodes import OPSETS, declared
 from te_softmax._runtime.abi import ONNX_TYPES
 
 

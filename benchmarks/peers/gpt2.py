@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from builder import Builder
-from harness import Call
+from harness.timing import Call
 from onnx_ops.graph.patterns import MICROSOFT
+from peers.builder import Builder
 
 
 def hand_built_step(model: Any, last: Tensor, past: list[Tensor], logits: Tensor) -> Call:

@@ -8,7 +8,8 @@ import transformers
 from torch import Tensor
 
 import onnx_ops
-from harness import Call, bound_run
+from harness.sessions import bound_run
+from harness.timing import Call
 
 
 class _Step(torch.nn.Module):

@@ -1,6 +1,6 @@
 """Attention as one node in ONNX Runtime: ours, and the runtime's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,13 +8,13 @@ from onnx import helper
 from torch import Tensor
 
 import onnx_ops
-from harness import bound_run
+from harness.sessions import bound_run
+from harness.timing import Forward
 from onnx_ops.graph.patterns import MICROSOFT
 from onnx_ops.ops import table
 from onnx_ops.ops.attention import TOKENS_FIRST
 from te_softmax._runtime.abi import ONNX_TYPES
 
-Forward = Callable[[], Tensor]
 OPSETS = [
     helper.make_opsetid(domain, version)
     for domain, version in (("", 23), (MICROSOFT, 1), (table.DOMAIN, table.VERSION))

@@ -1,0 +1,50 @@
+"""Prints a benchmark's times, and keeps them as CSV."""
+
+import argparse
+import csv
+import statistics
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+import torch
+
+ort.set_default_logger_severity(3)
+
+
+class Report:
+    """Prints rows of times, and writes them as CSV if asked to on the command line."""
+
+    def __init__(self, description: str | None, machine: str, column: str = "microseconds") -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--csv", type=Path, help="also write every time to this file")
+        self._path, self._column = parser.parse_args().csv, column
+        self._machine = f"{machine}; torch {torch.__version__}; onnxruntime {ort.__version__}"
+        self._rows: list[dict[str, Any]] = []
+        print(self._machine)
+
+    def add(self, case: str, times: Mapping[str, float]) -> None:
+        print(
+            f"{case:<52}" + "  ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True
+        )
+        self._rows += [
+            {"case": case, "what": name, self._column: round(us, 2), "machine": self._machine}
+            for name, us in times.items()
+        ]
+        if self._path:
+            with self._path.open("w", newline="") as file:
+                writer = csv.DictWriter(file, list(self._rows[0]), lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(self._rows)
+
+    def compare(
+        self, rows: Mapping[str, Mapping[str, float]], pairs: Iterable[tuple[str, str]]
+    ) -> None:
+        """Adds rows, and prints the speed of one contestant over another where both ran."""
+        for case, times in rows.items():
+            self.add(case, times)
+        for ours, peer in pairs:
+            if ratios := [times[peer] / times[ours] for times in rows.values() if peer in times]:
+                mean = statistics.geometric_mean(ratios)
+                print(f"  {ours} over {peer}: mean {mean:.2f}, least {min(ratios):.2f}")
