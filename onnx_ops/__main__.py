@@ -1,3 +1,3 @@
 from onnx_ops.cli.program import main
 
-raise SystemExit(main())
+raise SystemExit(main(name="python -m onnx_ops"))

@@ -42,6 +42,7 @@ MOVED = {
 SPLIT = {
     "onnx_ops.lowering": [],
     "onnx_ops.rewrites": ["onnx_ops.passes"],
+    "te_softmax.cli": ["onnx_ops.cli.program", "onnx_ops.artifact.cache"],
 }
 
 

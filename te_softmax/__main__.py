@@ -1,3 +1,3 @@
-from te_softmax.cli import main
+from onnx_ops.cli.program import main
 
 raise SystemExit(main())

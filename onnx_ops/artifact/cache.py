@@ -46,7 +46,7 @@ class _AlreadyMadeError(Exception):
     """Another process has made the same entry meanwhile."""
 
 
-def root() -> Path:
+def cache_root() -> Path:
     if given := os.environ.get("TE_SOFTMAX_CACHE"):
         return Path(given).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "te-softmax"
@@ -66,7 +66,7 @@ def entry(
     source = str(Path(model).resolve()) if is_folder else model
     name = re.sub(r"[^\w.]+", "-", Path(source).name if is_folder else source)[-80:]
     digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:_DIGITS]
-    folder = root() / f"{name}-{dtype}-{digest}"
+    folder = cache_root() / f"{name}-{dtype}-{digest}"
     # Taken before the export, so that a change during it outdates the entry.
     origin = {
         "version": __version__,

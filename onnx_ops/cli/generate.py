@@ -1,4 +1,4 @@
-"""The `generate` command."""
+"""Continue prompts in ONNX Runtime."""
 
 import argparse
 import json
@@ -9,54 +9,44 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
-from tqdm import tqdm
-
-from onnx_ops.generation.generator import DEFAULT_NEW_TOKENS, Generator
-from onnx_ops.generation.sampling import Sampler
+from onnx_ops.artifact.manifest import GENERATION
+from onnx_ops.cli import checkpoints
+from onnx_ops.cli.common import DEVICE_HELP, Answer, add_checkpoint_arguments
+from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.runtime import native
 
-DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
+_MODEL_HELP = "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
 
 
-def add_arguments(parser: argparse.ArgumentParser, model_help: str) -> None:
-    parser.add_argument("model", help=model_help)
+def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
+    add, default = parser.add_argument, "default: %(default)s"
+    add("model", help=model_help)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
     source.add_argument(
         "--prompts-file", metavar="FILE", help="one prompt on each line; - is standard input"
     )
-    parser.add_argument(
-        "--max-new-tokens",
-        type=int,
-        default=DEFAULT_NEW_TOKENS,
-        metavar="N",
-        help="default: %(default)s",
-    )
-    parser.add_argument(
-        "--max-batch",
-        type=int,
-        default=32,
-        metavar="N",
-        help="how many prompts run together; default: %(default)s",
-    )
-    parser.add_argument("--chat", action="store_true", help="ask through the model's chat template")
-    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
-    parser.add_argument("--device", help=DEVICE_HELP)
-    parser.add_argument(
-        "--temperature", type=float, help="default: 0 (greedy), or 1 with --top-k or --top-p"
-    )
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument(
+    add("--max-new-tokens", type=int, default=DEFAULT_NEW_TOKENS, metavar="N", help=default)
+    together = f"how many prompts run together; {default}"
+    add("--max-batch", type=int, default=32, metavar="N", help=together)
+    add("--chat", action="store_true", help="ask through the model's chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--device", help=DEVICE_HELP)
+    add("--temperature", type=float, help="default: 0 (greedy), or 1 with --top-k or --top-p")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add(
         "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
     )
-    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
-    parser.add_argument(
-        "--no-fused",
-        dest="fused",
-        action="store_false",
-        help="run stock ONNX Runtime, without our kernels",
-    )
+    add("--seed", type=int, help="makes sampling repeatable")
+    stock = "run stock ONNX Runtime, without our kernels"
+    add("--no-fused", dest="fused", action="store_false", help=stock)
+    add_checkpoint_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> Answer:
+    prompts, settings = read_prompts(args), sampling(args)  # checked before any download
+    with checkpoints.exported(args, GENERATION) as folder:
+        return generate(folder, prompts, settings, args)
 
 
 def read_prompts(args: argparse.Namespace) -> list[str]:
@@ -79,6 +69,8 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
 
 
 def sampling(args: argparse.Namespace) -> dict[str, Any]:
+    from onnx_ops.generation.sampling import Sampler
+
     narrowed = args.top_k is not None or args.top_p is not None
     settings = {
         "temperature": float(narrowed) if args.temperature is None else args.temperature,
@@ -92,8 +84,13 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
 
 def generate(
     folder: Path, prompts: list[str], settings: dict[str, Any], args: argparse.Namespace
-) -> dict[str, Any]:
+) -> Answer:
     """Text goes to standard output, and streams if there is one prompt. The rest goes to errors."""
+    import onnxruntime as ort
+    from tqdm import tqdm
+
+    from onnx_ops.generation.generator import Generator
+
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too, and its log prints names raw
     generator = Generator(

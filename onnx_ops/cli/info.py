@@ -1,18 +1,28 @@
-"""What is installed, what can run, and what to do about anything missing."""
+"""Show versions, the GPU, and what is missing."""
 
+import argparse
 import importlib.metadata
 import platform
 
-import onnxruntime as ort
-
-import onnx_ops
-from onnx_ops.runtime import native, sessions
+from onnx_ops import __version__
+from onnx_ops.cli.common import Answer
+from onnx_ops.runtime import native
 
 _OPTIONAL = {
     "torch": "run the operators in PyTorch and to export",
-    "onnxscript": "export and to fuse",
+    "onnxscript": "export",
     "transformers": "export pretrained models",
 }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> Answer:
+    if not args.json:
+        print(report())
+    return facts()
 
 
 def _version(package: str) -> str | None:
@@ -23,6 +33,8 @@ def _version(package: str) -> str | None:
 
 
 def _library() -> dict[str, str]:
+    from onnx_ops.runtime.devices import cuda_problem
+
     try:
         facts = {"library": native.library_path(), "CPU kernels": native.cpu_instructions()}
     except OSError as error:
@@ -32,12 +44,14 @@ def _library() -> dict[str, str]:
         facts["GPU"] = native.cuda_device()
     except RuntimeError as error:
         return facts | {"GPU": f"none usable: {error}", "default device": "cpu"}
-    problem = sessions.cuda_problem()
+    problem = cuda_problem()
     return facts | {"default device": f"cpu, since {problem}" if problem else "cuda"}
 
 
 def facts() -> dict[str, str]:
-    facts = {"te-softmax": onnx_ops.__version__, "Python": platform.python_version()}
+    import onnxruntime as ort
+
+    facts = {"te-softmax": __version__, "Python": platform.python_version()}
     for package, purpose in _OPTIONAL.items():
         facts[package] = _version(package) or f"missing: `pip install {package}` to {purpose}"
     facts["onnx"] = _version("onnx") or "unknown"

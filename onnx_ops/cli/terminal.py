@@ -1,5 +1,6 @@
-"""Keeps text that came from a model or a file from giving orders to a terminal."""
+"""Prints so that text from a model or a file cannot give orders to a terminal."""
 
+import sys
 from typing import Any, TextIO, cast
 
 _CONTROL_CODES = (*range(0x20), *range(0x7F, 0xA0))
@@ -21,3 +22,7 @@ class _Escaping:
 def escaping(stream: TextIO) -> TextIO:
     r"""A terminal that shows control codes as text, such as \x1b. A pipe or a file as it is."""
     return cast(TextIO, _Escaping(stream)) if stream and stream.isatty() else stream
+
+
+def progress(what: str) -> None:
+    print(what, file=escaping(sys.stderr), flush=True)

@@ -1,1 +1,3 @@
 """Text generation from an exported folder."""
+
+DEFAULT_NEW_TOKENS = 32

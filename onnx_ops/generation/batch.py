@@ -12,7 +12,7 @@ from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.generation.sampling import Sampler
 from onnx_ops.generation.workspace import Workspace
 from onnx_ops.passes.decode_step import DRAWS, NEXT_TOKEN
-from onnx_ops.runtime.sessions import Device
+from onnx_ops.runtime.devices import Device
 
 NO_GRAPH = -1
 DEFAULT_CHUNK = 1024

@@ -1,4 +1,4 @@
-"""Text generation from an exported folder."""
+"""`Generator`, which turns prompts into tokens and text."""
 
 import contextlib
 import gc
@@ -15,16 +15,16 @@ import onnxruntime as ort
 
 from onnx_ops.artifact.manifest import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.artifact.tokenizer import Codec, Pieces, Prompt, is_conversation
+from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
 from onnx_ops.generation.checks import whole
 from onnx_ops.generation.sampling import Sampler
 from onnx_ops.generation.workspace import Workspace
 from onnx_ops.graph import files
 from onnx_ops.passes import decode_step
-from onnx_ops.runtime import sessions
+from onnx_ops.runtime import devices, sessions
 
 Prompts = Iterable[Prompt]
-DEFAULT_NEW_TOKENS = 32
 # While ONNX Runtime captures a graph, no other thread of the process may allocate or synchronise.
 _GPU_TURN = threading.Lock()
 
@@ -83,7 +83,7 @@ class Generator:
         self.capacity = None if capacity is None else whole("capacity", capacity, 1, ", or None")
         self.max_batch = None if max_batch is None else whole("max_batch", max_batch, 1)
         with _GPU_TURN:
-            self.device = sessions.choose_device(device, fused=fused)
+            self.device = devices.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import onnxruntime as ort
 
 from onnx_ops.runtime import cuda_provider
-from onnx_ops.runtime.sessions import Device
+from onnx_ops.runtime.devices import Device
 
 _ALIGNMENT = 256
 

@@ -2,4 +2,4 @@
 
 from onnx_ops import _import_paths
 
-_import_paths.serve(__name__, "onnx_ops.runtime.sessions")
+_import_paths.serve(__name__, "onnx_ops.runtime.devices", "onnx_ops.runtime.sessions")

@@ -15,7 +15,7 @@ from torch import Tensor
 import onnx_ops
 from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
 from onnx_ops.generation.checks import whole
-from onnx_ops.runtime import sessions
+from onnx_ops.runtime import devices
 from te_softmax.exporting.verification import (
     PATHS,
     TOLERANCES,
@@ -184,7 +184,7 @@ class Check:
 
 
 def _can_run(manifest: Manifest, device: object) -> bool:
-    return manifest.dtype != "bfloat16" or sessions.choose_device(device).kind == "cuda"
+    return manifest.dtype != "bfloat16" or devices.choose_device(device).kind == "cuda"
 
 
 def quick_check(model: Any, manifest: Manifest) -> Check | None:

@@ -1,3 +1,4 @@
+import inspect
 import io
 import json
 import os
@@ -8,6 +9,8 @@ import sys
 import pytest
 
 import onnx_ops
+import te_softmax
+from onnx_ops.cli.program import COMMANDS, main
 from support.models import CHAT_TEMPLATE
 
 
@@ -76,10 +79,74 @@ def test_serving_needs_no_torch(checkpoint, run, tmp_path, device):
     run("export", checkpoint, tmp_path / "out")
     arguments = ["generate", str(tmp_path / "out"), "--prompt", "a", "--device", device]
     script = "import sys; sys.modules.update(torch=None, transformers=None); "
-    script += "import _te_softmax_command as command; sys.exit(command.main())"
+    script += "from onnx_ops.cli.program import main; sys.exit(main())"
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     assert result.stdout.decode() == run(*arguments).out
+
+
+def in_new_process(*commands, before=""):
+    """What these command lines printed, and the packages that were imported by the end."""
+    script = f"""
+import sys
+{before}
+from onnx_ops.cli.program import main
+for arguments in {[list(map(str, command)) for command in commands]!r}:
+    try:
+        status = main(arguments)
+    except SystemExit as stop:
+        status = stop.code
+    print("status", status, file=sys.stderr)
+print(*sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result, set(result.stdout.splitlines()[-1].split())
+
+
+def test_help_imports_nothing_slow():
+    names = [module.__name__.rpartition(".")[2] for module in COMMANDS]
+    result, imported = in_new_process(["--help"], *([name, "--help"] for name in names))
+    assert result.stderr == "status 0\n" * (1 + len(names))
+    assert all(f"usage: te-softmax {name} " in result.stdout for name in names)
+    assert not imported & {"torch", "transformers", "onnx", "onnxruntime", "numpy", "tokenizers"}
+
+
+def test_generating_from_an_export_or_the_cache_imports_no_torch(checkpoint, exported, run):
+    commands = [["generate", model, "--prompt", "a"] for model in (checkpoint, exported)]
+    wanted = "".join(run(*command).out for command in commands)
+    result, imported = in_new_process(*commands)
+    assert result.stderr.count("status 0\n") == 2 and result.stdout.startswith(wanted)
+    assert not imported & {"torch", "transformers", "te_softmax"}
+
+
+@pytest.mark.parametrize("package", ["torch", "transformers"])
+def test_a_missing_package_is_named(package, checkpoint, exported, run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    for command in (
+        ["export", checkpoint, tmp_path / "out"],
+        ["verify", exported],
+        ["generate", checkpoint, "--prompt", "a"],
+    ):
+        assert f"needs {package}; run `pip install {package}`" in run(*command, status=1).err
+    assert os.listdir(tmp_path) == ["checkpoint"]
+
+
+def test_ctrl_c_while_torch_is_imported(exported):
+    interrupt = (
+        "import signal; sys.addaudithook(lambda event, about: event == 'import' "
+        "and about[0] == 'torch' and signal.raise_signal(signal.SIGINT))"
+    )
+    result, _ = in_new_process(["verify", exported], before=interrupt)
+    assert result.stderr == "status 130\n"
+
+
+def test_verify_has_the_functions_default_length(capsys):
+    """The command cannot import it."""
+    default = inspect.signature(te_softmax.verify_pretrained).parameters["max_length"].default
+    with pytest.raises(SystemExit):
+        main(["verify", "--help"])
+    assert re.search(rf"input;\s+default:\s+{default}\s", capsys.readouterr().out)
 
 
 PROMPTS = ["Hello there", "naïve\u2028café", "日本"]

@@ -28,13 +28,13 @@ def test_one_entry_follows_the_checkpoint(checkpoint, generate, run, tmp_path):
     run("export", checkpoint, tmp_path / "out")
     wanted = run("generate", tmp_path / "out", "--prompt", "a", "--max-new-tokens", 6).out
     assert generate().out == wanted != first
-    assert len(os.listdir(cache.root())) == 1
+    assert len(os.listdir(cache.cache_root())) == 1
 
 
 def test_any_damaged_file_is_rebuilt(generate, monkeypatch):
     monkeypatch.setattr(files, "_LARGEST_INSIDE", 1000)
     wanted = generate().out
-    (entry,) = cache.root().iterdir()
+    (entry,) = cache.cache_root().iterdir()
     paths = list(entry.iterdir())
     assert len(paths) == 5
     for path in paths:
@@ -48,7 +48,7 @@ def test_any_damaged_file_is_rebuilt(generate, monkeypatch):
 
 def test_entries_of_version_0_1_0_are_cleared_away(checkpoint, generate, tmp_path):
     namesake = shutil.copytree(checkpoint, tmp_path / "elsewhere/checkpoint")
-    ours, other = (cache.root() / f"checkpoint-float32-{digit * 12}" for digit in "01")
+    ours, other = (cache.cache_root() / f"checkpoint-float32-{digit * 12}" for digit in "01")
     te_softmax.export_pretrained(checkpoint, ours)
     te_softmax.export_pretrained(namesake, other)
     generate()
@@ -106,4 +106,4 @@ def test_two_processes_at_once(checkpoint, generate):
         printed = list(pool.map(subprocess.check_output, [command] * 2))
     again = generate()
     assert printed == [again.out.encode()] * 2 and "Exporting" not in again.err
-    assert len(os.listdir(cache.root())) == 1
+    assert len(os.listdir(cache.cache_root())) == 1

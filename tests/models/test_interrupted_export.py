@@ -21,7 +21,7 @@ from support.models import tiny_gpt2
 SIGNALLED = """
 import os, sys
 from onnx_ops.artifact.manifest import Manifest
-from te_softmax.cli import main
+from onnx_ops.cli.program import main
 Manifest.write = lambda *_: os.kill(os.getpid(), int(sys.argv[1]))
 sys.exit(main(sys.argv[2:]))
 """

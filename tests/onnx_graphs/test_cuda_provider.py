@@ -13,7 +13,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops.generation.workspace import Workspace
-from onnx_ops.runtime import cuda_provider, native, sessions
+from onnx_ops.runtime import cuda_provider, devices, native
 
 MODEL = onnx.parser.parse_model(
     '<ir_version: 8, opset_import: ["" : 15]> g (float[2] x) => (float[2] y) { y = Abs(x) }'
@@ -60,9 +60,9 @@ def machine(monkeypatch):
 
     class Session(ort.InferenceSession):
         def __init__(self, model, options, providers, **keywords):
-            super().__init__(model, options, providers=[sessions.CPU_PROVIDER], **keywords)
+            super().__init__(model, options, providers=[devices.CPU_PROVIDER], **keywords)
             self.asked = [p if isinstance(p, str) else p[0] for p in providers]
-            if self.asked[0] == sessions.CUDA_PROVIDER:
+            if self.asked[0] == devices.CUDA_PROVIDER:
                 machine.used.add(int(providers[0][1].get("device_id", 0)))
 
         def get_providers(self):
@@ -74,7 +74,7 @@ def machine(monkeypatch):
                 raise RuntimeError(machine.run_error)
             return super().run(*arguments)
 
-    providers = [sessions.CUDA_PROVIDER, sessions.CPU_PROVIDER]
+    providers = [devices.CUDA_PROVIDER, devices.CPU_PROVIDER]
     exists, installed = os.path.exists, importlib.metadata.distributions
     native.library_path()
     monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/nvidiactl" or exists(path))
@@ -111,7 +111,7 @@ def test_a_gpu_that_the_wheel_has_no_code_for(gpu, advice, machine):
         onnx_ops.session(MODEL, device="cuda")
     assert f"has no code for {gpu}; run `pip install {advice}`" in str(refusal.value)
     with pytest.warns(UserWarning, match="running on the CPU.*has no code for"):
-        assert onnx_ops.session(MODEL).get_providers() == [sessions.CPU_PROVIDER]
+        assert onnx_ops.session(MODEL).get_providers() == [devices.CPU_PROVIDER]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_missing_libraries_are_named_and_torchs_cudnn_is_kept(
 ):
     monkeypatch.setattr(ort, "cuda_version", built_for)
     machine.packages, machine.missing = {cudnn}, [f"libcublas.so.{built_for[:2]}"]
-    assert sessions.cuda_problem().endswith(
+    assert devices.cuda_problem().endswith(
         f"for CUDA {built_for[:2]}, and cannot load {machine.missing[0]}; "
         f"run `pip install {advice}`"
     )
@@ -136,7 +136,7 @@ def test_missing_libraries_are_named_and_torchs_cudnn_is_kept(
 
 def test_libraries_are_loaded_though_torch_is_imported(machine):
     assert "torch" in sys.modules
-    assert sessions.cuda_problem() is None and machine.is_loaded
+    assert devices.cuda_problem() is None and machine.is_loaded
 
 
 def test_a_gpu_that_the_driver_lacks_is_not_tried(machine):
@@ -146,9 +146,9 @@ def test_a_gpu_that_the_driver_lacks_is_not_tried(machine):
 
 def test_only_a_success_is_remembered(machine):
     machine.run_error = "CUDA failure 2:\nout of memory"
-    assert "fails on GPU 0 (CUDA failure 2: out of memory)" in sessions.cuda_problem()
+    assert "fails on GPU 0 (CUDA failure 2: out of memory)" in devices.cuda_problem()
     machine.run_error = None
-    assert sessions.cuda_problem() is None and sessions.cuda_problem() is None
+    assert devices.cuda_problem() is None and devices.cuda_problem() is None
     assert machine.runs == 2
 
 
@@ -170,7 +170,7 @@ def run_python(program):
 
 
 @pytest.mark.skipif(
-    sessions.CUDA_PROVIDER not in ort.get_available_providers(), reason="needs onnxruntime-gpu"
+    devices.CUDA_PROVIDER not in ort.get_available_providers(), reason="needs onnxruntime-gpu"
 )
 @pytest.mark.parametrize("index", [0, 99])
 def test_only_the_warning_about_plugins_is_left_out(index):
@@ -209,8 +209,10 @@ for device in (None, "cuda", "cuda:0"):
 @pytest.mark.gpu
 def test_generating_prints_no_warning(exported):
     arguments = ["generate", str(exported), "--prompt", "a", "--max-new-tokens", "4", "--json"]
-    result = run_python(f"from onnx_ops.cli import main; raise SystemExit(main({arguments}))")
-    assert sessions.CUDA_PROVIDER in result.stdout
+    result = run_python(
+        f"from onnx_ops.cli.program import main; raise SystemExit(main({arguments}))"
+    )
+    assert devices.CUDA_PROVIDER in result.stdout
     assert "onnxruntime" not in result.stderr and "warning" not in result.stderr.lower()
 
 
@@ -219,7 +221,7 @@ def test_copies_select_their_gpu_first(monkeypatch):
     done = []
     monkeypatch.setattr(cuda_provider, "select", done.append)
     value = types.SimpleNamespace(update_inplace=done.append, numpy=lambda: done.append("read"))
-    workspace = Workspace(sessions.Device("cuda", 1))
+    workspace = Workspace(devices.Device("cuda", 1))
     workspace.write(value, "written")
     workspace.read(value)
     assert done == [1, "written", 1, "read"]

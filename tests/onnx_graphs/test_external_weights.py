@@ -14,7 +14,7 @@ import onnx_ops
 from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.generation import generator
 from onnx_ops.graph import files
-from onnx_ops.runtime import sessions
+from onnx_ops.runtime import devices, sessions
 from support.paths import open_session
 
 X = np.random.default_rng(0).standard_normal((1, 2, 4, 4), np.float32)
@@ -160,7 +160,7 @@ def test_the_graph_tuned_for_a_gpu_finds_linked_weights(linked, monkeypatch):
     monkeypatch.setattr(generator.decode_step, "tune", lambda *_: None)  # which needs a GPU
     options = ort.SessionOptions()
     model = generator._tuned(linked / "model.onnx", Manifest.read(linked), options)
-    session = sessions.open_session(model, sessions.Device("cpu"), fused=True, options=options)
+    session = sessions.open_session(model, devices.Device("cpu"), fused=True, options=options)
     assert session.get_outputs()[0].name == "logits"
 
 

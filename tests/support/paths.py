@@ -15,7 +15,7 @@ from te_softmax._runtime import binding as _binding
 
 
 def runs_hopper_kernels():
-    built = "sm_90a" in onnx_ops.native.cuda_architectures()
+    built = "sm_90a" in onnx_ops.runtime.native.cuda_architectures()
     wanted = not os.environ.get("TE_SOFTMAX_CUDA_ISA")
     return built and wanted and torch.cuda.get_device_capability() == (9, 0)
 
