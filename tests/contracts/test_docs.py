@@ -11,12 +11,13 @@ import shutil
 import pytest
 import torch
 
+import onnx_ops
 import te_softmax
 from support import ROOT
 from support.models import CHAT_TEMPLATE, byte_tokenizer, tiny, tiny_gpt2
 from support.paths import export
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def blocks(page, *languages):
@@ -47,6 +48,8 @@ def run_line(line, run):
     match shlex.split(line, comments=True):
         case ["scripts/run", "te-softmax", *arguments] | ["te-softmax", *arguments]:
             run(*arguments)
+        case ["pip", "install", "."]:  # scripts/run has done so, to run this suite
+            pass
         case ["pip", "install", *arguments]:  # that script carries these out
             listed = shlex.join(word for word in arguments if "*" not in word)
             assert listed in (ROOT / "scripts/compatibility").read_text()
@@ -67,6 +70,16 @@ def test_snippets(page, given, run, tmp_path, monkeypatch):
         else:
             for line in code.splitlines():
                 run_line(line, run)
+
+
+@pytest.mark.download
+def test_the_readme_teaches_the_real_model_its_sentence(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ((_, code),) = blocks("README.md", "python")
+    before = onnx_ops.kernel_launches()["cpu_attention_backward"]
+    exec(code, {})
+    assert onnx_ops.kernel_launches()["cpu_attention_backward"] > before
+    assert code.endswith(f'# "{capsys.readouterr().out.splitlines()[-1]}"\n')
 
 
 def test_signatures():
@@ -96,4 +109,11 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    assert page == "README.md" or f"({path.relative_to(ROOT)})" in PAGES["README.md"].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_paths_in_the_text_exist(page):
+    folders = r"\.ci|benchmarks|csrc|export_examples|onnx_ops|scripts|te_softmax|tests"
+    named = re.findall(rf"(?<=[` ])(?:{folders})/[\w./]*\w(?=[` \n])", PAGES[page].read_text())
+    assert [name for name in named if not (ROOT / name).exists()] == []
