@@ -1,18 +1,30 @@
-"""Attention: padded, packed and with a cache."""
+"""Attention over a padded batch, and what all the attention operators share."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from onnx_ops.graph.builder import BOOL, FLOAT, INT64, Attribute, Attributes, Graph, Ref, Value
-from onnx_ops.ops.masks import all_of, band, band_around
-from onnx_ops.ops.packing import Padding
+from onnx_ops.graph.builder import BOOL, FLOAT, Attribute, Attributes, Graph, Ref, Value
+from onnx_ops.ops.masks import BAND, all_of, band
+from onnx_ops.ops.schema import BIAS, MASK, Input, Inputs, Operator, Option, Shape, Shapes
 from onnx_ops.ops.softmax import mask_of, probabilities
 
 HEADS_FIRST = (0, 1, 2, 3)
 TOKENS_FIRST = (0, 2, 1, 3)  # its own inverse
 
+PERM = Option("perm", HEADS_FIRST)
+QKV = (
+    Input("q", "batch heads queries size"),
+    Input("k", "batch key_heads keys size"),
+    Input("v", "batch key_heads keys value_size"),
+)
+# Every attention operator ends with these, so an argument for them all is one more line here.
+SHARED: tuple[Input | Option, ...] = (
+    Option("scale", 1.0),
+    Option("default_scale", False),  # 1 / sqrt(size) in place of `scale`
+    Option("softcap", 0.0),
+)
 
-def _permuted(g: Graph, value: Value, perm: Attribute) -> Value:
+
+def permuted(g: Graph, value: Value, perm: Attribute) -> Value:
     return value if perm == HEADS_FIRST else g.op("Transpose", value, perm=perm)
 
 
@@ -42,13 +54,13 @@ def _capped(g: Graph, scores: Value, softcap: Attribute) -> Value:
     return capped
 
 
-def _attend(
+def attend(
     g: Graph,
     q: Value,
     k: Value,
     v: Value,
     visible: Callable[[Value], Value | None],
-    inputs: Mapping[str, Value],
+    inputs: Inputs,
     attributes: Attributes,
 ) -> Value:
     """Float32 attention. `visible(scores)` hides keys by position."""
@@ -70,83 +82,15 @@ def _attend(
     return product(probabilities(g, scores, mask, inputs.get("bias")), g.cast(v, FLOAT))
 
 
-def attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
-    q, k, v = (_permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
-    out = _attend(g, q, k, v, lambda scores: band(g, scores, attributes), inputs, attributes)
-    return [g.cast_like(_permuted(g, out, attributes["perm"]), inputs["q"])]
+def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+    q, k, v = (permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
+    out = attend(g, q, k, v, lambda scores: band(g, scores, attributes), inputs, attributes)
+    return [g.cast_like(permuted(g, out, attributes["perm"]), inputs["q"])]
 
 
-def packed_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
-    """Pads each sequence to the longest, so the scores take batch * longest^2, not tokens^2."""
-    queries, keys = (Padding(g, inputs[f"cu_seqlens_{x}"], g.length(inputs[x], 0)) for x in "qk")
-    q, k, v = (
-        grid.pad(g.cast(inputs[name], FLOAT))
-        for grid, name in ((queries, "q"), (keys, "k"), (keys, "v"))
-    )
-    positions = g.op("Add", queries.positions, g.op("Sub", keys.lengths, queries.lengths))
-    in_band = band_around(
-        g,
-        g.unsqueeze(positions, 1, 3),
-        keys.positions,
-        attributes["window_left"],
-        attributes["window_right"],
-    )
-    visible = all_of(g, g.unsqueeze(keys.is_real, 1, 2), in_band)
-    out = _attend(g, q, k, v, lambda _: visible, inputs, attributes)
-    return [g.cast_like(queries.pack(out), inputs["q"])]
+def output_shapes(shapes: Shapes) -> list[Shape]:
+    q, v = shapes["q"], shapes["v"]
+    return [q and [*q[:-1], v[-1] if v else None]]
 
 
-def cached_attention(g: Graph, inputs: Mapping[str, Value], attributes: Attributes) -> list[Value]:
-    q, k, v = (_permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
-    zero = g.constant(0)
-    lengths = g.unsqueeze(g.cast(inputs["lengths"], INT64), 1, 2, 3)  # [batch, 1, 1, 1]
-    steps, slots = g.count_to(g.length(q, 2)), g.count_to(g.length(inputs["k_cache"], 2))
-    positions = g.op("Add", lengths, g.unsqueeze(steps, 1))  # [batch, 1, queries, 1]
-
-    # Sizes are counted from the ranges: a shape used as data would need a copy to the GPU, which
-    # a CUDA graph cannot capture.
-    def count(items: Value) -> Value:
-        ones = g.op("Cast", g.op("Equal", items, items), to=INT64)
-        return g.op("ReduceSum", ones, keepdims=0)
-
-    room = g.op("Sub", count(slots), count(steps))
-    fits = g.op("Not", g.op("Or", g.op("Less", lengths, zero), g.op("Greater", lengths, room)))
-    targets = g.op("Where", fits, positions, zero)
-
-    def append(cache: Value, new: Value) -> Value:
-        """A sequence that does not fit writes slot 0 back over itself."""
-        index = g.op("Expand", targets, g.op("Shape", new))
-        old = g.op("GatherElements", cache, index, axis=2)
-        update = g.op("Where", fits, g.cast(new, FLOAT), g.cast(old, FLOAT))
-        return g.op("ScatterElements", cache, index, g.cast_like(update, cache), axis=2)
-
-    k_present, v_present = append(inputs["k_cache"], k), append(inputs["v_cache"], v)
-    # Weight 0 times a stale NaN is NaN, so values past the end are deselected too.
-    filled = g.op("Less", g.unsqueeze(slots, 1), g.op("Add", lengths, count(steps)))
-    values = g.op("Where", filled, g.cast(v_present, FLOAT), g.real(0.0))
-
-    visible = band_around(g, positions, slots, attributes["window_left"], 0)
-    out = _attend(g, q, k_present, values, lambda _: visible, inputs, attributes)
-    out = _permuted(g, g.op("Where", fits, out, g.real(math.nan)), attributes["perm"])
-    return [g.cast_like(out, inputs["q"]), k_present, v_present]
-
-
-def stacked_cached_attention(
-    g: Graph, inputs: Mapping[str, Value], attributes: Attributes
-) -> list[Value]:
-    """The caches give the heads and sizes of k and v, and q is the rest."""
-    qkv = inputs["qkv"]
-    batch, tokens, width = (g.length(qkv, axis) for axis in range(3))
-    kv_heads = g.length(inputs["k_cache"], 1)
-    size, v_size = (g.length(inputs[cache], 3) for cache in ("k_cache", "v_cache"))
-    k_width, v_width = (g.op("Mul", kv_heads, n) for n in (size, v_size))
-    q_width = g.op("Sub", width, g.op("Add", k_width, v_width))
-    heads = g.op("Div", q_width, size)
-    q, k, v = g.node("Split", [qkv, g.shape(q_width, k_width, v_width)], {"axis": 2}, outputs=3)
-    parts = {
-        "q": g.reshape(q, batch, tokens, heads, size),
-        "k": g.reshape(k, batch, tokens, kv_heads, size),
-        "v": g.reshape(v, batch, tokens, kv_heads, v_size),
-    }
-    out, *presents = cached_attention(g, {**inputs, **parts}, {**attributes, "perm": TOKENS_FIRST})
-    return [g.reshape(out, batch, tokens, g.op("Mul", heads, v_size)), *presents]
+ATTENTION = Operator("Attention", (*QKV, MASK, BIAS, PERM, *BAND, *SHARED), _lower, output_shapes)

@@ -20,24 +20,24 @@ def fused_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _function(op_type: str, callers: Sequence[ir.Node], opset: int) -> ir.Function:
-    """A step that every caller switches off is left out of the body."""
+    """Gives the callers the attributes that they lack, and leaves out a step that none needs."""
     if op_type not in VARIANTS:
         raise ValueError(
             f"the model uses {DOMAIN}.{op_type}, which this version lacks; upgrade te-softmax"
         )
-    operator, masked, biased = VARIANTS[op_type]
+    operator, given = VARIANTS[op_type]
     attributes: dict[str, Attribute] = {}
     declared = []
     for name, neutral in operator.neutral.items():
         assert not isinstance(neutral, Ref)
         off = ir.convenience.convert_attribute(name, neutral)
-        values = [node.attributes[name].value for node in callers]
+        values = [node.attributes.setdefault(name, off).value for node in callers]
         is_off = all((tuple(v) if isinstance(v, Sequence) else v) == neutral for v in values)
         attributes[name] = neutral if is_off else Ref(name, off.type)
         declared.append(ir.Attr(name, off.type, None))
 
     nodes: list[ir.Node] = []
-    inputs = {name: ir.Value(name=name) for name in operator.input_names(masked, biased)}
+    inputs = {name: ir.Value(name=name) for name in operator.input_names(given)}
     outputs = operator.lower(IrGraph(nodes, opset), inputs, attributes)
     for value, name in zip(outputs, operator.outputs, strict=True):
         value.name = name

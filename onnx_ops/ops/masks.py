@@ -5,9 +5,12 @@ import functools
 import numpy as np
 
 from onnx_ops.graph.builder import Attribute, Attributes, Graph, Ref, Value
+from onnx_ops.ops.schema import Option
 
 UNBOUNDED = -1
 FARTHEST = 2**40  # a window side that no tensor reaches
+LEFT, RIGHT = Option("window_left", UNBOUNDED), Option("window_right", UNBOUNDED)
+BAND = (LEFT, RIGHT, Option("top_left", False))
 
 
 def all_of(g: Graph, *conditions: Value | None) -> Value | None:

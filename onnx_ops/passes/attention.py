@@ -3,19 +3,13 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.graph.patterns import consumer, producer, replace
+from onnx_ops.graph.patterns import consumer, perm_of, producer, replace
 from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
 from onnx_ops.ops.functions import fused_nodes
 from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
 from onnx_ops.passes.caches import is_cached_attention
 from onnx_ops.passes.shapes import Shapes, same
 from onnx_ops.passes.sizes import fold_sizes
-
-
-def _swaps_heads_and_tokens(node: ir.Node | None) -> bool:
-    if node is None or (node.domain, node.op_type) != ("", "Transpose"):
-        return False
-    return tuple(node.attributes.get_ints("perm", ())) == TOKENS_FIRST
 
 
 def absorb_transposes(model: ir.Model) -> None:
@@ -27,22 +21,21 @@ def absorb_transposes(model: ir.Model) -> None:
         if tuple(node.attributes.get_ints("perm", ())) != HEADS_FIRST or node.graph is None:
             continue
         out = node.outputs[0]
-        before = [value.producer() for value in node.inputs[:3] if value is not None]
-        after = list(out.consumers())
-        if out.is_graph_output() or len(after) != 1 or after[0].graph is not node.graph:
+        after = consumer(out, "Transpose")
+        if after is None or after.graph is not node.graph:
             continue
-        if not all(map(_swaps_heads_and_tokens, before + after)):
+        result = after.outputs[0]
+        if any(perm_of(value) != TOKENS_FIRST for value in (*node.inputs[:3], result)):
             continue
         node.attributes["perm"] = ir.AttrInt64s("perm", TOKENS_FIRST)
-        for index, transpose in enumerate(before):
-            assert transpose is not None
-            node.replace_input_with(index, transpose.inputs[0])
-            result = transpose.outputs[0]
-            if not result.uses() and not result.is_graph_output() and transpose.graph is not None:
-                transpose.graph.remove(transpose, safe=True)
-        result = after[0].outputs[0]
+        for index, value in enumerate(node.inputs[:3]):
+            before = producer(value, "Transpose")
+            assert value is not None and before is not None
+            node.replace_input_with(index, before.inputs[0])
+            if not value.uses() and not value.is_graph_output() and before.graph is not None:
+                before.graph.remove(before, safe=True)
         result.replace_all_uses_with(out, replace_graph_outputs=True)
-        node.graph.remove(after[0], safe=True)
+        node.graph.remove(after, safe=True)
         out.name, out.shape = result.name, result.shape
 
 
@@ -56,15 +49,15 @@ def absorb_splits(model: ir.Model) -> None:
     shapes = Shapes(model)
     fold_sizes(model, shapes)
     for node in list(filter(is_cached_attention, model.graph)):
-        operator, masked, biased = VARIANTS[node.op_type]
+        operator, given = VARIANTS[node.op_type]
         if operator is not CACHED_ATTENTION or not (found := _stacked(node, shapes)):
             continue
         qkv, merged = found
         stacked = ir.Node(
             DOMAIN,
-            STACKED_CACHED_ATTENTION.name(masked, biased),
+            STACKED_CACHED_ATTENTION.name(given),
             [qkv, *node.inputs[3:]],
-            [node.attributes[name] for name in STACKED_CACHED_ATTENTION.neutral],
+            [a for a in node.attributes.values() if a.name in STACKED_CACHED_ATTENTION.neutral],
             num_outputs=3,
         )
         replace(node, stacked, [merged, *node.outputs[1:]])
@@ -85,8 +78,5 @@ def _stacked(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value] | None:
     found = [shapes.of(value) for value in (qkv, merged, *node.inputs[:3])]
     keep_rows = all(same(shape[:2], rows) for shape in found)
     cuts_width = split.attributes.get_int("axis", 0) in (2, -1)
-    return (
-        (qkv, merged)
-        if keep_rows and cuts_width and list(map(len, found)) == [3, 3, 4, 4, 4]
-        else None
-    )
+    has_ranks = list(map(len, found)) == [3, 3, 4, 4, 4]
+    return (qkv, merged) if keep_rows and cuts_width and has_ranks else None

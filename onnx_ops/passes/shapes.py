@@ -12,14 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.ops.table import (
-    ATTENTION,
-    CACHED_ATTENTION,
-    DOMAIN,
-    PACKED_ATTENTION,
-    STACKED_CACHED_ATTENTION,
-    VARIANTS,
-)
+from onnx_ops.ops.table import DOMAIN, VARIANTS
 from onnx_ops.passes.arithmetic import Size, evaluate
 
 _LARGEST_SHAPE = 16
@@ -121,17 +114,10 @@ class Shapes:
                 self._contents[node.outputs[0]] = contents
 
     def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
-        operator, dtype = VARIANTS[node.op_type][0], self._types[inputs[0]]
-        shape = self._shapes.get(inputs[0])
-        if operator in (ATTENTION, CACHED_ATTENTION, PACKED_ATTENTION):
-            shape = shape and [*shape[:-1], *(self.of(inputs[2])[-1:] or [None])]
-        elif shape and operator is STACKED_CACHED_ATTENTION:
-            shape = [*shape[:-1], None]
-        self._note(node.outputs[0], dtype, shape)
-        if "k_cache" in operator.inputs:
-            pasts = inputs[operator.inputs.index("k_cache") :]
-            for past, present in zip(pasts, node.outputs[1:], strict=False):
-                self._note(present, dtype, self._shapes.get(past))
+        operator, given = VARIANTS[node.op_type]
+        shapes = dict(zip(operator.input_names(given), map(self._shapes.get, inputs), strict=False))
+        for output, shape in zip(node.outputs, operator.shapes(shapes), strict=False):
+            self._note(output, self._types[inputs[0]], shape)
 
     def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
         before, after = self._shapes.get(inputs[0]), list(self._contents[inputs[1]])

@@ -74,7 +74,7 @@ def attention(g: Graph, *arguments: Any) -> Sequence[Value]:
 
 def cached_attention(g: Graph, *arguments: Any) -> Sequence[Value]:
     *tensors, scale, left, softcap = arguments
-    inputs = dict(zip(table.CACHED_ATTENTION.input_names(True, True), tensors, strict=True))
+    inputs = dict(zip(table.CACHED_ATTENTION.input_names(("mask", "bias")), tensors, strict=True))
     return _emit(g, table.CACHED_ATTENTION, inputs, **_score(scale, softcap), window_left=left)
 
 
