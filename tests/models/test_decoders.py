@@ -7,6 +7,7 @@ import transformers
 import te_softmax
 from onnx_ops import Generator
 from onnx_ops.graph import files
+from support.generation import token_ids
 from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny
 
 PROMPTS = [[5, 9, 200], list(range(10, 50)), [77]]
@@ -30,10 +31,6 @@ def model_of(name, **more):
     return tiny(MODELS[name][0], **MODELS[name][1], **more)
 
 
-def ids(results):
-    return [result.token_ids for result in results]
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_tokens_equal_transformers(name, device, tmp_path):
     model = model_of(name, eos_token_id=None)
@@ -42,7 +39,7 @@ def test_tokens_equal_transformers(name, device, tmp_path):
     assert len(set(wanted[1])) > 8
     for fused, chunk in ((True, 1024), (False, 1024), (True, 13), (True, 1)):
         generator = Generator(tmp_path, device=device, fused=fused, prompt_chunk=chunk)
-        assert ids(generator.generate(PROMPTS, max_new_tokens=20)) == wanted
+        assert token_ids(generator.generate(PROMPTS, max_new_tokens=20)) == wanted
 
 
 def test_chunks_do_not_change_the_draws(device, tmp_path):
@@ -82,9 +79,9 @@ def test_large_weights_lie_in_one_file_beside_the_graph(device, tmp_path, monkey
         "model.onnx.data",
         "te_softmax.json",
     }
-    assert ids(Generator(tmp_path, device=device).generate(PROMPTS, max_new_tokens=4)) == greedy(
-        model, PROMPTS, 4
-    )
+    assert token_ids(
+        Generator(tmp_path, device=device).generate(PROMPTS, max_new_tokens=4)
+    ) == greedy(model, PROMPTS, 4)
 
 
 def test_chat_template(tmp_path):
@@ -102,7 +99,7 @@ def test_chat_template(tmp_path):
     )
     messages = [{"role": role, "content": text} for role, text in turns]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ids(generator.generate([messages], max_new_tokens=9)) == greedy(model, [prompt], 9)
+    assert token_ids(generator.generate([messages], max_new_tokens=9)) == greedy(model, [prompt], 9)
     for prompts, message in [
         ([[{"role": "tool", "content": ""}]], "refuses this conversation: no tools"),
         ([[{"content": ""}]], "a role and content"),
