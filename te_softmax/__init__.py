@@ -2,6 +2,15 @@
 
 from onnx_ops import __version__, _import_paths
 from te_softmax.compat import megatron
+from te_softmax.compat.engine_functions import (
+    ScaledAlignedCausalMaskedSoftmax,
+    ScaledMaskedSoftmax,
+    ScaledSoftmax,
+    ScaledUpperTriangMaskedSoftmax,
+    fp32_compute,
+    is_in_onnx_export_mode,
+    onnx_export,
+)
 from te_softmax.compat.fmha import FMHA, FMHAFun
 from te_softmax.compat.mlperf import (
     FastMaskSoftmax,
@@ -11,17 +20,7 @@ from te_softmax.compat.mlperf import (
     FastSoftmax,
     FastSoftmaxFunction,
 )
-from te_softmax.compat.transformer_engine import (
-    FusedScaleMaskSoftmax,
-    ScaledAlignedCausalMaskedSoftmax,
-    ScaledMaskedSoftmax,
-    ScaledSoftmax,
-    ScaledUpperTriangMaskedSoftmax,
-    attention_mask_func,
-    fp32_compute,
-    is_in_onnx_export_mode,
-    onnx_export,
-)
+from te_softmax.compat.transformer_engine import FusedScaleMaskSoftmax, attention_mask_func
 from te_softmax.exporting import export
 from te_softmax.exporting.verification import verify
 from te_softmax.functional import (

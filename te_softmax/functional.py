@@ -1,20 +1,20 @@
 """The operators. docs/operators.md gives their exact meaning."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_softmax._ops import arguments as _arguments
-from te_softmax._ops import attention as _attention_ops
-from te_softmax._ops import cached_attention as _cache_ops
-from te_softmax._ops import plain, sharding
-from te_softmax._ops import softmax as _softmax_ops
-from te_softmax._ops.arguments import FULL, Band, Window
+from onnx_ops.ops import table
+from onnx_ops.ops.schema import Operator
+from te_softmax._ops import arguments, plain, sharding
+from te_softmax._ops import attention as attention_ops
+from te_softmax._ops import cached_attention as cache_ops
+from te_softmax._ops import softmax as softmax_ops
+from te_softmax._ops.arguments import Window
+from te_softmax._runtime import private
 from te_softmax._runtime.eager import refuse_unsupported
-from te_softmax._runtime.registry import draw_seed, has_kernels
+from te_softmax._runtime.registry import Call, draw_seed, has_kernels
 
 
 def softmax(
@@ -41,8 +41,10 @@ def softmax(
         align: "bottom_right" lines up the last query and key, "top_left" the first.
         dropout_p: the probability of dropping a weight. Pass 0 in eval mode.
     """
-    band = _arguments.band(causal, window, align)
-    return fused_softmax(scores, mask, bias, None, scale, band, dropout_p=dropout_p)
+    band = arguments.band(causal, window, align)
+    call = arguments.named(softmax_ops.DEFAULTS, band, scores=scores, mask=mask, bias=bias)
+    call["scale"], call["dropout_p"] = scale, dropout_p
+    return fused_softmax(call)
 
 
 def packed_softmax(
@@ -61,64 +63,30 @@ def packed_softmax(
         seqlens: each sequence's length, on the host or on the scores' device.
         key_bias: flat, one additive value for each key of each sequence.
     """
-    _arguments.tensors({}, key_bias=key_bias)
-    lengths = _arguments.lengths(seqlens)
-    return fused_softmax(
-        scores,
-        None,
-        key_bias,
-        lengths,
-        scale,
-        FULL,
-        _arguments.whole("heads", heads),
-        dropout_p=dropout_p,
-    )
+    arguments.tensors({"key_bias": key_bias}, (), ("key_bias",))
+    call = {**softmax_ops.DEFAULTS, "scores": scores, "bias": key_bias}
+    call["seqlens"], call["heads"] = arguments.lengths(seqlens), arguments.whole("heads", heads)
+    call["scale"], call["dropout_p"] = scale, dropout_p
+    return fused_softmax(call)
 
 
-def fused_softmax(
-    scores: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    seqlens: Tensor | None,
-    scale: float,
-    band: Band,
-    heads: int = 1,
-    *,
-    mask_hides: bool = False,
-    dropout_p: float = 0.0,
-    shard: int = 0,
-) -> Tensor:
+def fused_softmax(call: Call, shard: int = 0) -> Tensor:
     """Both layouts and both senses of the mask, for the functions above and the drop-in classes."""
-    if type(scores) is not Tensor or bias is not None or not (mask is None or type(mask) is Tensor):
-        _arguments.tensors({"scores": scores}, mask=mask, bias=bias)
-    scale, dropout_p = _arguments.number("scale", scale), _arguments.dropout(dropout_p)
+    scores, is_packed = call["scores"], call["seqlens"] is not None
+    arguments.tensors(call, table.SOFTMAX.inputs, table.SOFTMAX.optional)
+    call["scale"] = arguments.number("scale", call["scale"])
+    dropout_p = call["dropout_p"] = arguments.dropout(call["dropout_p"])
     if sharding.is_sharded(scores):
-        run = functools.partial(
-            fused_softmax,
-            scale=scale,
-            band=band,
-            heads=heads,
-            mask_hides=mask_hides,
-            dropout_p=dropout_p,
-        )
-        return sharding.softmax(run, band != FULL, scores, mask, bias, seqlens)
-    arguments = (scores, mask, bias, seqlens, scale, *band, heads, mask_hides)
+        operator = table.PACKED_SOFTMAX if is_packed else table.SOFTMAX
+        return sharding.run_locally(operator, call, fused_softmax)
     if not has_kernels(scores):
-        _softmax_ops.softmax(*_arguments.on_meta(arguments))
-        if seqlens is not None:
-            out = plain.packed_softmax(scores, seqlens, heads, bias, scale)
-        else:
-            out = plain.softmax(
-                scores, mask == 0 if mask_hides and mask is not None else mask, bias, scale, band
-            )
-        out = torch.nn.functional.dropout(out, dropout_p)
-    elif dropout_p == 0:
-        out = _softmax_ops.call_softmax(*arguments)
-    else:
-        out, _ = _softmax_ops.call_softmax_dropout(
-            *arguments, draw_seed(scores.device, shard), dropout_p
-        )
-    return out
+        softmax_ops.softmax(arguments.on_meta(call))
+        out = plain.packed_softmax(call) if is_packed else plain.softmax(call)
+        return torch.nn.functional.dropout(out, dropout_p)
+    if dropout_p == 0:
+        return softmax_ops.call_softmax(call)
+    call["seed"] = draw_seed(scores.device, shard)
+    return softmax_ops.call_softmax_dropout(call)[0]
 
 
 def attention(
@@ -145,9 +113,11 @@ def attention(
         softcap: replaces a score by `softcap * tanh(score / softcap)` before the bias is added.
         dropout_p: the probability of dropping a weight. Pass 0 in eval mode.
     """
-    _arguments.tensors({"q": q, "k": k, "v": v}, mask=mask, bias=bias)
-    band = _arguments.band(causal, window, align)
-    return _attend(q, k, v, mask, bias, None, None, scale, band, softcap, dropout_p)
+    band = arguments.band(causal, window, align)
+    call = arguments.named(attention_ops.DEFAULTS, band, q=q, k=k, v=v, mask=mask, bias=bias)
+    _check(table.ATTENTION, call, scale=scale, softcap=softcap)
+    call["dropout_p"] = arguments.dropout(dropout_p)
+    return _attend(call)
 
 
 def packed_attention(
@@ -174,47 +144,33 @@ def packed_attention(
             sequence ends.
         cu_seqlens_k: the same for k and v, if it differs.
     """
-    _arguments.tensors(
-        {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q}, cu_seqlens_k=cu_seqlens_k
-    )
-    offsets = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    band = _arguments.band(causal, window)
-    return _attend(q, k, v, None, None, *offsets, scale, band, softcap, dropout_p)
+    call = arguments.named(attention_ops.DEFAULTS, arguments.band(causal, window), q=q, k=k, v=v)
+    call["cu_seqlens_q"] = cu_seqlens_q
+    call["cu_seqlens_k"] = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    _check(table.PACKED_ATTENTION, call, scale=scale, softcap=softcap)
+    call["dropout_p"] = arguments.dropout(dropout_p)
+    return _attend(call)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    scale: float | None,
-    band: Band,
-    softcap: float | None,
-    dropout_p: float,
-    shard: int = 0,
-) -> Tensor:
+def _check(operator: Operator, call: Call, *, scale: float | None, softcap: float | None) -> None:
+    """Adds the arguments that every attention takes to `call`, and checks the types of all."""
+    call["scale"] = None if scale is None else arguments.number("scale", scale)
+    call["softcap"] = arguments.softcap(softcap)
+    arguments.tensors(call, operator.inputs, operator.optional)
+
+
+def _attend(call: Call, shard: int = 0) -> Tensor:
+    q, is_packed = call["q"], call["cu_seqlens_q"] is not None
     if sharding.is_sharded(q):
-        run = functools.partial(
-            _attend, scale=scale, band=band, softcap=softcap, dropout_p=dropout_p
-        )
-        return sharding.attention(run, q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k)
-    cap, dropout_p = _arguments.softcap(softcap), _arguments.dropout(dropout_p)
-    scale = None if scale is None else _arguments.number("scale", scale)
-    q, k, v = _arguments.autocast(q, k, v)
-    tensors, options = (
-        (q, k, v, mask, bias, cu_seqlens_q, cu_seqlens_k),
-        (scale, *band, cap, dropout_p),
-    )
-    if has_kernels(q):
-        seed = draw_seed(q.device, shard) if dropout_p > 0 else None
-        return _attention_ops.call_attention(*tensors, seed, *options)[0]
-    _attention_ops.attention(*_arguments.on_meta(tensors), None, *options)
-    if cu_seqlens_q is None or cu_seqlens_k is None:
-        return plain.attention(q, k, v, mask, bias, scale, band, cap, dropout_p)
-    return plain.packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, band, cap, dropout_p)
+        operator = table.PACKED_ATTENTION if is_packed else table.ATTENTION
+        return sharding.run_locally(operator, call, _attend)
+    arguments.autocast(call, ("q", "k", "v"))
+    if not has_kernels(q):
+        attention_ops.attention(arguments.on_meta(call))
+        return plain.packed_attention(call) if is_packed else plain.attention(call)
+    if call["dropout_p"] > 0:
+        call["seed"] = draw_seed(q.device, shard)
+    return attention_ops.call_attention(call)[0]
 
 
 def cached_attention(
@@ -243,34 +199,32 @@ def cached_attention(
         lengths: `[batch]`, int32 or int64, on the same device: how many slots are already filled.
         mask, bias: broadcast to `[batch, heads, queries, capacity]`.
     """
-    required = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
-    _arguments.tensors(required, mask=mask, bias=bias)
-    if sharding.is_sharded(q):
+    band = arguments.band(True, window)
+    call = arguments.named(cache_ops.DEFAULTS, band, q=q, k=k, v=v, mask=mask, bias=bias)
+    call["k_cache"], call["v_cache"], call["lengths"] = k_cache, v_cache, lengths
+    _check(table.CACHED_ATTENTION, call, scale=scale, softcap=softcap)
+    return _attend_cached(call)
 
-        def run(*tensors: Any, shard: int) -> Tensor:
-            *rest, bias = tensors
-            return cached_attention(*rest, scale=scale, bias=bias, window=window, softcap=softcap)
 
-        return sharding.cached_attention(run, q, k, v, k_cache, v_cache, lengths, mask, bias)
-    refuse_unsupported((q, k, v, k_cache, v_cache, bias))
-    band, cap = _arguments.band(True, window), _arguments.softcap(softcap)
-    scale = None if scale is None else _arguments.number("scale", scale)
-    q, k, v = _arguments.autocast(q, k, v, dtype=k_cache.dtype)
-    arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
-    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        return _cache_ops.traced_cached_attention(*arguments)
+def _attend_cached(call: Call, shard: int = 0) -> Tensor:
+    if sharding.is_sharded(call["q"]):
+        return sharding.run_locally(table.CACHED_ATTENTION, call, _attend_cached)
+    given = [name for name in cache_ops.kernel.tensors if call[name] is not None]
+    refuse_unsupported([call[name] for name in given])
+    arguments.autocast(call, ("q", "k", "v"), call["k_cache"].dtype)
+    if private.is_tracing() and torch.onnx.is_in_onnx_export():
+        return cache_ops.exported(call)
 
-    learned = [t for t in (q, k, v, bias) if t is not None and t.requires_grad]
-    if learned:
-        q, k, v, bias = q.detach(), k.detach(), v.detach(), None if bias is None else bias.detach()
-        arguments = (q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band.left, cap)
-    if has_kernels(q):
-        out = _cache_ops.cached_attention(*arguments)
+    learned = []
+    for name in given:
+        if call[name].requires_grad and name not in cache_ops.CACHES:
+            learned.append(call[name])
+            call[name] = call[name].detach()
+    if has_kernels(call["q"]):
+        out = cache_ops.call_cached_attention(call)
     else:
-        _cache_ops.cached_attention(*_arguments.on_meta(arguments))
-        out = plain.cached_attention(
-            q, k, v, k_cache, v_cache, lengths, mask, bias, scale, band, cap
-        )
+        cache_ops.call_cached_attention(arguments.on_meta(call))
+        out = plain.cached_attention(call)
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        out = _cache_ops.InferenceOnly.apply(out, *learned)
+        out = cache_ops.InferenceOnly.apply(out, *learned)
     return out

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.ops.masks import FARTHEST, UNBOUNDED
+from te_softmax._runtime.registry import Call
 
 Window = tuple[int | None, int | None]
 
@@ -23,6 +24,16 @@ class Band(NamedTuple):
 
 
 FULL, CAUSAL = Band(), Band(right=0)
+
+
+def named(defaults: Call, band: Band, **given: Any) -> Call:
+    call = {**defaults, **given}
+    call["window_left"], call["window_right"], call["top_left"] = band
+    return call
+
+
+def band_of(call: Call) -> Band:
+    return Band(call["window_left"], call["window_right"], call["top_left"])
 
 
 def whole(name: str, value: Any) -> int:
@@ -94,9 +105,10 @@ def dropout_cannot_be_exported() -> ValueError:
     )
 
 
-def tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
-    for name, value in {**required, **optional}.items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
+def tensors(call: Call, required: Sequence[str], optional: Sequence[str] = ()) -> None:
+    for name in (*required, *optional):
+        value = call[name]
+        if (value is not None or name in required) and not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
 
 
@@ -112,15 +124,19 @@ def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
     )
 
 
-def autocast(*operands: Tensor, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
-    """Under autocast, the operands in `dtype`, or else in autocast's own type."""
-    device = operands[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return operands
-    dtype = dtype or torch.get_autocast_dtype(device)
-    return [t.to(dtype) if t.is_floating_point() else t for t in operands]
+def autocast(call: Call, names: Sequence[str], dtype: torch.dtype | None = None) -> None:
+    """Under autocast, puts these operands in `dtype`, or else in autocast's own type."""
+    first = call[names[0]]
+    device = "cuda" if first.is_cuda else "cpu" if first.is_cpu else first.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        for name in names:
+            if call[name].is_floating_point():
+                call[name] = call[name].to(dtype or torch.get_autocast_dtype(device))
 
 
-def on_meta(arguments: Sequence[object]) -> list[object]:
+def on_meta(call: Call) -> Call:
     """Stand-ins without data, on which an operator only checks its arguments."""
-    return [torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in arguments]
+    return {
+        name: torch.empty_like(value, device="meta") if isinstance(value, Tensor) else value
+        for name, value in call.items()
+    }

@@ -1,79 +1,73 @@
 """Attention with a cache as torch operators."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_softmax._ops.arguments import Band
-from te_softmax._ops.attention import empty_like_rows
-from te_softmax._runtime import abi
-from te_softmax._runtime.registry import NAMESPACE, define, library
+from onnx_ops.ops.table import CACHED_ATTENTION
+from te_softmax._ops.attention import empty_like_rows, fields
+from te_softmax._runtime import abi, private, structs
+from te_softmax._runtime.eager import plain_learners
+from te_softmax._runtime.registry import NAMESPACE, Call, added_since, defaults_of, define, library
 
-_CACHED_ARGUMENTS = (
+# Saved programs use these schemas as they are. A new argument comes from the table.
+_RELEASED = (
     "Tensor q, Tensor k, Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor lengths, "
     "Tensor? mask, Tensor? bias, float? scale, int left, float softcap"
 )
-_IN_PLACE_ARGUMENTS = _CACHED_ARGUMENTS.format("(a!)", "(b!)")
+_ARGUMENTS = _RELEASED + added_since(_RELEASED, defaults_of(CACHED_ATTENTION))
+_IN_PLACE = f"({_ARGUMENTS.format('(a!)', '(b!)')}) -> Tensor"
+DEFAULTS = defaults_of(CACHED_ATTENTION) | {"scale": None, "window_right": 0}
+CACHES = ("k_cache", "v_cache")
 
 
-def _attend(
-    run: bool, inputs: Sequence[Any], left: int, scale: float | None, softcap: float
-) -> Tensor:
-    names = ("q", "k", "v", "k_cache", "v_cache", "lengths", "mask", "bias")
-    tensors = dict(zip(names, inputs, strict=True))
-    out = tensors["out"] = empty_like_rows(tensors["q"], tensors["v"])
-    abi.attention(tensors, Band(left, 0), scale, softcap, 0.0, run)
-    return out
-
-
-@define(f"cached_attention_kernel({_IN_PLACE_ARGUMENTS}) -> Tensor")
-def cached_attention_kernel(run: bool, *arguments: Any) -> Tensor:
-    *inputs, scale, left, softcap = arguments
-    out = _attend(run, inputs, left, scale, softcap)
+@define(f"cached_attention_kernel{_IN_PLACE}", DEFAULTS)
+def kernel(call: Call, run: bool) -> Tensor:
+    out = empty_like_rows(call["q"], call["v"])
+    abi.launch("ts_attention", structs.ATTENTION, fields(call, out=out), run)
     if run:
-        torch.autograd.graph.increment_version(inputs[3:5])
+        torch.autograd.graph.increment_version([call[name] for name in CACHES])
     return out
 
 
 @define(
-    f"cached_attention_functional({_CACHED_ARGUMENTS.format('', '')}) -> (Tensor, Tensor, Tensor)"
+    f"cached_attention_functional({_ARGUMENTS.format('', '')}) -> (Tensor, Tensor, Tensor)",
+    DEFAULTS,
 )
-def cached_attention_functional(run: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def functional(call: Call, run: bool) -> tuple[Tensor, ...]:
     """What the exporters see, since ONNX has no writes in place: the output and both new caches."""
-    q, k, v, k_cache, v_cache, lengths, mask, bias, scale, left, softcap = arguments
-    caches = [cache.clone(memory_format=torch.contiguous_format) for cache in (k_cache, v_cache)]
-    out = _attend(run, (q, k, v, *caches, lengths, mask, bias), left, scale, softcap)
-    return out, caches[0], caches[1]
+    copies = {name: call[name].clone(memory_format=torch.contiguous_format) for name in CACHES}
+    return kernel.body(call | copies, run), *copies.values()
 
 
-def _cached_attention(*arguments: Any) -> Tensor:
-    """Composite, so that a program captured by `torch.export` can still go to ONNX."""
-    if not torch.onnx.is_in_onnx_export():
-        return cached_attention_kernel(*arguments)
-    out, *presents = cached_attention_functional(*arguments)
-    for cache, present in zip(arguments[3:5], presents, strict=True):
-        cache.copy_(present)
+def exported(call: Call) -> Tensor:
+    out, *presents = functional(call)
+    for name, present in zip(CACHES, presents, strict=True):
+        if private.is_tracing():
+            # TorchScript cannot write to a graph input, so the tensor now stands for its new value.
+            private.set_value_trace(call[name], private.get_value_trace(present))
+        else:
+            call[name].copy_(present)
     return out
 
 
-library.define(
-    f"cached_attention({_IN_PLACE_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
-)
-library.impl("cached_attention", _cached_attention, "CompositeImplicitAutograd")
-cached_attention = getattr(torch.ops, NAMESPACE).cached_attention.default
+def _composite(*arguments: Any) -> Tensor:
+    """So that a program captured by `torch.export` can still go to ONNX."""
+    if torch.onnx.is_in_onnx_export():
+        return exported(kernel.named(arguments))
+    return kernel.overload(*arguments)
 
 
-def traced_cached_attention(*arguments: Any) -> Tensor:
-    """For the TorchScript exporter, which cannot write to a graph input.
+library.define(f"cached_attention{_IN_PLACE}", tags=(torch.Tag.pt2_compliant_tag,))
+library.impl("cached_attention", _composite, "CompositeImplicitAutograd")
+_cached_attention = getattr(torch.ops, NAMESPACE).cached_attention.default
 
-    From here on, the trace takes each cache tensor to mean its updated value.
-    """
-    out, *presents = cached_attention_functional(*arguments)
-    for cache, present in zip(arguments[3:5], presents, strict=True):
-        torch._C._set_value_trace(cache, torch._C._get_value_trace(present))  # type: ignore[attr-defined]
-    return out
+
+def call_cached_attention(call: Call) -> Tensor:
+    if plain_learners(kernel, call) == 0:
+        return kernel.body(call, True)
+    return _cached_attention(*kernel.positional(call))
 
 
 class InferenceOnly(torch.autograd.Function):

@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 
 from torch import Size, Tensor
 
-Run = Callable[..., Tensor]  # takes the local tensors, and `shard`, which numbers this rank's part
+from onnx_ops.ops.schema import BROADCAST, Input, Operator
+from te_softmax._ops.arguments import FULL, band_of
+from te_softmax._runtime.registry import Call
+
+_DIVISIBLE = ("batch", "heads")
 
 
 class Operand(NamedTuple):
-    tensor: Tensor | None
-    axes: Sequence[int | None] = ()  # its own axis for each leading axis of the result
-    written: bool = False
-    shares_heads: bool = False  # it may have fewer heads than the result
+    tensor: Tensor
+    axes: Sequence[int | None]  # its own axis for each leading axis of the result
+    written: bool
+    shares_heads: bool  # it may have fewer heads than the result
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -30,41 +34,19 @@ def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def _broadcast(tensor: Tensor | None, rank: int) -> Operand:
-    """An operand whose axes line up with the result's from the right."""
-    if tensor is None:
-        return Operand(None)
-    own = range(tensor.dim() - rank, tensor.dim())
-    return Operand(tensor, [a if a >= 0 and tensor.shape[a] != 1 else None for a in own])
-
-
-def softmax(run: Run, banded: bool, *tensors: Any) -> Tensor:
-    """A band needs each query's position, so then the queries stay together too."""
-    scores, mask, bias, seqlens = tensors
-    operands = [_broadcast(t, scores.dim()) for t in (scores, mask, bias)]
-    return _run_locally(run, [*operands, Operand(seqlens)], range(scores.dim() - 1 - banded))
-
-
-def attention(run: Run, *tensors: Any) -> Tensor:
-    q, k, v, mask, bias, *offsets = tensors
-    packed = offsets[0] is not None
-    operands = [*(_by_heads(t) for t in (q, k, v)), _broadcast(mask, 4), _broadcast(bias, 4)]
-    return _run_locally(run, [*operands, *map(Operand, offsets)], [1] if packed else [0, 1])
-
-
-def cached_attention(run: Run, *tensors: Any) -> Tensor:
-    q, k, v, k_cache, v_cache, lengths, mask, bias = tensors
-    operands = [_by_heads(t) for t in (q, k, v)]
-    operands += [_by_heads(t)._replace(written=True) for t in (k_cache, v_cache)]
-    operands += [Operand(lengths, [0, None]), _broadcast(mask, 4), _broadcast(bias, 4)]
-    return _run_locally(run, operands, [0, 1])
-
-
-def _by_heads(tensor: Tensor) -> Operand:
-    """A single key head serves every rank."""
-    return Operand(
-        tensor, [0, 1 if tensor.dim() > 1 and tensor.shape[1] != 1 else None], shares_heads=True
-    )
+def _operand(declared: Input, tensor: Tensor, result_axes: Sequence[str]) -> Operand:
+    names, own = declared.axes.replace("key_heads", "heads").split(), []
+    shares_heads = declared.name == "q" or "key_heads" in declared.axes
+    for place, name in enumerate(result_axes):
+        if declared.axes == BROADCAST:
+            axis, may_broadcast = place + tensor.dim() - len(result_axes), True
+        else:
+            axis = names.index(name) if name in names and name in _DIVISIBLE else -1
+            may_broadcast = shares_heads and name == "heads"  # a single head serves every rank
+        is_whole = not 0 <= axis < tensor.dim() or (may_broadcast and tensor.shape[axis] == 1)
+        own.append(None if is_whole else axis)
+    is_divisible = declared.axes == BROADCAST or any(name in _DIVISIBLE for name in names)
+    return Operand(tensor, own if is_divisible else (), declared.written, shares_heads)
 
 
 def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[int | None]:
@@ -81,7 +63,7 @@ def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[in
         whole = first.shape[axis]
         for tensor, own_axes, _, shares_heads in operands:
             own = own_axes[axis] if own_axes else None
-            if tensor is None or own is None or tensor.shape[own] == whole:
+            if own is None or tensor.shape[own] == whole:
                 continue
             # Any other difference is an error, which the operator finds in the whole tensors.
             if not (shares_heads and axis == 1) or tensor.shape[own] % ranks or whole % ranks:
@@ -91,16 +73,24 @@ def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[in
     return [axis if axis is not None and lines_up(axis) else None for axis in axes]
 
 
-def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]) -> Tensor:
+def run_locally(operator: Operator, call: Call, run: Callable[[Call, int], Tensor]) -> Tensor:
+    """`run` takes the call on local tensors, and the number of this rank's shard."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    first: Any = operands[0].tensor
-    mesh, axes = first.device_mesh, _kept_axes(operands, free_axes)
+    first, result_axes = call[operator.inputs[0]], operator.tensors[0].axes.split()
+    free_axes = [axis for axis, name in enumerate(result_axes) if name in _DIVISIBLE]
+    if result_axes == [BROADCAST]:
+        # A row stays together. A band needs each query's position, so then the queries do too.
+        result_axes *= first.dim()
+        free_axes = list(range(first.dim() - 1 - (band_of(call) != FULL)))
+    given = [declared for declared in operator.tensors if call[declared.name] is not None]
+    operands = {a.name: _operand(a, call[a.name], result_axes) for a in given}
+    mesh, axes = first.device_mesh, _kept_axes(list(operands.values()), free_axes)
 
-    def local(operand: Operand) -> Tensor | None:
+    def local(operand: Operand) -> Tensor:
         tensor: Any = operand.tensor
         own_axes = operand.axes
-        if tensor is None or (not own_axes and not is_sharded(tensor)):
+        if not own_axes and not is_sharded(tensor):
             return tensor
         own = [None if axis is None or not own_axes else own_axes[axis] for axis in axes]
         placements = tuple(Replicate() if axis is None else Shard(axis) for axis in own)
@@ -120,7 +110,7 @@ def _run_locally(run: Run, operands: Sequence[Operand], free_axes: Sequence[int]
     shard = 0
     for dim, axis in enumerate(axes):
         shard = shard if axis is None else shard * mesh.size(dim) + mesh.get_local_rank(dim)
-    out = run(*(local(operand) for operand in operands), shard=shard)
+    out = run(call | {name: local(operand) for name, operand in operands.items()}, shard)
 
     # The same order of axes in memory, at the whole tensor's sizes.
     shape = [first.shape[a] if a in axes else size for a, size in enumerate(out.shape)]

@@ -1,154 +1,110 @@
 """Softmax as torch operators, with autograd. With `seqlens` the layout is packed."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_softmax._runtime import abi
+from onnx_ops.ops.table import PACKED_SOFTMAX, SOFTMAX
+from te_softmax._runtime import abi, structs
 from te_softmax._runtime.eager import with_autograd
-from te_softmax._runtime.registry import define
+from te_softmax._runtime.registry import Call, added_since, defaults_of, define
 
-_TENSORS = "Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens"
+# Saved programs use these schemas as they are. A new argument comes from the table.
 _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
+_RELEASED = (
+    f"Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens, {_OPTIONS}, bool mask_hides"
+)
+_ADDED = added_since(_RELEASED, defaults_of(SOFTMAX, PACKED_SOFTMAX))
+DEFAULTS = defaults_of(SOFTMAX, PACKED_SOFTMAX) | {
+    "mask_hides": False,
+    "seed": None,
+    "dropout_p": 0.0,
+}
 
 
-def _forward(
-    run: bool,
-    scores: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    seqlens: Tensor | None,
-    scale: float,
-    left: int,
-    right: int,
-    top_left: bool,
-    heads: int,
-    mask_hides: bool,
-    seed: Tensor | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor | tuple[Tensor, Tensor]:
-    out = torch.empty_like(scores, memory_format=torch.contiguous_format)
-    probabilities = None if seed is None else torch.empty_like(out)
-    tensors = {
-        "scores": scores,
-        "mask": mask,
-        "bias": bias,
-        "out": out,
-        "probabilities": probabilities,
-        "seqlens": seqlens,
-        "seed": seed,
-    }
-    abi.softmax(tensors, (left, right, top_left), heads, scale, dropout_p, mask_hides, run)
+def _forward(call: Call, run: bool) -> Tensor | tuple[Tensor, Tensor]:
+    out = torch.empty_like(call["scores"], memory_format=torch.contiguous_format)
+    probabilities = None if call["seed"] is None else torch.empty_like(out)
+    call["out"], call["probabilities"] = out, probabilities
+    call["seqlens_on_host"] = call["seqlens"] is not None and call["seqlens"].is_cpu
+    abi.launch("ts_softmax", structs.SOFTMAX, call, run)
     return out if probabilities is None else (out, probabilities)
 
 
-softmax = define(f"softmax({_TENSORS}, {_OPTIONS}, bool mask_hides) -> Tensor")(_forward)
+softmax = define(f"softmax({_RELEASED}{_ADDED}) -> Tensor", DEFAULTS)(_forward)
 
 # The second result is the first before dropout, which the backward pass needs.
 softmax_dropout = define(
-    f"softmax_dropout({_TENSORS}, {_OPTIONS}, bool mask_hides, Tensor seed, float dropout_p) -> "
-    "(Tensor, Tensor)"
+    f"softmax_dropout({_RELEASED}, Tensor seed, float dropout_p{_ADDED}) -> (Tensor, Tensor)",
+    DEFAULTS,
 )(_forward)
 
 
 @define(
     "softmax_backward(Tensor probabilities, Tensor grad, Tensor? seqlens, Tensor? seed, "
-    f"SymInt[]? bias_shape, {_OPTIONS}, float dropout_p) -> (Tensor, Tensor)"
+    f"SymInt[]? bias_shape, {_OPTIONS}, float dropout_p{_ADDED}) -> (Tensor, Tensor)",
+    DEFAULTS,
 )
-def softmax_backward(
-    run: bool,
-    probabilities: Tensor,
-    grad: Tensor,
-    seqlens: Tensor | None,
-    seed: Tensor | None,
-    bias_shape: Sequence[int] | None,
-    scale: float,
-    left: int,
-    right: int,
-    top_left: bool,
-    heads: int,
-    dropout_p: float,
-) -> tuple[Tensor, Tensor]:
+def softmax_backward(call: Call, run: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the scores, and in float32 of a bias of `bias_shape` (else empty)."""
-    grad_scores = torch.empty_like(probabilities, memory_format=torch.contiguous_format)
-    grad_bias = probabilities.new_empty(
-        (0,) if bias_shape is None else bias_shape, dtype=torch.float32
-    )
+    bias_shape, seqlens = call["bias_shape"], call["seqlens"]
+    grad_scores = torch.empty_like(call["probabilities"], memory_format=torch.contiguous_format)
+    grad_bias = grad_scores.new_empty(0 if bias_shape is None else bias_shape, dtype=torch.float32)
     if not run:
         return grad_scores, grad_bias
-    grad_logits = None if bias_shape is None else torch.empty_like(grad_scores, dtype=torch.float32)
-    tensors = {
-        "probabilities": probabilities,
-        "grad": grad,
-        "grad_scores": grad_scores,
-        "grad_logits": grad_logits,
-        "grad_key_bias": grad_bias if seqlens is not None and bias_shape is not None else None,
-        "seqlens": seqlens,
-        "seed": seed,
-    }
-    abi.softmax_backward(tensors, (left, right, top_left), heads, scale, dropout_p)
-    if grad_logits is not None and seqlens is None:
-        grad_bias = grad_logits.sum_to_size(grad_bias.shape)
+    call["grad_out"], call["grad_scores"] = call["grad"], grad_scores
+    call["seqlens_on_host"] = seqlens is not None and seqlens.is_cpu
+    if bias_shape is not None:
+        call["grad_logits"] = torch.empty_like(grad_scores, dtype=torch.float32)
+        call["grad_key_bias"] = None if seqlens is None else grad_bias
+    abi.launch("ts_softmax_backward", structs.SOFTMAX_BACKWARD, call)
+    if bias_shape is not None and seqlens is None:
+        grad_bias = call["grad_logits"].sum_to_size(grad_bias.shape)
     return grad_scores, grad_bias
 
 
-def save_for_backward(
-    ctx: Any, inputs: Sequence[Any], probabilities: Tensor, bias_learns: bool
-) -> None:
-    """`inputs` are the arguments of `softmax` or `softmax_dropout`."""
-    bias, seqlens, ctx.options = inputs[2], inputs[3], inputs[4:9]
-    seed, ctx.dropout_p = inputs[10:] or (None, 0.0)
-    ctx.bias_type = (bias.shape, bias.dtype) if bias_learns else None
-    ctx.save_for_backward(probabilities, seqlens, seed)
+def save_for_backward(ctx: Any, call: Call, probabilities: Tensor, bias_learns: bool) -> None:
+    ctx.bias_type = (call["bias"].shape, call["bias"].dtype) if bias_learns else None
+    softmax_backward.save(ctx, {**call, "probabilities": probabilities})
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor | tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, call: Call, output: Tensor | tuple[Tensor, Tensor]) -> None:
     if not isinstance(output, Tensor):
         output = output[1]
         ctx.mark_non_differentiable(output)
         ctx.set_materialize_grads(False)
-    save_for_backward(ctx, inputs, output, ctx.needs_input_grad[2])
+    save_for_backward(ctx, call, output, call["bias"] is not None and softmax.learns(ctx, "bias"))
 
 
-def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the scores and the bias."""
-    probabilities, seqlens, seed = ctx.saved_tensors
+def gradients(ctx: Any, grad: Tensor) -> Call:
+    call = softmax_backward.saved(ctx)
     shape, dtype = ctx.bias_type or (None, None)
+    is_dense = call["seqlens"] is None
     # Softmax ignores what is added to a whole row, so summing would give only rounding noise.
-    per_row = shape is not None and seqlens is None and (not shape or shape[-1] == 1)
+    per_row = shape is not None and is_dense and (not shape or shape[-1] == 1)
     # Unscaled, the scores' gradient is the bias's too, and no float32 copy need be written.
-    shared = dtype == probabilities.dtype and ctx.options[0] == 1 and seqlens is None
-    grad_scores, grad_bias = _call_backward(
-        probabilities,
-        grad,
-        seqlens,
-        seed,
-        None if shared or per_row else shape,
-        *ctx.options,
-        ctx.dropout_p,
-    )
+    shared = dtype == call["probabilities"].dtype and call["scale"] == 1 and is_dense
+    call["grad"], call["bias_shape"] = grad, None if shared or per_row else shape
+    grad_scores, grad_bias = _call_backward(call)
     if shape is None:
-        return grad_scores, None
-    if per_row:
-        return grad_scores, grad_scores.new_zeros(shape, dtype=dtype)
-    return grad_scores, grad_scores.sum_to_size(shape) if shared else grad_bias.to(dtype)
+        grad_bias = None
+    elif per_row:
+        grad_bias = grad_scores.new_zeros(shape, dtype=dtype)
+    else:
+        grad_bias = grad_scores.sum_to_size(shape) if shared else grad_bias.to(dtype)
+    return {"scores": grad_scores, "bias": grad_bias}
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    grad_scores, grad_bias = (None, None) if grad is None else gradients(ctx, grad)
-    return grad_scores, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-call_softmax = with_autograd(softmax, _backward, _save)
-call_softmax_dropout = with_autograd(softmax_dropout, _backward, _save)
+call_softmax = with_autograd(softmax, gradients, _save)
+call_softmax_dropout = with_autograd(softmax_dropout, gradients, _save)
 _call_backward = with_autograd(softmax_backward)
 
 
-@define("triangle_slice(Tensor triangle, Tensor scores) -> Tensor")
-def triangle_slice(run: bool, triangle: Tensor, scores: Tensor) -> Tensor:
+@define("triangle_slice(Tensor triangle, Tensor scores) -> Tensor", {})
+def triangle_slice(call: Call, run: bool) -> Tensor:
     """`triangle[keys - queries : keys, :keys]`. An operator, so that export fixes no length."""
+    triangle, scores = call["triangle"], call["scores"]
     queries, keys = scores.shape[-2:]
     if not run:
         return triangle.new_empty((queries, keys))

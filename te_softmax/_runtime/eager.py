@@ -1,13 +1,14 @@
 """A way round the dispatcher, which costs more than a small kernel, when nothing is watching."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from te_softmax._runtime.registry import KERNELS, library
+from te_softmax._runtime import private
+from te_softmax._runtime.registry import Call, Operator, library
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -16,11 +17,11 @@ def is_unobserved() -> bool:
     """False while anything compiles, traces, transforms or intercepts operators."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or private.dispatch_modes()
+        or private.has_function_mode()
+        or private.is_tracer_on()
+        or private.has_transform()
+        or private.may_have_tangents()
     )
 
 
@@ -28,18 +29,13 @@ def is_recording() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`apply` without the Python around it, which serves only what `is_unobserved` rules out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError(
         "te_softmax has no second derivatives; use plain PyTorch for that part of the model"
     )
 
 
-def refuse_unsupported(arguments: Sequence[Any]) -> None:
+def refuse_unsupported(arguments: Iterable[Any]) -> None:
     """PyTorch would take a tangent for 0 in silence, and fail obscurely on a nested tensor."""
     for argument in arguments:
         if not isinstance(argument, Tensor):
@@ -52,64 +48,72 @@ def refuse_unsupported(arguments: Sequence[Any]) -> None:
                 "te_softmax takes no nested or sparse tensors; for sequences of different lengths, "
                 "use packed_attention or packed_softmax"
             )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(argument).tangent is not None:
+        if private.may_have_tangents() and forward_ad.unpack_dual(argument).tangent is not None:
             raise NotImplementedError("te_softmax has no forward-mode derivatives; use backward")
 
 
 def is_transformed() -> bool:
     """True under `torch.func.grad`, `vmap` and their kin."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return not torch.compiler.is_compiling() and private.has_transform()
 
 
-def _is_just_memory(t: Tensor) -> bool:
-    return (
-        type(t) in _PLAIN
-        and torch._C._has_storage(t)
-        and not (t.is_neg() or t._is_zerotensor() or t.is_nested)
-    )
+def plain_learners(operator: Operator, call: Call) -> int | None:
+    """How many tensors need a gradient, or None if the call must take the dispatcher."""
+    if not is_unobserved():
+        return None
+    learners = 0
+    for name in operator.tensors:
+        if (t := call[name]) is None:
+            continue
+        if type(t) not in _PLAIN or not private.has_storage(t):
+            return None
+        if t.is_meta or t.is_nested or t.is_neg() or private.is_lazy_zeros(t):
+            return None
+        learners += t.requires_grad
+    return learners
 
 
 def with_autograd(
-    operator: Any,
-    backward: Callable[..., Any] = refuse_second_derivative,
-    save: Callable[[Any, Sequence[Any], Any], None] = lambda *_: None,
-) -> Callable[..., Any]:
-    """Registers an operator's gradient, and gives back a faster way to call the operator."""
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
-    kernel, schema = KERNELS[operator], operator._schema
-    count = 1 + max(i for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type))
+    operator: Operator,
+    backward: Callable[..., Call] = refuse_second_derivative,
+    save: Callable[[Any, Call, Any], None] = lambda *_: None,
+) -> Callable[[Call], Any]:
+    """Registers an operator's gradients, by name, and gives back a faster way to call it."""
+
+    def setup(ctx: Any, inputs: Any, output: Any) -> None:
+        save(ctx, operator.named(inputs), output)
+
+    def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients = {} if grads[0] is None else backward(ctx, grads[0])
+        return tuple(map(gradients.get, operator.names[: len(ctx.needs_input_grad)]))
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        output = kernel(*arguments)
-        save(ctx, arguments, output)
+        call = operator.named(arguments)
+        output = operator.body(call, True)
+        save(ctx, call, output)
         return output
 
     def function(**methods: Any) -> Any:
-        name = "Te" + schema.name.partition("::")[2].title().replace("_", "")
+        name = "Te" + operator.name.title().replace("_", "")
         static = {key: staticmethod(method) for key, method in methods.items()}
         return type(name, (torch.autograd.Function,), {**static, "generate_vmap_rule": True})
 
-    apply = bare_apply(function(forward=forward, backward=backward))
+    torch.library.register_autograd(
+        operator.overload, differentiate, setup_context=setup, lib=library
+    )
+    apply = private.bare_apply(function(forward=forward, backward=differentiate))
     # torch.func takes no registered gradient, only a function in this form.
-    transformable = function(forward=lambda *a: operator(*a), setup_context=save, backward=backward)
+    transformable = function(
+        forward=lambda *a: operator.overload(*a), setup_context=setup, backward=differentiate
+    )
 
-    def dispatch(*arguments: Any) -> Any:
-        refuse_unsupported(arguments)
-        return transformable.apply(*arguments) if is_transformed() else operator(*arguments)
+    def run(call: Call) -> Any:
+        if (learners := plain_learners(operator, call)) is None:
+            arguments = operator.positional(call)
+            refuse_unsupported(arguments)
+            return (transformable.apply if is_transformed() else operator.overload)(*arguments)
+        if learners and is_recording():
+            return apply(*operator.positional(call))
+        return operator.body(call, True)
 
-    def call(*arguments: Any) -> Any:
-        if not is_unobserved() or arguments[0].is_meta:
-            return dispatch(*arguments)
-        learns = False
-        for argument in arguments[:count]:
-            if argument is None:
-                continue
-            if _is_just_memory(argument):
-                learns = learns or argument.requires_grad
-            elif isinstance(argument, Tensor):
-                return dispatch(*arguments)
-        if learns and is_recording():
-            return apply(*arguments)
-        return kernel(*arguments)
-
-    return call
+    return run

@@ -1,38 +1,90 @@
 """The `te_softmax_ops` namespace. Transformer Engine already owns `torch.ops.te_softmax`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from onnx_ops.ops import schema
+
 NAMESPACE = "te_softmax_ops"
-KERNEL_DEVICES = ("cpu", "cuda")
 library = torch.library.Library(NAMESPACE, "DEF")
-KERNELS: dict[Any, Callable[..., Any]] = {}  # what each operator runs on those devices
+
+Call = dict[str, Any]  # an operator's arguments, by their names in onnx_ops.ops
+
+_TABLE_NAMES = {"left": "window_left", "right": "window_right"}
+_ONNX_ONLY = ("perm", "default_scale")  # torch has strides, and a scale of None
 
 
-def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Registers `body(run, *arguments)` and gives back the operator.
+def _kinds(arguments: str) -> dict[str, str]:
+    pairs = (argument.partition("=")[0].split() for argument in arguments.split(", "))
+    return {_TABLE_NAMES.get(name, name): kind for kind, name in pairs}
 
-    The body is both the kernel and, with `run` false, the shape function for tracing. It goes
-    through `Library` because `torch.library.custom_op` adds some 16 microseconds to each call.
+
+def defaults_of(*operators: schema.Operator) -> Call:
+    arguments = [a for op in operators for a in op.arguments if a.name not in _ONNX_ONLY]
+    return {a.name: getattr(a, "default", None) for a in arguments}
+
+
+def added_since(released: str, defaults: Call) -> str:
+    """The end of a schema: the table's other arguments, with defaults for older saved programs."""
+    return "".join(
+        f", {'Tensor?' if default is None else type(default).__name__} {name}={default}"
+        for name, default in defaults.items()
+        if name not in _kinds(released)
+    )
+
+
+class Operator:
+    """A registered operator that takes a `Call`, where torch takes arguments by position.
+
+    `body(call, run)` is both the kernel and, with `run` false, the shape function for tracing. It
+    goes through `Library` because `torch.library.custom_op` adds some 16 microseconds to each call.
     """
 
-    def register(body: Callable[..., Any]) -> Any:
-        name = library.define(
-            schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        )
-        operator = getattr(getattr(torch.ops, NAMESPACE), name).default
-        KERNELS[operator] = functools.partial(body, True)
-        for device in KERNEL_DEVICES:
-            library.impl(name, KERNELS[operator], device.upper())
+    def __init__(self, signature: str, defaults: Call, body: Callable[[Call, bool], Any]) -> None:
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        self.name, self.defaults, self.body = library.define(signature, tags=tags), defaults, body
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
+        kinds = _kinds(signature.partition("(")[2].rpartition(") ->")[0])
+        self.names = tuple(kinds)
+        self.tensors = tuple(name for name in kinds if "Tensor" in kinds[name])
+        self.options = tuple(name for name in kinds if name not in self.tensors)
+        for device in ("CPU", "CUDA"):
+            library.impl(self.name, lambda *given: body(self.named(given), True), device)
         torch.library.register_fake(
-            f"{NAMESPACE}::{name}", functools.partial(body, False), lib=library
+            self.overload, lambda *given: body(self.named(given), False), lib=library
         )
-        return operator
 
-    return register
+    def __call__(self, call: Call) -> Any:
+        return self.overload(*self.positional(call))
+
+    def positional(self, call: Call) -> list[Any]:
+        return [call[name] for name in self.names]
+
+    def named(self, arguments: Sequence[Any]) -> Call:
+        """The dispatcher leaves out the last arguments if they have their defaults."""
+        call = self.defaults.copy()
+        call.update(zip(self.names, arguments, strict=False))
+        return call
+
+    def save(self, ctx: Any, call: Call) -> None:
+        """For a backward operator: keeps those of its arguments that the forward pass knows."""
+        ctx.save_for_backward(*[call.get(name) for name in self.tensors])
+        ctx.options = tuple([call.get(name) for name in self.options])
+
+    def saved(self, ctx: Any) -> Call:
+        values = (*ctx.saved_tensors, *ctx.options)
+        return {name: values[i] for i, name in enumerate(self.tensors + self.options)}
+
+    def learns(self, ctx: Any, name: str) -> bool:
+        place = self.names.index(name)
+        return place < len(ctx.needs_input_grad) and ctx.needs_input_grad[place]
+
+
+def define(signature: str, defaults: Call) -> Callable[[Callable[[Call, bool], Any]], Operator]:
+    return functools.partial(Operator, signature, defaults)
 
 
 def has_kernels(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 from te_softmax import functional
 from te_softmax._ops import arguments as _arguments
 from te_softmax._ops import attention
-from te_softmax._runtime.registry import draw_seed
+from te_softmax._runtime import private
+from te_softmax._runtime.registry import Call, draw_seed
 from te_softmax.compat.function import has_own_autograd
 
 
@@ -27,10 +28,10 @@ class FMHAFun(torch.autograd.Function):
     @classmethod
     def apply(cls, *arguments: Any) -> Tensor:
         qkv, cu_seqlens, p_dropout, _, is_training, _ = arguments
-        _arguments.tensors({"qkv": qkv, "cu_seqlens": cu_seqlens})
+        _arguments.tensors({"qkv": qkv, "cu_seqlens": cu_seqlens}, ("qkv", "cu_seqlens"))
         if qkv.dim() != 4 or qkv.shape[1] != 3:
             raise ValueError(f"qkv has shape {list(qkv.shape)}; expected [tokens, 3, heads, size]")
-        if has_own_autograd(qkv) or torch.jit.is_tracing():
+        if has_own_autograd(qkv) or private.is_tracing():
             return _unstacked(qkv, cu_seqlens, p_dropout if is_training else 0.0)
         return super().apply(*arguments)
 
@@ -44,18 +45,18 @@ class FMHAFun(torch.autograd.Function):
         is_training: bool,
         zero_tensors: bool,
     ) -> Tensor:
-        (qkv,) = _arguments.autocast(qkv)
-        ctx.dropout_p = _arguments.dropout(p_dropout) if is_training else 0.0
-        seed = draw_seed(qkv.device) if ctx.dropout_p > 0 else None
-        arguments = attention.stacked_arguments(qkv, cu_seqlens, seed, ctx.dropout_p)
-        out, log_sum_exp = attention.call_attention(*arguments)
-        ctx.save_for_backward(out, log_sum_exp, qkv, cu_seqlens, seed)
+        call: Call = {"qkv": qkv, "cu_seqlens": cu_seqlens}
+        _arguments.autocast(call, ("qkv",))
+        call["dropout_p"] = _arguments.dropout(p_dropout) if is_training else 0.0
+        call["seed"] = draw_seed(qkv.device) if call["dropout_p"] > 0 else None
+        out, log_sum_exp = attention.call_attention(attention.unstacked(call))
+        attention.stacked_backward.save(ctx, {**call, "out": out, "log_sum_exp": log_sum_exp})
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad = attention.call_stacked_backward(*grads, *ctx.saved_tensors, ctx.dropout_p)
-        return grad, None, None, None, None, None
+        call = {**attention.stacked_backward.saved(ctx), "grad_out": grads[0]}
+        return attention.call_stacked_backward(call), None, None, None, None, None
 
 
 class FMHA(torch.nn.Module):

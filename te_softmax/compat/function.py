@@ -8,9 +8,10 @@ from torch import Tensor
 
 from te_softmax import functional
 from te_softmax._ops import sharding, softmax
-from te_softmax._ops.arguments import Band
-from te_softmax._runtime.eager import bare_apply, is_recording, is_transformed, is_unobserved
-from te_softmax._runtime.registry import draw_seed
+from te_softmax._ops.arguments import Band, named
+from te_softmax._runtime import private
+from te_softmax._runtime.eager import is_recording, is_transformed, is_unobserved
+from te_softmax._runtime.registry import Call, draw_seed
 
 
 def has_own_autograd(tensor: Tensor) -> bool:
@@ -20,6 +21,11 @@ def has_own_autograd(tensor: Tensor) -> bool:
 
 def _learns(arguments: Sequence[Any]) -> bool:
     return any([getattr(a, "requires_grad", False) for a in arguments]) and is_recording()
+
+
+def masked_call(scores: Any, mask: Any, scale: float, band: Band) -> Call:
+    """Softmax's arguments as Transformer Engine and Megatron mean them: true is hidden."""
+    return named(softmax.DEFAULTS, band, scores=scores, mask=mask, scale=scale, mask_hides=True)
 
 
 class _Unrecorded:
@@ -34,31 +40,19 @@ class SoftmaxFunction(torch.autograd.Function):
             isinstance(arguments[0], Tensor) and has_own_autograd(arguments[0])
         ):
             return cls.forward(_Unrecorded(), *arguments)
-        return bare_apply(cls)(*arguments) if unobserved else super().apply(*arguments)
+        return private.bare_apply(cls)(*arguments) if unobserved else super().apply(*arguments)
 
     @staticmethod
-    def run(
-        ctx: Any, operands: Sequence[Any], dropout_p: float = 0.0, bias_learns: bool = False
-    ) -> Tensor:
-        """Runs the softmax operator and saves what `_softmax_ops.gradients` needs."""
-        scores, mask, bias, seqlens, scale, left, right, top_left, heads, mask_hides = operands
+    def run(ctx: Any, operands: Call, dropout_p: float = 0.0, bias_learns: bool = False) -> Tensor:
+        """Runs the softmax operator and saves what `softmax.gradients` needs."""
+        call = operands if isinstance(operands, dict) else softmax.softmax.named(operands)
+        call["dropout_p"] = dropout_p
         if isinstance(ctx, _Unrecorded):
-            band = Band(left, right, top_left)
-            return functional.fused_softmax(
-                scores,
-                mask,
-                bias,
-                seqlens,
-                scale,
-                band,
-                heads,
-                mask_hides=mask_hides,
-                dropout_p=dropout_p,
-            )
+            return functional.fused_softmax(call)
         if dropout_p > 0:
-            operands = (*operands, draw_seed(scores.device), dropout_p)
-            out, probabilities = softmax.call_softmax_dropout(*operands)
+            call["seed"] = draw_seed(call["scores"].device)
+            out, probabilities = softmax.call_softmax_dropout(call)
         else:
-            out = probabilities = softmax.call_softmax(*operands)
-        softmax.save_for_backward(ctx, operands, probabilities, bias_learns)
+            out = probabilities = softmax.call_softmax(call)
+        softmax.save_for_backward(ctx, call, probabilities, bias_learns)
         return out

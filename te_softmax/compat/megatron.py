@@ -11,11 +11,12 @@ from torch import Tensor
 from te_softmax._ops import arguments, plain
 from te_softmax._ops.arguments import Band
 from te_softmax.compat import transformer_engine, unfused
-from te_softmax.compat.transformer_engine import (
+from te_softmax.compat.engine_functions import (
     ScaledMaskedSoftmax,
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from te_softmax.compat.function import masked_call
 from te_softmax.functional import fused_softmax
 
 __all__ = [
@@ -94,7 +95,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         )
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        out = fused_softmax(input, mask, None, None, self._scale(), self._band(), mask_hides=True)
+        out = fused_softmax(masked_call(input, mask, self._scale(), self._band()))
         dtype = self._result_type(input)
         return out if out.dtype == dtype else out.to(dtype)
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from te_softmax._ops import arguments as _arguments
 from te_softmax._ops import softmax
-from te_softmax._ops.arguments import FULL
+from te_softmax._runtime import private
 from te_softmax.compat.function import SoftmaxFunction
 
 Timers = Mapping[str, torch.cuda.Event] | None
@@ -28,7 +27,7 @@ def _record(timers: Timers, name: str) -> None:
 def _holds(condition: Any) -> bool:
     """A comparison of sizes, without tying an export to its example."""
     if torch.onnx.is_in_onnx_export() and isinstance(condition, torch.SymBool):
-        return statically_known_true(condition)
+        return private.statically_known_true(condition)
     return bool(condition)
 
 
@@ -49,11 +48,11 @@ def _forward(
     if _holds(batch < lengths.shape[0]):
         lengths = lengths[:batch]
     ctx.timers, ctx.mask_shape = timers, None if mask is None else mask.shape
-    key_bias = None if mask is None else mask.flatten()
-    operands = (input, None, key_bias, lengths, 1.0, *FULL, _arguments.whole("heads", heads), False)
+    call = {**softmax.DEFAULTS, "scores": input, "bias": None if mask is None else mask.flatten()}
+    call["seqlens"], call["heads"] = lengths, _arguments.whole("heads", heads)
     _record(timers, "start_fprop")
     out = SoftmaxFunction.run(
-        ctx, operands, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad
+        ctx, call, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad
     )
     _record(timers, "stop_fprop")
     return out
@@ -61,13 +60,10 @@ def _forward(
 
 def _backward(ctx: Any, grad: Tensor, arguments: int) -> tuple[Tensor | None, ...]:
     _record(ctx.timers, "start_dgrad")
-    grad_input, grad_mask = softmax.gradients(ctx, grad)
+    gradients = softmax.gradients(ctx, grad)
     _record(ctx.timers, "stop_dgrad")
-    return (
-        grad_input,
-        None if grad_mask is None else grad_mask.reshape(ctx.mask_shape),
-        *[None] * (arguments - 2),
-    )
+    grad_mask = None if gradients["bias"] is None else gradients["bias"].reshape(ctx.mask_shape)
+    return gradients["scores"], grad_mask, *[None] * (arguments - 2)
 
 
 class FastSoftmaxFunction(SoftmaxFunction):

@@ -3,133 +3,30 @@
 docs/migrating.md lists the deliberate differences.
 """
 
-import contextlib
-import functools
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onnx_ops.graph.builder import FLOAT
 from te_softmax._ops import arguments as _arguments
 from te_softmax._ops import softmax
-from te_softmax._ops.arguments import CAUSAL, FULL, Band
+from te_softmax._ops.arguments import FULL, Band
+from te_softmax._runtime import private
 from te_softmax.compat import engine_releases, unfused
-from te_softmax.compat.engine_releases import CAUSAL_TOP_LEFT
-from te_softmax.compat.function import SoftmaxFunction
-from te_softmax.exporting import translations
-from te_softmax.exporting.torchscript import TorchScriptGraph
+from te_softmax.compat.engine_functions import *  # noqa: F403 (released under this module's name)
+from te_softmax.compat.function import masked_call
 from te_softmax.functional import fused_softmax
 
 _SLICE_LIMIT = "NVTE_ONNX_KVCACHE_MAX_SEQ_LEN"
-
-_export_mode: ContextVar[bool] = ContextVar("te_softmax_onnx_export", default=False)
-
-
-@contextlib.contextmanager
-def onnx_export(enabled: bool = False) -> Iterator[None]:
-    """Sets what `is_in_onnx_export_mode` returns. Export itself does not need it."""
-    token = _export_mode.set(enabled)
-    try:
-        yield
-    finally:
-        _export_mode.reset(token)
-
-
-def is_in_onnx_export_mode() -> bool:
-    return _export_mode.get()
-
-
-def fp32_compute(symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `symbolic(g, input, ...)` in casts of its input to float32 and of its result back."""
-
-    @functools.wraps(symbolic)
-    def in_float32(g: Any, inp: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = TorchScriptGraph(g)
-        return graph.cast_like(symbolic(g, graph.cast(inp, FLOAT), *args, **kwargs), inp)
-
-    return in_float32
 
 
 def attention_mask_func(attention_scores: Tensor, attention_mask: Tensor) -> Tensor:
     """The scores with -inf where the mask is true."""
     return attention_scores.masked_fill(attention_mask.bool(), -math.inf)
-
-
-def _operands(inputs: Any, mask: Any, scale: float, band: Band) -> tuple[Any, ...]:
-    return inputs, mask, None, None, scale, *band, 1, True
-
-
-class _Scaled(SoftmaxFunction):
-    @classmethod
-    def apply(cls, *arguments: Any) -> Tensor:
-        # A scale computed from a size must be a constant by the time `symbolic` sees it.
-        return super().apply(*arguments[:-1], _arguments.number("scale", arguments[-1]))
-
-
-def _symbolic(g: Any, *operands: Any) -> Any:
-    return translations.softmax(TorchScriptGraph(g), *_operands(*operands))[0]
-
-
-class ScaledSoftmax(_Scaled):
-    """`apply(inputs, scale)`"""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, FULL))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return softmax.gradients(ctx, grad)[0], None
-
-    @staticmethod
-    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, FULL)
-
-
-class ScaledMaskedSoftmax(_Scaled):
-    """`apply(inputs, mask, scale)`"""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, mask, scale, FULL))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return softmax.gradients(ctx, grad)[0], None, None
-
-    @staticmethod
-    def symbolic(g: Any, inputs: Any, mask: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, mask, scale, FULL)
-
-
-class ScaledUpperTriangMaskedSoftmax(ScaledSoftmax):
-    """`apply(inputs, scale)`: causal, with the first query at the first key."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, CAUSAL_TOP_LEFT))
-
-    @staticmethod
-    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, CAUSAL_TOP_LEFT)
-
-
-class ScaledAlignedCausalMaskedSoftmax(ScaledSoftmax):
-    """`apply(inputs, scale)`: causal, with the last query at the last key."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
-        return SoftmaxFunction.run(ctx, _operands(inputs, None, scale, CAUSAL))
-
-    @staticmethod
-    def symbolic(g: Any, inputs: Any, scale: float) -> Any:
-        return _symbolic(g, inputs, None, scale, CAUSAL)
 
 
 _triangles: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = (
@@ -205,7 +102,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     ) -> Tensor:
         """Our kernel, with the mask type of the last call."""
         scores, mask, scale, band = self._operands(inp, mask, scale)
-        out = fused_softmax(scores, mask, None, None, scale, band, mask_hides=True)
+        out = fused_softmax(masked_call(scores, mask, scale, band))
         return out if scores is inp else out.to(inp.dtype)
 
     def forward_torch_softmax(
@@ -254,10 +151,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
                     f"{self.attn_mask_type!r} starts at the first; unset the variable, or use "
                     f"'{self.attn_mask_type}_bottom_right'"
                 )
-            return softmax.triangle_slice(self.onnx_causal_mask, inp.detach())
-        if meaning.lone_query_sees_all and (
-            torch.jit.is_tracing() or torch.compiler.is_exporting()
-        ):
+            return softmax.triangle_slice.overload(self.onnx_causal_mask, inp.detach())
+        if meaning.lone_query_sees_all and (private.is_tracing() or torch.compiler.is_exporting()):
             # A branch on the number of queries would keep the example's side.
             queries, keys = (torch.arange(size, device=inp.device) for size in inp.shape[2:])
             return (keys > queries[:, None]) & (queries.sum() > 0)

@@ -18,7 +18,7 @@ from onnx_ops.ops import functions
 from te_softmax.exporting import dynamo, torchscript
 from te_softmax.exporting.translations import FUSED
 
-dynamo.register()
+_UNREGISTERED = dynamo.register()
 torchscript.register()
 
 
@@ -34,6 +34,9 @@ def export(
     It warns if the model reaches none of our operators.
     """
     path, is_fused = keywords.pop("f", path), False
+    if _UNREGISTERED:
+        own = keywords.get("custom_translation_table") or {}
+        keywords["custom_translation_table"] = _UNREGISTERED | own
     with _staged(path) as target:
         token = FUSED.set(True)
         try:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
-from torch.onnx._internal.exporter import _core
-from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
 from onnx_ops.graph.builder import IrGraph
 from onnx_ops.passes import CACHE_RULE
-from te_softmax.exporting import translations
+from te_softmax._ops import cached_attention
+from te_softmax._runtime import private
+from te_softmax._runtime.registry import Operator
+from te_softmax.exporting.translations import TRANSLATIONS
 
 _PRESENT = "te_softmax.is_present"
 
@@ -27,21 +28,25 @@ def _is_own_input(cache: ir.Value) -> bool:
     return bool(cache.meta.get(_PRESENT))
 
 
-def _adapted(translate: translations.Translation) -> Callable[..., Any]:
+def _translation(operator: Operator) -> Callable[..., Any]:
     def translation(*arguments: Any) -> Any:
-        tracer = _core.current_tracer
-        assert tracer is not None
-        outputs = translate(IrGraph(tracer.nodes, tracer.opset.version), *arguments)
-        if translate is translations.cached_attention:
-            if not all(map(_is_own_input, arguments[3:5])):
-                raise ValueError(f"a cache is not an input of the model: {CACHE_RULE}")
-            for present in outputs[1:]:
+        tracer, call = private.dynamo_tracer(), operator.named(arguments)
+        outputs = TRANSLATIONS[operator](IrGraph(tracer.nodes, tracer.opset.version), call)
+        if operator is cached_attention.functional:
+            for name, present in zip(cached_attention.CACHES, outputs[1:], strict=True):
+                if not _is_own_input(call[name]):
+                    raise ValueError(f"a cache is not an input of the model: {CACHE_RULE}")
                 present.meta[_PRESENT] = True
         return outputs[0] if len(outputs) == 1 else outputs
 
     return translation
 
 
-def register() -> None:
-    for operator, translate in translations.TRANSLATIONS.items():
-        onnx_impl(operator, no_compile=True)(_adapted(translate))
+def register() -> dict[Any, Any]:
+    """Returns what is left to pass as `custom_translation_table`."""
+    table = {operator.overload: _translation(operator) for operator in TRANSLATIONS}
+    if not private.has(private.register_translation):
+        return table
+    for overload, translation in table.items():
+        private.register_translation(overload, no_compile=True)(translation)
+    return {}

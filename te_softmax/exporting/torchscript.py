@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.onnx import symbolic_helper
 
 from onnx_ops.graph.builder import Graph, Value
 from onnx_ops.ops.table import OLDEST_OPSET
 from onnx_ops.passes import CACHE_RULE
+from te_softmax._ops import cached_attention
+from te_softmax._runtime import private
 from te_softmax._runtime.abi import ONNX_TYPES
-from te_softmax.exporting import translations
+from te_softmax._runtime.registry import Operator
+from te_softmax.exporting.translations import TRANSLATIONS
 
 
 class TorchScriptGraph(Graph):
@@ -45,11 +47,8 @@ class TorchScriptGraph(Graph):
         return results
 
     def dtype(self, value: Value) -> int | None:
-        return (
-            ONNX_TYPES.get(value.type().dtype())
-            if isinstance(value.type(), torch.TensorType)
-            else None
-        )
+        declared = value.type()
+        return ONNX_TYPES.get(declared.dtype()) if declared.kind() == "TensorType" else None
 
     def size(self, value: Value, axis: int) -> int | None:
         """Never known: a size on a traced value may be only the example's."""
@@ -62,37 +61,35 @@ def _typed_attribute(name: str, value: Any) -> tuple[str, Any]:
     return f"{name}_{'f' if isinstance(value, float) else 'i'}", value
 
 
-def _python_value(argument: Any, declared: Any) -> Any:
-    """Tensors stay graph values. Everything else was a constant in the trace."""
-    if symbolic_helper._is_none(argument):
-        return None
-    return (
-        argument if "Tensor" in str(declared) else symbolic_helper._parse_arg(argument, "t").item()
-    )
-
-
-def _check_caches(context: Any) -> None:
-    node = context.original_node
-    for cache, present in zip(list(node.inputs())[3:5], list(node.outputs())[1:], strict=True):
-        if cache.node().kind() not in ("prim::Param", node.kind()):
+def _check_caches(node: Any) -> None:
+    call, presents = cached_attention.functional.named(list(node.inputs())), list(node.outputs())
+    for name, present in zip(cached_attention.CACHES, presents[1:], strict=True):
+        if call[name].node().kind() not in ("prim::Param", node.kind()):
             raise ValueError(f"a cache is not an input of the model: {CACHE_RULE}")
         if not any(use.user.kind() in ("prim::Return", node.kind()) for use in present.uses()):
             raise ValueError(f"forward does not return a cache that it updates: {CACHE_RULE}")
 
 
-def _adapted(operator: Any, translate: translations.Translation) -> Callable[..., Any]:
-    types = [argument.type for argument in operator._schema.arguments]
+def _symbolic(operator: Operator) -> Callable[..., Any]:
+    def python_value(name: str, argument: Any) -> Any:
+        """Tensors stay graph values. Everything else was a constant in the trace."""
+        if private.is_none(argument):
+            return None
+        is_tensor = name in operator.tensors
+        return argument if is_tensor else private.parse_argument(argument, "t").item()
 
     def symbolic(context: Any, *arguments: Any) -> Any:
-        if translate is translations.cached_attention:
-            _check_caches(context)
-        outputs = translate(TorchScriptGraph(context), *map(_python_value, arguments, types))
+        if operator is cached_attention.functional:
+            _check_caches(context.original_node)
+        call = operator.named(list(map(python_value, operator.names, arguments)))
+        outputs = TRANSLATIONS[operator](TorchScriptGraph(context), call)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return symbolic
 
 
 def register() -> None:
-    for operator, translate in translations.TRANSLATIONS.items():
-        # Registered from the exporter's first opset on, so that an old one gets our message.
-        torch.onnx.register_custom_op_symbolic(operator.name(), _adapted(operator, translate), 9)
+    if private.has(private.register_symbolic):
+        for operator in TRANSLATIONS:
+            # From the exporter's first opset on, so that an old one gets our message.
+            private.register_symbolic(operator.overload.name(), _symbolic(operator), 9)

@@ -12,11 +12,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_ops
 from onnx_ops.ops import functions
 from te_softmax._runtime.binding import bind
+from te_softmax._runtime.private import tree_leaves, tree_map_only
 
 PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.

@@ -19,14 +19,8 @@ class _Step(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        attention_mask: Tensor,
-        lengths: Tensor,
-        *caches: Tensor,
-    ) -> tuple[Tensor, ...]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        input_ids, position_ids, attention_mask, lengths, *caches = tensors
         token = attention.CACHES.set(attention.Caches(caches, lengths))
         try:
             # transformers hands a mask of four axes to the attention untouched.

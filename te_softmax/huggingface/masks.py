@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from te_softmax._runtime import private
 
 
 class Rule(NamedTuple):
@@ -37,11 +38,11 @@ class _LazyMask(Tensor):
 
     te_softmax_rule: Rule | None
     stored: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
 
     @staticmethod
     def of(rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> "_LazyMask":
-        mask = Tensor._make_wrapper_subclass(_LazyMask, shape, dtype=dtype, device=device)
+        mask = private.make_wrapper_subclass(_LazyMask, shape, dtype=dtype, device=device)
         mask.te_softmax_rule = rule
         return mask
 
@@ -64,14 +65,14 @@ class _LazyMask(Tensor):
         mask, kwargs = args[0], kwargs or {}
         # Checkpointing detaches a layer's arguments, and a model split over devices moves them.
         if (
-            operator in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default)
+            operator.name() in ("aten::detach", "aten::_to_copy")
             and (rule := mask.te_softmax_rule) is not None
             and kwargs.get("dtype", mask.dtype) == mask.dtype
         ):
             device = kwargs.get("device", mask.device)
-            moved = tree_map_only(Tensor, lambda t: t.to(device), rule)
+            moved = private.tree_map_only(Tensor, lambda t: t.to(device), rule)
             return cls.of(moved, mask.shape, mask.dtype, device)
-        args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs))
+        args, kwargs = private.tree_map_only(cls, cls.filled, (args, kwargs))
         return operator(*args, **kwargs)
 
 
@@ -124,7 +125,7 @@ def make_mask(
         )
         shape = allowed.shape
     rule = Rule(allowed, causal)
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+    if private.HAS_LAZY_TENSORS and not (torch.compiler.is_compiling() or private.is_tracing()):
         return _LazyMask.of(rule, shape, dtype, device)
     # A compiler or an exporter drops the values itself if nothing reads them.
     mask = rule.additive(shape, dtype, device)
@@ -137,7 +138,8 @@ def rule_of(mask: Tensor | None) -> Rule | None:
     rule = getattr(mask, "te_softmax_rule", None)
     if mask is None or rule is None or torch.compiler.is_dynamo_compiling():
         return rule  # torch.compile cannot branch on a tensor's version
-    return rule if isinstance(mask, _LazyMask) or mask.is_inference() or not mask._version else None
+    is_unversioned = isinstance(mask, _LazyMask) or mask.is_inference()
+    return rule if is_unversioned or not private.may_have_changed(mask) else None
 
 
 def plain(mask: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from onnx_ops import passes
 from onnx_ops.graph import files
+from te_softmax._runtime import private
 from te_softmax.exporting import export
 
 _OPSET = 20  # the first with Gelu
@@ -36,14 +38,19 @@ class Trace:
     def _export(self, path: Path) -> None:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # The TorchScript exporter is some ten times as fast as the other.
             export(
                 self.module.eval(),
                 tuple(self.inputs.values()),
                 path,
-                dynamo=False,
                 opset_version=_OPSET,
                 input_names=list(self.inputs),
                 output_names=self.outputs,
-                dynamic_axes=self.axes,
+                **self._exporter(),
             )
+
+    def _exporter(self) -> dict[str, Any]:
+        if private.HAS_TORCHSCRIPT_EXPORTER:  # which is some ten times as fast
+            return {"dynamo": False, "dynamic_axes": self.axes}
+        # The module's `forward` must take the inputs as `*tensors`.
+        shapes = (tuple(self.axes[name] for name in self.inputs),)
+        return {"dynamo": True, "dynamic_shapes": shapes, "verbose": False}
