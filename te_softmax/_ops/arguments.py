@@ -117,11 +117,8 @@ def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
         return seqlens
     if not isinstance(seqlens, Iterable):
         raise TypeError(f"seqlens is {seqlens!r}; expected a tensor or a list of lengths")
-    return torch.tensor(
-        [whole("a length in seqlens", length) for length in seqlens],
-        dtype=torch.int64,
-        device="cpu",
-    )
+    checked = [whole("a length in seqlens", length) for length in seqlens]
+    return torch.tensor(checked, dtype=torch.int64, device="cpu")
 
 
 def autocast(call: Call, names: Sequence[str], dtype: torch.dtype | None = None) -> None:

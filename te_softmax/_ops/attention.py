@@ -19,11 +19,7 @@ _RELEASED = (
 )
 _ARGUMENTS = _RELEASED + added_since(_RELEASED, defaults_of(ATTENTION, PACKED_ATTENTION))
 _RESULTS = "Tensor grad_out, Tensor out, Tensor log_sum_exp"
-DEFAULTS = defaults_of(ATTENTION, PACKED_ATTENTION) | {
-    "scale": None,
-    "seed": None,
-    "dropout_p": 0.0,
-}
+DEFAULTS = defaults_of(ATTENTION, PACKED_ATTENTION, scale=None, seed=None, dropout_p=0.0)
 
 
 def empty_like_rows(rows: Tensor, columns: Tensor) -> Tensor:

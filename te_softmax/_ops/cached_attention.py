@@ -18,7 +18,7 @@ _RELEASED = (
 )
 _ARGUMENTS = _RELEASED + added_since(_RELEASED, defaults_of(CACHED_ATTENTION))
 _IN_PLACE = f"({_ARGUMENTS.format('(a!)', '(b!)')}) -> Tensor"
-DEFAULTS = defaults_of(CACHED_ATTENTION) | {"scale": None, "window_right": 0}
+DEFAULTS = defaults_of(CACHED_ATTENTION, scale=None, window_right=0)
 CACHES = ("k_cache", "v_cache")
 
 

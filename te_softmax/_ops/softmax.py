@@ -16,11 +16,7 @@ _RELEASED = (
     f"Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens, {_OPTIONS}, bool mask_hides"
 )
 _ADDED = added_since(_RELEASED, defaults_of(SOFTMAX, PACKED_SOFTMAX))
-DEFAULTS = defaults_of(SOFTMAX, PACKED_SOFTMAX) | {
-    "mask_hides": False,
-    "seed": None,
-    "dropout_p": 0.0,
-}
+DEFAULTS = defaults_of(SOFTMAX, PACKED_SOFTMAX, mask_hides=False, seed=None, dropout_p=0.0)
 
 
 def _forward(call: Call, run: bool) -> Tensor | tuple[Tensor, Tensor]:
@@ -66,7 +62,8 @@ def softmax_backward(call: Call, run: bool) -> tuple[Tensor, Tensor]:
 
 def save_for_backward(ctx: Any, call: Call, probabilities: Tensor, bias_learns: bool) -> None:
     ctx.bias_type = (call["bias"].shape, call["bias"].dtype) if bias_learns else None
-    softmax_backward.save(ctx, {**call, "probabilities": probabilities})
+    call["probabilities"] = probabilities
+    softmax_backward.save(ctx, call)
 
 
 def _save(ctx: Any, call: Call, output: Tensor | tuple[Tensor, Tensor]) -> None:

@@ -1,6 +1,7 @@
 """A way round the dispatcher, which costs more than a small kernel, when nothing is watching."""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -79,16 +80,17 @@ def with_autograd(
     save: Callable[[Any, Call, Any], None] = lambda *_: None,
 ) -> Callable[[Call], Any]:
     """Registers an operator's gradients, by name, and gives back a faster way to call it."""
+    in_order = itemgetter(*operator.names)
 
     def setup(ctx: Any, inputs: Any, output: Any) -> None:
         save(ctx, operator.named(inputs), output)
 
     def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients = {} if grads[0] is None else backward(ctx, grads[0])
-        return tuple(map(gradients.get, operator.names[: len(ctx.needs_input_grad)]))
+        return tuple(map(gradients.get, (*operator.names, "")[: len(ctx.needs_input_grad)]))
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        call = operator.named(arguments)
+        call = arguments[-1]  # the others are its values, for autograd to see
         output = operator.body(call, True)
         save(ctx, call, output)
         return output
@@ -113,7 +115,7 @@ def with_autograd(
             refuse_unsupported(arguments)
             return (transformable.apply if is_transformed() else operator.overload)(*arguments)
         if learners and is_recording():
-            return apply(*operator.positional(call))
+            return apply(*in_order(call), call)
         return operator.body(call, True)
 
     return run

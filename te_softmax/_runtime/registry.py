@@ -22,9 +22,9 @@ def _kinds(arguments: str) -> dict[str, str]:
     return {_TABLE_NAMES.get(name, name): kind for kind, name in pairs}
 
 
-def defaults_of(*operators: schema.Operator) -> Call:
+def defaults_of(*operators: schema.Operator, **own: Any) -> Call:
     arguments = [a for op in operators for a in op.arguments if a.name not in _ONNX_ONLY]
-    return {a.name: getattr(a, "default", None) for a in arguments}
+    return {a.name: getattr(a, "default", None) for a in arguments} | own
 
 
 def added_since(released: str, defaults: Call) -> str:
@@ -76,7 +76,7 @@ class Operator:
 
     def saved(self, ctx: Any) -> Call:
         values = (*ctx.saved_tensors, *ctx.options)
-        return {name: values[i] for i, name in enumerate(self.tensors + self.options)}
+        return dict(zip(self.tensors + self.options, values, strict=False))
 
     def learns(self, ctx: Any, name: str) -> bool:
         place = self.names.index(name)

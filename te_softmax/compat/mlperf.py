@@ -186,16 +186,7 @@ class FastMaskSoftmaxDropout(_Timed):
         is_training: bool,
     ) -> Tensor:
         """`mask` is added to the scores: one value per key."""
+        settings = self.dropout_prob, self.stream, self.sync, self.timers
         return FastMaskSoftmaxDropoutFunction.apply(
-            input,
-            mask,
-            self.dim,
-            batch,
-            seqlen,
-            heads,
-            self.dropout_prob,
-            self.stream,
-            self.sync,
-            self.timers,
-            is_training,
+            input, mask, self.dim, batch, seqlen, heads, *settings, is_training
         )

@@ -129,11 +129,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         meaning = self._mask_types[self.attn_mask_type]
         scale = 1.0 if scale is None else _arguments.number("scale", scale)
         if mask is not None and self._needs_mask_func(mask):
-            inp, mask, scale = (
-                unfused.through_mask_func(self.mask_func, inp, mask, scale),
-                None,
-                1.0,
-            )
+            inp = unfused.through_mask_func(self.mask_func, inp, mask, scale)
+            mask, scale = None, 1.0
         mask = mask if meaning.uses_mask else None
         if mask is not None and meaning.mask_is_boolean:
             mask = mask.bool()

@@ -7,6 +7,14 @@ from typing import Any
 
 import torch
 
+from onnx_ops.artifact.manifest import (
+    DATA_FILE,
+    GENERATION,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    TOKENIZER_FILE,
+)
+from onnx_ops.artifact.staging import require_folder, staged_folder
 from te_softmax.exporting.verification import Report
 
 DEFAULT_MAX_LENGTH = 8192
@@ -47,20 +55,34 @@ def export_pretrained(
         verify: first compare the export to the model on a few short inputs, and fail if it differs.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.huggingface import folder
+    from te_softmax.huggingface import decoder, encoder, loading, manifest, verification
+    from te_softmax.huggingface import tokenizer as tokenizer_files
 
     if out_dir == "":
         raise ValueError("out_dir is empty; give the folder to export into")
-    return folder.export_folder(
-        name_or_model,
-        Path(out_dir).expanduser(),
-        dtype,
-        tokenizer,
-        trust_remote_code,
-        task,
-        verify,
-        progress or _silent,
-    )
+    folder, dtype, progress = Path(out_dir).expanduser(), loading.dtype(dtype), progress or _silent
+    require_folder(folder)  # before the download
+    outdated = [DATA_FILE] if (folder / MANIFEST_FILE).is_file() else []
+    progress("Loading the model")
+    model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
+    tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
+    described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
+    check = verification.quick_check(model, described) if verify else None
+    register_transformers()
+    trace = (decoder.trace if task == GENERATION else encoder.trace)(model, described)
+
+    with staged_folder(folder, last=MANIFEST_FILE, outdated=outdated) as staging:
+        progress("Writing the graph")
+        trace.write(staging / MODEL_FILE)
+        if tokenizer is not None:
+            tokenizer_files.save(tokenizer, staging / TOKENIZER_FILE)
+        described.write(staging)
+        del model, trace
+        if check is not None and not (report := check.run(staging, None, progress)).ok:
+            raise RuntimeError(
+                f"the export does not match the model, so nothing was written\n{report}"
+            )
+    return folder
 
 
 def verify_pretrained(
@@ -80,13 +102,7 @@ def verify_pretrained(
         max_length: caps the longest input, which is otherwise all that the model allows.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.huggingface import verification
+    from te_softmax.huggingface.verification import verify_folder
 
-    return verification.verify_folder(
-        Path(out_dir).expanduser(),
-        source,
-        device,
-        max_length,
-        trust_remote_code,
-        progress or _silent,
-    )
+    folder, progress = Path(out_dir).expanduser(), progress or _silent
+    return verify_folder(folder, source, device, max_length, trust_remote_code, progress)

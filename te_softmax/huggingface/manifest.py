@@ -1,24 +1,18 @@
-"""Writes a transformers model, its tokenizer and their manifest as a folder."""
+"""What an exported folder's manifest says of a transformers model."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from onnx_ops.artifact.manifest import (
-    DATA_FILE,
     GENERATION,
-    MANIFEST_FILE,
-    MODEL_FILE,
     SEQUENCE_CLASSIFICATION,
     TOKEN_CLASSIFICATION,
-    TOKENIZER_FILE,
     Manifest,
 )
-from onnx_ops.artifact.staging import require_folder, staged_folder
-from te_softmax.huggingface import attention, decoder, encoder, loading, verification
+from te_softmax.huggingface import loading
 from te_softmax.huggingface import tokenizer as tokenizer_files
 
 
@@ -41,9 +35,7 @@ def _max_positions(config: Any) -> int:
     return max(config.max_position_embeddings, int(factor * trained))
 
 
-def _manifest(
-    model: Any, task: str, dtype: torch.dtype, tokenizer: Any, source: str | None
-) -> Manifest:
+def describe(model: Any, task: str, dtype: torch.dtype, tokenizer: Any, source: object) -> Manifest:
     config, heads = model.config, model.config.num_attention_heads
     tokens = model.generation_config if task == GENERATION else config
     eos = getattr(tokens, "eos_token_id", None)
@@ -62,42 +54,7 @@ def _manifest(
         eos_token_ids=[] if eos is None else [eos] if isinstance(eos, int) else list(eos),
         has_tokenizer=tokenizer is not None,
         task=task,
-        source=source,
+        source=_source(source),
         labels=[config.id2label[i] for i in range(config.num_labels)] if is_labelled else [],
         **tokenizer_files.settings(tokenizer, max_positions),
     )
-
-
-def export_folder(
-    name_or_model: object,
-    out_dir: Path,
-    dtype_or_name: torch.dtype | str | None,
-    tokenizer: Any,
-    trust_remote_code: bool,
-    task: str | None,
-    verify: bool,
-    progress: Callable[[str], None],
-) -> Path:
-    dtype = loading.dtype(dtype_or_name)
-    require_folder(out_dir)  # before the download
-    outdated = [DATA_FILE] if (out_dir / MANIFEST_FILE).is_file() else []
-    progress("Loading the model")
-    model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
-    tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
-    manifest = _manifest(model, task, dtype, tokenizer, _source(name_or_model))
-    check = verification.quick_check(model, manifest) if verify else None
-    attention.register()
-    trace = (decoder.trace if task == GENERATION else encoder.trace)(model, manifest)
-
-    with staged_folder(out_dir, last=MANIFEST_FILE, outdated=outdated) as staging:
-        progress("Writing the graph")
-        trace.write(staging / MODEL_FILE)
-        if tokenizer is not None:
-            tokenizer_files.save(tokenizer, staging / TOKENIZER_FILE)
-        manifest.write(staging)
-        del model, trace
-        if check is not None and not (report := check.run(staging, None, progress)).ok:
-            raise RuntimeError(
-                f"the export does not match the model, so nothing was written\n{report}"
-            )
-    return out_dir

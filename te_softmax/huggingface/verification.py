@@ -127,15 +127,11 @@ class Check:
                 "float16, export it as float32 or bfloat16"
             )
         # In half precision, the source's own rounding says how much is too much.
-        self._allowed = {
-            name: 3
-            * max(
-                largest_error(a[name], b[name]) for a, b in zip(narrow, self._wanted, strict=True)
-            )
-            + TOLERANCES[torch.float32]
-            * max(largest_value(outputs[name]) for outputs in self._wanted)
-            for name in narrow[0]
-        }
+        self._allowed, pairs = {}, list(zip(narrow, self._wanted, strict=True))
+        for name in narrow[0]:
+            rounding = max(largest_error(own[name], wanted[name]) for own, wanted in pairs)
+            largest = max(largest_value(wanted[name]) for wanted in self._wanted)
+            self._allowed[name] = 3 * rounding + TOLERANCES[torch.float32] * largest
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
         rows = []
@@ -190,7 +186,7 @@ def _can_run(manifest: Manifest, device: object) -> bool:
 def quick_check(model: Any, manifest: Manifest) -> Check | None:
     if _can_run(manifest, None):
         return Check(model, manifest, None)
-    warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=4)
+    warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=3)
     return None
 
 
