@@ -23,18 +23,8 @@ if(TE_SOFTMAX_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-add_library(te_softmax SHARED
-  csrc/bindings/ort_library.cpp
-  csrc/bindings/ort_node.cpp
-  csrc/bindings/torch_threads.cpp
-  csrc/core/api.cpp
-  csrc/core/attention.cpp
-  csrc/core/kernels.cpp
-  csrc/core/next_token.cpp
-  csrc/core/softmax.cpp
-  csrc/core/tensor.cpp
-  csrc/cpu/run.cpp
-)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/core/*.cpp)
+add_library(te_softmax SHARED ${host_sources} csrc/cpu/run.cpp)
 
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT csrc/cpu/kernels.cpp)
@@ -55,35 +45,16 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
   string(REGEX REPLACE "([0-9a-z]+)-real" "sm_\\1" architectures "${architectures}")
   string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" architectures "${architectures}")
-  target_sources(te_softmax PRIVATE
-    csrc/cuda/attention_backward.cu
-    csrc/cuda/attention_decode.cu
-    csrc/cuda/attention_general.cu
-    csrc/cuda/attention_general_backward.cu
-    csrc/cuda/attention_prefill.cu
-    csrc/cuda/copy.cu
-    csrc/cuda/counters.cu
-    csrc/cuda/key_mask.cu
-    csrc/cuda/launch.cu
-    csrc/cuda/merge_splits.cu
-    csrc/cuda/next_token.cu
-    csrc/cuda/run.cpp
-    csrc/cuda/softmax_backward.cu
-    csrc/cuda/softmax_forward.cu
-  )
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/cuda/attention/sm90/*.cu)
+  list(REMOVE_ITEM cuda_sources ${hopper_sources})
+  target_sources(te_softmax PRIVATE ${cuda_sources})
   set_target_properties(te_softmax PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(te_softmax SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
   if("90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
-    add_library(hopper OBJECT
-      csrc/cuda/hopper/backward.cu
-      csrc/cuda/hopper/backward_float32.cu
-      csrc/cuda/hopper/operand.cu
-      csrc/cuda/hopper/parts.cu
-      csrc/cuda/hopper/prefill.cu
-      csrc/cuda/hopper/prefill_float32.cu
-    )
+    add_library(hopper OBJECT ${hopper_sources})
     set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
     target_link_libraries(te_softmax PRIVATE hopper)
   endif()

@@ -1,4 +1,4 @@
-// Element types chosen at run time.
+// Tensors as kernels see them, with element types chosen at run time.
 #pragma once
 
 #include "core/portable.h"
@@ -40,6 +40,17 @@ TS_INLINE bool is_set(const void* element, int bytes) {
     default: return *static_cast<const uint64_t*>(element) != 0;
   }
 }
+
+// A [batch, head, row, column] tensor. Strides count bytes.
+struct View {
+  char* data;
+  int64_t batch, head, row, column;
+  int dtype;
+
+  TS_INLINE char* at(int64_t b, int64_t h, int64_t r) const {
+    return data + b * batch + h * head + r * row;
+  }
+};
 
 // A vector of int32 or int64.
 struct Integers {

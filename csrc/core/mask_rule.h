@@ -41,13 +41,4 @@ struct Band {
   TS_INLINE bool hides_any() const { return left != kUnbounded || right != kUnbounded; }
 };
 
-// A hidden key's score is replaced by -inf, never added to, so a NaN there does not spread.
-TS_INLINE float add_bias(float score, float bias) { return bias == -kInf ? bias : score + bias; }
-
-// What to subtract from a row's scores. A row with nothing visible must not compute inf - inf.
-TS_INLINE float pivot(float row_max) { return row_max == -kInf ? 0.f : row_max; }
-
-// What to multiply a row's weights by: 0 for a row with nothing visible, NaN if a score was NaN.
-TS_INLINE float normaliser(float row_sum) { return row_sum == 0.f ? 0.f : 1.f / row_sum; }
-
 }  // namespace ts

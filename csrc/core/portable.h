@@ -16,6 +16,15 @@ constexpr float kInf = __builtin_huge_valf();
 constexpr float kNaN = __builtin_nanf("");
 constexpr float kLog2e = 1.4426950408889634f;
 
+// To two units in the last place.
+TS_INLINE float quick_quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
 template <class T>
 TS_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -71,6 +71,12 @@ TsTensor shaped(int dtype, std::initializer_list<int64_t> shape) {
   return t;
 }
 
+TsTensor contiguous(TsTensor t) {
+  int64_t stride = 1;
+  for (int axis = t.rank - 1; axis >= 0; stride *= t.shape[axis--]) t.strides[axis] = stride;
+  return t;
+}
+
 TsTensor broadcast(const TsTensor& t, const TsTensor& target) {
   if (!present(t)) return {};
   TsTensor wide = target;

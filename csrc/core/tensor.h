@@ -19,6 +19,8 @@ std::string shape_text(const TsTensor& t);
 
 // A tensor of this shape with no data, to check or broadcast others against.
 TsTensor shaped(int dtype, std::initializer_list<int64_t> shape);
+// `t` with the strides of a contiguous tensor.
+TsTensor contiguous(TsTensor t);
 // `t` with the shape of `target`. Every axis it repeats along, or of size 1, gets stride 0.
 TsTensor broadcast(const TsTensor& t, const TsTensor& target);
 Integers integers(const TsTensor& t);

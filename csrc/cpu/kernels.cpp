@@ -1,8 +1,10 @@
 // Compiled once per instruction set, with TS_ISA naming it.
-#include "cpu/attention_backward.h"
-#include "cpu/attention_decode.h"
-#include "cpu/attention_prefill.h"
-#include "cpu/softmax.h"
+#include "cpu/kernels.h"
+
+#include "cpu/attention/backward.h"
+#include "cpu/attention/decode.h"
+#include "cpu/attention/prefill.h"
+#include "cpu/softmax/softmax.h"
 
 namespace ts::cpu::TS_ISA {
 

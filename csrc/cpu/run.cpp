@@ -5,9 +5,9 @@
 #include <cstring>
 #include <vector>
 
+#include "core/dispatch/devices.h"
+#include "core/dispatch/kernels.h"
 #include "core/error.h"
-#include "core/kernels.h"
-#include "core/operators.h"
 #include "cpu/kernels.h"
 
 namespace ts::cpu {
@@ -60,19 +60,6 @@ void run_tasks(const TsContext& context, int64_t count, int64_t work, Task task)
   if (context.parallel_for(context.owner, count, run_one, &job) != 0)
     fail(TS_FAILED, "the thread pool failed");
   if (job.out_of_memory) fail(TS_FAILED, "out of memory for a kernel's scratch space");
-}
-
-void append(const AttentionProblem& p, const View& cache, const View& fresh, int size, int64_t b,
-            int64_t head) {
-  const int bytes = size_of(cache.dtype);
-  const bool dense = cache.column == bytes && fresh.column == bytes;
-  for (int64_t i = 0; i < p.queries && size > 0; ++i) {
-    char* const to = cache.at(b, head, p.lengths[b] + i);
-    const char* const from = fresh.at(b, head, i);
-    if (dense) std::memmove(to, from, size * bytes);
-    for (int d = 0; !dense && d < size; ++d)
-      std::memmove(to + d * cache.column, from + d * fresh.column, bytes);
-  }
 }
 
 int64_t work_of(const AttentionProblem& p) {
@@ -161,8 +148,8 @@ void run(const TsAttention& call, const TsContext& context) {
   const int64_t heads = p.batch * p.kv_heads, sizes = p.dim + p.v_dim;
   if (p.cached && p.queries * sizes > 0) {
     run_tasks(context, heads, heads * p.queries * sizes, [&](int64_t i) {
-      append(p, p.k, p.new_k, p.dim, i / p.kv_heads, i % p.kv_heads);
-      append(p, p.v, p.new_v, p.v_dim, i / p.kv_heads, i % p.kv_heads);
+      for (int64_t token = 0; token < p.queries; ++token)
+        p.append(i / p.kv_heads, i % p.kv_heads, token);
     });
   }
   if (heads == 0 || p.shared_rows() == 0 || (p.v_dim == 0 && !p.log_sum_exp)) return;

@@ -1,78 +1,9 @@
 // Takes a checked call to its CUDA kernel.
-//
-// The fast kernels read a few layouts and types only. An operand in any other is first copied, at
-// its own size, into one of those, so that the same kernel runs and gives the same bits.
-#include <utility>
-#include <vector>
-
-#include "core/operators.h"
-#include "core/tensor.h"
-#include "cuda/launch.h"
+#include "core/dispatch/devices.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime/staging.h"
 
 namespace ts::cuda {
-namespace {
-
-bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
-
-class Staging {
- public:
-  explicit Staging(const Launcher& launch) : launch_(launch) {}
-
-  // The last axis is contiguous or repeats one element.
-  void dense_rows(TsTensor& t, int dtype) {
-    const bool dense = t.rank == 0 || t.shape[t.rank - 1] == 1 || t.strides[t.rank - 1] == 0 ||
-                       t.strides[t.rank - 1] == 1;
-    if (!dense || t.dtype != dtype) replace(t, dtype, /*full_rows=*/false, /*written=*/false);
-  }
-
-  // One byte per mask element; a bias in the scores' type or in float32.
-  void mask_and_bias(TsTensor& mask, TsTensor& bias, int dtype) {
-    if (present(mask)) dense_rows(mask, size_of(mask.dtype) == 1 ? mask.dtype : TS_BOOL);
-    if (present(bias)) dense_rows(bias, bias.dtype == dtype ? dtype : TS_FLOAT32);
-  }
-
-  // Every row is contiguous and starts on a multiple of 16 bytes.
-  void aligned_rows(TsTensor& t, bool written) {
-    if (!present(t)) return;
-    bool aligned = is_aligned(t.data) && t.strides[t.rank - 1] == 1;
-    for (int axis = 0; axis < t.rank - 1; ++axis) {
-      const int64_t bytes = t.strides[axis] * size_of(t.dtype);
-      aligned &= t.shape[axis] == 1 || (bytes >= 0 && bytes % 16 == 0);
-    }
-    if (!aligned) replace(t, t.dtype, /*full_rows=*/true, written);
-  }
-
-  void aligned_output(TsTensor& t) {
-    if (!is_aligned(t.data)) replace(t, t.dtype, /*full_rows=*/true, /*written=*/true);
-  }
-
-  void write_back() {
-    for (const auto& [original, copy] : written_) copy_tensor(original, copy, launch_);
-  }
-
- private:
-  // Axes along which `t` repeats stay repeats, the last one too unless `full_rows`.
-  void replace(TsTensor& t, int dtype, bool full_rows, bool written) {
-    if (numel(t) == 0) return;
-    TsTensor from = t;
-    for (int axis = 0; axis < t.rank - full_rows; ++axis) {
-      if (t.strides[axis] == 0) from.shape[axis] = 1;
-    }
-    TsTensor to = from;
-    to.dtype = dtype;
-    int64_t count = 1;
-    for (int axis = t.rank - 1; axis >= 0; count *= to.shape[axis--]) to.strides[axis] = count;
-    to.data = launch_.allocate(count * size_of(dtype));
-    copy_tensor(to, from, launch_);
-    if (written) written_.emplace_back(from, to);
-    t = broadcast(to, t);
-  }
-
-  const Launcher& launch_;
-  std::vector<std::pair<TsTensor, TsTensor>> written_;
-};
-
-}  // namespace
 
 void run(const TsAttention& call, const TsContext& context) {
   const Launcher launch(context);
@@ -89,14 +20,17 @@ void run(const TsAttention& call, const TsContext& context) {
   }
   p = describe(c);
 
+  const bool appends_itself =
+      kernel == Kernel::kCudaAttentionDecode || kernel == Kernel::kCudaAttentionGeneral;
+  if (p.cached && !appends_itself) append_to_cache(p, launch);
   count_launch(kernel);
   switch (kernel) {
     case Kernel::kCudaAttentionPrefill: attention_prefill(p, launch); break;
     case Kernel::kCudaAttentionPrefillSm90:
-      if constexpr (TS_HAS_HOPPER) hopper::attention_prefill(p, launch);
+      if constexpr (TS_HAS_HOPPER) sm90::attention_prefill(p, launch);
       break;
     case Kernel::kCudaAttentionPrefillFloat32Sm90:
-      if constexpr (TS_HAS_HOPPER) hopper::attention_prefill_float32(p, launch);
+      if constexpr (TS_HAS_HOPPER) sm90::attention_prefill_float32(p, launch);
       break;
     case Kernel::kCudaAttentionDecode: attention_decode(p, launch); break;
     default: attention_general(p, launch);
@@ -125,10 +59,10 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
   switch (kernel) {
     case Kernel::kCudaAttentionBackward: attention_backward(describe(c), launch); break;
     case Kernel::kCudaAttentionBackwardSm90:
-      if constexpr (TS_HAS_HOPPER) hopper::attention_backward(describe(c), launch);
+      if constexpr (TS_HAS_HOPPER) sm90::attention_backward(describe(c), launch);
       break;
     case Kernel::kCudaAttentionBackwardFloat32Sm90:
-      if constexpr (TS_HAS_HOPPER) hopper::attention_backward_float32(describe(c), launch);
+      if constexpr (TS_HAS_HOPPER) sm90::attention_backward_float32(describe(c), launch);
       break;
     default: attention_general_backward(describe(c), launch);
   }

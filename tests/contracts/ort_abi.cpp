@@ -1,9 +1,9 @@
-// Compiles only if csrc/bindings/ort_api.h agrees with ONNX Runtime's own header.
+// Compiles only if csrc/bindings/ort/api.h agrees with ONNX Runtime's own header.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>
 
-#include "bindings/ort_api.h"
+#include "bindings/ort/api.h"
 #include "te_softmax.h"
 
 namespace {

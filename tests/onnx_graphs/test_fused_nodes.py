@@ -12,7 +12,7 @@ X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
 TOKENS, OFFSETS = [Z(2, 3, 8)] * 3, torch.tensor([0, 1, 2])
 
 BAD_NODES = [
-    ("Softmax", [X], {"scale": None}, "'scale' is missing"),
+    ("Softmax", [X], {"window_left": 2.0}, "'window_left' is not an integer"),
     ("Softmax", [X], {"scale": 2}, "not a float"),
     ("Softmax", [X], {"window_left": -5}, "window_left is -5"),
     ("Softmax", [X], {"top_left": 2}, "top_left is 2"),

@@ -1,12 +1,14 @@
 // The part of ONNX Runtime's C API that the custom operators use.
 //
 // That API is an append-only table of function pointers, so a slot's number and signature are all
-// we need, and the build needs no ONNX Runtime header. tests/contracts/ort_abi.cpp checks every line here
-// against the official one.
+// we need, and the build needs no ONNX Runtime header. tests/contracts/ort_abi.cpp checks every
+// line here against the official one.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+
+#include "core/error.h"
 
 struct OrtAllocator;
 struct OrtApi;
@@ -14,6 +16,7 @@ struct OrtCustomOp;
 struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
+struct OrtLogger;
 struct OrtMemoryInfo;
 struct OrtSessionOptions;
 struct OrtShapeInferContext;
@@ -54,6 +57,7 @@ constexpr int kAnyType = 0;                     // ONNXTensorElementDataType
   X(163, KernelInfoGetAttributeArray_int64, OrtStatus*, (const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   X(193, KernelContext_GetGPUComputeStream, OrtStatus*, (const OrtKernelContext*, void**)) \
   X(194, GetTensorMemoryInfo, OrtStatus*, (const OrtValue*, const OrtMemoryInfo**)) \
+  X(245, KernelInfo_GetLogger, OrtStatus*, (const OrtKernelInfo*, const OrtLogger**)) \
   X(253, KernelContext_GetAllocator, OrtStatus*, (const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**)) \
   X(274, KernelContext_ParallelFor, OrtStatus*, (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
 
@@ -102,6 +106,17 @@ struct Api {
   name = reinterpret_cast<decltype(name)>(slots[slot]);
     TS_ORT_FUNCTIONS(TS_READ)
 #undef TS_READ
+  }
+
+  // Throws if ONNX Runtime reports a failure.
+  void require(OrtStatus* status) const {
+    if (status) fail(TS_FAILED, take_message(status));
+  }
+
+  std::string take_message(OrtStatus* status) const {
+    std::string message = GetErrorMessage(status);
+    ReleaseStatus(status);
+    return message;
   }
 };
 

@@ -1,13 +1,15 @@
 // The entry point that ONNX Runtime calls: registers every operator for every type and provider.
 #include <deque>
-#include <memory>
-#include <string>
 
-#include "bindings/ort_node.h"
-#include "core/error.h"
+#include "bindings/ort/ops/cached_attention.h"
+#include "bindings/ort/ops/next_token.h"
 
 namespace ts::ort {
 namespace {
+
+const Operator* const kOperators[] = {
+    &kSoftmax,         &kPackedSoftmax,          &kAttention, &kPackedAttention,
+    &kCachedAttention, &kStackedCachedAttention, &kNextToken};
 
 template <class Body>
 OrtStatus* guarded(const Api& api, Body body) noexcept {
@@ -23,59 +25,60 @@ OrtStatus* guarded(const Api& api, Body body) noexcept {
   }
 }
 
-// Inputs come in this order: those of the node's type, other required ones, a mask, a bias.
-struct Schema {
-  const char* name;
-  Operator op;
-  size_t typed_inputs, other_inputs, outputs;
-  bool takes_mask, takes_bias;
-};
-
-constexpr Schema kExported[] = {
-    {"Softmax", Operator::kSoftmax, 1, 0, 1, true, true},
-    {"PackedSoftmax", Operator::kPackedSoftmax, 1, 1, 1, false, true},
-    {"Attention", Operator::kAttention, 3, 0, 1, true, true},
-    {"CachedAttention", Operator::kCachedAttention, 5, 1, 3, true, true},
-    {"StackedCachedAttention", Operator::kStackedCachedAttention, 3, 1, 3, true, true},
-    {"PackedAttention", Operator::kPackedAttention, 3, 2, 1, false, false},
-};
-constexpr Schema kNextToken{"NextToken", Operator::kNextToken, 1, 1, 1, false, false};
-
+// An operator for one type, one provider and one set of optional inputs. Each set needs a function
+// body of its own, and so has a name of its own.
 struct Definition : CustomOp {
-  Definition(const Api& api, const Schema& schema, Variant variant, int dtype)
-      : CustomOp{}, api(api), variant(variant), dtype(dtype) {
-    name = std::string(variant.masked ? "Masked" : "") + (variant.biased ? "Biased" : "") +
-           schema.name;
-    typed_inputs = schema.typed_inputs;
-    inputs = typed_inputs + schema.other_inputs + variant.masked + variant.biased;
-    outputs = schema.outputs;
+  struct Node {
+    const Definition& definition;
+    Compute compute;
+    std::shared_ptr<Scratch> scratch;
+  };
+
+  Definition(const Api& api, const Operator& op, TsDevice device, int dtype, unsigned optional)
+      : CustomOp{},
+        api(api),
+        op(op),
+        device(device),
+        dtype(dtype),
+        optional(optional),
+        inputs(op.typed_inputs + op.other_inputs + __builtin_popcount(optional)) {
+    for (size_t i = 0; i < op.optional_inputs.size(); ++i)
+      name += optional >> i & 1 ? op.optional_inputs[i] : "";
+    name += op.name;
 
     version = kApiVersion;
-    GetName = [](const OrtCustomOp* op) { return of(op).name.c_str(); };
-    GetExecutionProviderType = [](const OrtCustomOp* op) {
-      return of(op).variant.device == TS_CUDA ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+    GetName = [](const OrtCustomOp* self) { return of(self).name.c_str(); };
+    GetExecutionProviderType = [](const OrtCustomOp* self) {
+      return of(self).device == TS_CUDA ? "CUDAExecutionProvider" : "CPUExecutionProvider";
     };
-    GetInputTypeCount = [](const OrtCustomOp* op) { return of(op).inputs; };
-    GetOutputTypeCount = [](const OrtCustomOp* op) { return of(op).outputs; };
+    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).inputs; };
+    GetOutputTypeCount = [](const OrtCustomOp* self) { return of(self).op.outputs; };
     // Lengths, masks and biases may have several types; the core checks them.
-    GetInputType = [](const OrtCustomOp* op, size_t i) {
-      return i < of(op).typed_inputs ? of(op).dtype : kAnyType;
+    GetInputType = [](const OrtCustomOp* self, size_t i) {
+      return i < of(self).op.typed_inputs ? of(self).dtype : kAnyType;
     };
-    GetOutputType = [](const OrtCustomOp* op, size_t) {
-      return of(op).variant.op == Operator::kNextToken ? int{TS_INT64} : of(op).dtype;
+    GetOutputType = [](const OrtCustomOp* self, size_t) {
+      return of(self).op.output_type == kAnyType ? of(self).dtype : of(self).op.output_type;
     };
     GetInputCharacteristic =
         GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return kRequired; };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return kDefaultMemory; };
     GetStartVersion = [](const OrtCustomOp*) { return 1; };
     GetEndVersion = [](const OrtCustomOp*) { return 1; };
-    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,
+    CreateKernelV2 = [](const OrtCustomOp* self, const OrtApi*, const OrtKernelInfo* info,
                         void** node) {
-      return guarded(of(op).api, [&] { *node = new Node(of(op).api, of(op).variant, info); });
+      const Definition& d = of(self);
+      return guarded(d.api, [&] {
+        *node = new Node{d, d.op.prepare({d.api, info}), Scratch::of_session(d.api, info)};
+      });
     };
     KernelComputeV2 = [](void* pointer, OrtKernelContext* context) {
-      Node& node = *static_cast<Node*>(pointer);
-      return guarded(node.api(), [&] { node.compute(context); });
+      const Node& node = *static_cast<Node*>(pointer);
+      const Definition& d = node.definition;
+      return guarded(d.api, [&] {
+        Run run(d.api, context, d.device, d.optional, *node.scratch);
+        node.compute(run);
+      });
     };
     KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   }
@@ -89,37 +92,32 @@ struct Definition : CustomOp {
   }
 
   const Api& api;
-  Variant variant;
+  const Operator& op;
+  TsDevice device;
   int dtype;
+  unsigned optional;  // bit i: it has optional input i
+  size_t inputs;
   std::string name;
-  size_t typed_inputs, inputs, outputs;
 };
 
 // What one copy of ONNX Runtime is given. Its sessions point into this until the process ends.
 struct Registration {
   explicit Registration(const OrtApi* table) : api(table) {
-    require(api, api.CreateCustomOpDomain("te_softmax", &domain));
-    const bool has_cuda = *ts_cuda_architectures();
-    for (const Schema& schema : kExported) {
-      add(schema, TS_CPU);
-      if (has_cuda) add(schema, TS_CUDA);
-    }
-    if (has_cuda) add(kNextToken, {kNextToken.op, false, false, TS_CUDA}, TS_FLOAT32);
-  }
-
-  // Each choice of optional inputs has its own name, since each needs its own function body.
-  void add(const Schema& schema, TsDevice device) {
-    for (int masked = 0; masked <= schema.takes_mask; ++masked) {
-      for (int biased = 0; biased <= schema.takes_bias; ++biased) {
-        for (const int dtype : {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16})
-          add(schema, {schema.op, masked == 1, biased == 1, device}, dtype);
+    api.require(api.CreateCustomOpDomain("te_softmax", &domain));
+    for (const Operator* op : kOperators) {
+      for (const TsDevice device : op->devices) {
+        if (device == TS_CPU || *ts_cuda_architectures()) add(*op, device);
       }
     }
   }
 
-  void add(const Schema& schema, Variant variant, int dtype) {
-    definitions.emplace_back(api, schema, variant, dtype);
-    require(api, api.CustomOpDomain_Add(domain, definitions.back().handle()));
+  void add(const Operator& op, TsDevice device) {
+    for (unsigned optional = 0; optional < 1u << op.optional_inputs.size(); ++optional) {
+      for (const int dtype : op.types) {
+        const Definition& added = definitions.emplace_back(api, op, device, dtype, optional);
+        api.require(api.CustomOpDomain_Add(domain, added.handle()));
+      }
+    }
   }
 
   const Api api;
@@ -148,5 +146,5 @@ extern "C" TS_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
   }
   const Api api(table);
   return guarded(
-      api, [&] { require(api, api.AddCustomOpDomain(options, registration_for(table).domain)); });
+      api, [&] { api.require(api.AddCustomOpDomain(options, registration_for(table).domain)); });
 }

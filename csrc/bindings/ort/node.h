@@ -1,72 +1,69 @@
-// One fused node of a running ONNX Runtime session. docs/onnx.md lists inputs and attributes.
+// What an operator's binding (ops/) declares, and what it is given when one of its nodes runs.
 #pragma once
 
-#include <map>
-#include <mutex>
+#include <array>
+#include <functional>
 #include <vector>
 
-#include "bindings/ort_api.h"
-#include "te_softmax.h"
+#include "bindings/ort/scratch.h"
 
 namespace ts::ort {
 
-enum class Operator {
-  kSoftmax,
-  kPackedSoftmax,
-  kAttention,
-  kCachedAttention,
-  kStackedCachedAttention,
-  kPackedAttention,
-  kNextToken
-};
+using Axes = std::array<int64_t, 4>;
 
-struct Variant {
-  Operator op;
-  bool masked, biased;
-  TsDevice device;
+// A node's attributes. One that the node lacks, as in an older file, has the value `absent`.
+struct Attributes {
+  const Api& api;
+  const OrtKernelInfo* info;
 
-  bool is_stacked() const { return op == Operator::kStackedCachedAttention; }
-  bool is_cached() const { return op == Operator::kCachedAttention || is_stacked(); }
-};
-
-// Throws if ONNX Runtime reports a failure.
-void require(const Api& api, OrtStatus* status);
-
-class Node {
- public:
-  Node(const Api& api, Variant variant, const OrtKernelInfo* info);
-  Node(const Node&) = delete;
-  ~Node();
-
-  void compute(OrtKernelContext* context);
-  const Api& api() const { return api_; }
+  float real(const char* name, float absent) const;
+  int64_t integer(const char* name, int64_t absent) const;
+  bool flag(const char* name) const;
+  Axes axes(const char* name, Axes absent) const;
 
  private:
-  class Run;
-  struct Buffer {
-    void* data;
-    size_t bytes;
-  };
+  void require(const char* name, const char* kind, OrtStatus* status) const;
+};
 
-  void softmax(Run& run) const;
-  void attention(Run& run) const;
-  static void next_token(Run& run);
+// One execution of a node: its tensors, and the stream, memory and threads that it may use.
+class Run {
+ public:
+  // Bit i of `optional` says that the node has its operator's optional input i.
+  Run(const Api& api, OrtKernelContext* ort, TsDevice device, unsigned optional, Scratch& scratch);
 
+  TsTensor next_input();
+  TsTensor next_optional_input();  // absent if the node lacks it
+  TsTensor next_output(TsTensor like);
+
+  // Calls a function of the C API, and throws if that fails.
+  template <class Call>
+  void operator()(TsStatus (*function)(const Call*, const TsContext*), const Call& call) const {
+    require(function(&call, &context));
+  }
+  static void require(TsStatus status);
+
+  TsContext context;
+
+ private:
   const Api& api_;
-  const Variant variant_;
-  TsBand band_{-1, -1, 0, 0};
-  float scale_ = 1, softcap_ = 0;
-  int32_t default_scale_ = 0;
-  int64_t heads_ = 0;
-  bool tokens_first_ = false;
+  OrtKernelContext* ort_;
+  unsigned optional_;
+  std::optional<Scratch::Lease> scratch_;
+  const OrtValue* first_output_ = nullptr;
+  size_t inputs_ = 0, outputs_ = 0;
+};
 
-  // GPU scratch memory comes from the session's allocator, which does not know when a stream is
-  // done with it, and a captured CUDA graph keeps its address. So it is kept, per stream, for as
-  // long as the node lives.
-  std::mutex mutex_;
-  OrtAllocator* allocator_ = nullptr;
-  std::map<std::pair<void*, int>, Buffer> scratch_;  // by stream and by order within a run
-  std::vector<void*> allocations_;
+using Compute = std::function<void(Run&)>;
+
+// Inputs come in this order: those of the node's type, other required ones, optional ones.
+struct Operator {
+  const char* name;
+  size_t typed_inputs, other_inputs, outputs;
+  std::vector<const char*> optional_inputs;  // each as the prefix that it gives a node's name
+  Compute (*prepare)(const Attributes&);
+  std::vector<TsDevice> devices = {TS_CPU, TS_CUDA};
+  std::vector<int> types = {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16};
+  int output_type = kAnyType;  // if it is not the node's
 };
 
 }  // namespace ts::ort

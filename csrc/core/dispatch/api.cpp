@@ -3,8 +3,11 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/dispatch/devices.h"
 #include "core/error.h"
-#include "core/operators.h"
+#include "core/ops/attention.h"
+#include "core/ops/next_token.h"
+#include "core/ops/softmax.h"
 
 namespace ts {
 namespace {

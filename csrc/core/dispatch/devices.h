@@ -1,21 +1,9 @@
-// Argument checks, and the step from a checked call to what a kernel receives.
+// What each device offers the C API.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/softmax_problem.h"
+#include "te_softmax.h"
 
 namespace ts {
-
-void check(const TsAttention& call, TsDevice device);
-void check(const TsAttentionBackward& call, TsDevice device);
-void check(const TsSoftmax& call, TsDevice device);
-void check(const TsSoftmaxBackward& call, TsDevice device);
-void check(const TsNextToken& call, TsDevice device);
-
-AttentionProblem describe(const TsAttention& call);
-GradientProblem describe(const TsAttentionBackward& call);
-SoftmaxProblem describe(const TsSoftmax& call);
-SoftmaxProblem describe(const TsSoftmaxBackward& call);
 
 // Each device runs a checked call.
 namespace cpu {

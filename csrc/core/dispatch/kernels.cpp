@@ -1,4 +1,4 @@
-#include "core/kernels.h"
+#include "core/dispatch/kernels.h"
 
 #include <atomic>
 

@@ -2,7 +2,7 @@
 // never on strides or on the binding, which is why PyTorch and ONNX Runtime agree bit for bit.
 #pragma once
 
-#include "core/attention_problem.h"
+#include "core/ops/attention.h"
 
 namespace ts {
 
@@ -33,9 +33,6 @@ struct Gpu {
   int code_version;  // the architecture that the loaded code was written for, such as 80
   bool is_hopper;    // the sm_90a kernels can and may run
 };
-
-// The next-token kernel keeps a token in this many bits.
-constexpr int kTokenBits = 23;
 
 Kernel choose_cpu_attention(const AttentionProblem& p);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);

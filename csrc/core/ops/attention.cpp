@@ -1,7 +1,8 @@
+#include "core/ops/attention.h"
+
 #include <cmath>
 
 #include "core/error.h"
-#include "core/operators.h"
 #include "core/tensor.h"
 
 namespace ts {

@@ -2,29 +2,13 @@
 #pragma once
 
 #include "core/dropout.h"
-#include "core/dtype.h"
+#include "core/kv_cache.h"
 #include "core/mask_rule.h"
+#include "core/score.h"
 
 namespace ts {
 
 constexpr int kMaxHeadSize = 512;
-
-// A [batch, head, row, column] tensor. Strides count bytes.
-struct View {
-  char* data;
-  int64_t batch, head, row, column;
-  int dtype;
-
-  TS_INLINE char* at(int64_t b, int64_t h, int64_t r) const {
-    return data + b * batch + h * head + r * row;
-  }
-};
-
-// A query's log-sum-exp in two parts, since one float would lose the sum beside a large score: a
-// score near its largest, in the kernel's own units, and the sum of weights if that one weighs 1.
-struct alignas(8) LogSumExp {
-  float reference, sum;
-};
 
 // Where one sequence lies along the query and key axes.
 struct Extent {
@@ -50,7 +34,7 @@ struct AttentionProblem {
   View q, k, v, out;       // with a cache, k and v are the caches
   View new_k, new_v;       // what to append to them
   View mask, bias;         // broadcast to the scores; null when absent
-  LogSumExp* log_sum_exp;  // optional, by flat_row
+  LogSumExp* log_sum_exp;  // optional, by flat_row; its reference is in score_unit()
   Integers lengths, query_offsets, key_offsets;
   Band band;
   Dropout dropout;
@@ -70,6 +54,35 @@ struct AttentionProblem {
     if (!cached) return capacity;
     const int64_t length = lengths[b];
     return length < 0 || length > capacity - queries ? -1 : length + queries;
+  }
+
+  TS_INLINE KvCache keys_of(int64_t b, int64_t kv_head, int64_t first_key = 0) const {
+    return {k, new_k, dim, b, kv_head, first_key};
+  }
+  TS_INLINE KvCache values_of(int64_t b, int64_t kv_head, int64_t first_key = 0) const {
+    return {v, new_v, v_dim, b, kv_head, first_key};
+  }
+
+  // Threads 0 to threads - 1 together write new token i of one K/V head into both caches.
+  TS_INLINE void append(int64_t b, int64_t kv_head, int64_t i, int thread = 0,
+                        int threads = 1) const {
+    const int64_t key = lengths[b] + i;
+    keys_of(b, kv_head).append(i, key, thread, threads);
+    values_of(b, kv_head).append(i, key, thread, threads);
+  }
+
+  // A positive scale commutes with the maximum. So when nothing else changes a score, kernels leave
+  // it as the bare dot product, and the scale joins the exponent as its unit.
+  TS_INLINE bool scale_is_folded() const { return !bias.data && softcap == 0 && scale > 0; }
+  TS_INLINE float score_unit() const { return scale_is_folded() ? scale : 1.f; }
+
+  // The epilogue of every forward kernel. Saves a query's log-sum-exp if this thread `saves` it,
+  // and returns the factor of its weighted values. Where that is 0, they must become zeros.
+  TS_INLINE float finish_row(int64_t b, int64_t head, int64_t query, LogSumExp total,
+                             bool is_out_of_range, bool saves) const {
+    if (is_out_of_range) total.sum = kNaN;
+    if (saves && log_sum_exp) log_sum_exp[flat_row(b, head, query)] = total;
+    return total.sum == 0.f ? 0.f : quick_quotient(dropout.gain, total.sum);
   }
 
   // True when one mask row serves all heads and queries of a sequence, as a padding mask does.
@@ -161,5 +174,10 @@ struct GradientProblem {
     return is_ordered() && grad_bias.head == 0 ? forward.kv_heads : 1;
   }
 };
+
+void check(const TsAttention& call, TsDevice device);
+void check(const TsAttentionBackward& call, TsDevice device);
+AttentionProblem describe(const TsAttention& call);
+GradientProblem describe(const TsAttentionBackward& call);
 
 }  // namespace ts

@@ -7,6 +7,7 @@
 #include "core/dropout.h"
 #include "core/dtype.h"
 #include "core/mask_rule.h"
+#include "core/score.h"
 
 namespace ts {
 
@@ -93,5 +94,10 @@ struct SoftmaxProblem {
             nullptr,       addend.data ? other : nullptr};
   }
 };
+
+void check(const TsSoftmax& call, TsDevice device);
+void check(const TsSoftmaxBackward& call, TsDevice device);
+SoftmaxProblem describe(const TsSoftmax& call);
+SoftmaxProblem describe(const TsSoftmaxBackward& call);
 
 }  // namespace ts

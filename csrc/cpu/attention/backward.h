@@ -7,8 +7,8 @@
 
 #include <memory>
 
-#include "cpu/attention_rows.h"
-#include "cpu/panel.h"
+#include "cpu/attention/rows.h"
+#include "cpu/simd/panel.h"
 
 namespace ts::cpu::TS_ISA {
 
@@ -84,10 +84,10 @@ class KeyPanel {
     float row[kMaxHeadSize];
     for (int64_t key = kept.begin; key < kept.end; ++key) {
       const int lane = int(key - first);
-      read_row(row, head.key_in(p.k, key), p.k.dtype, p.k.column, p.dim);
+      read_row(row, head.keys(p).slot(key), p.k.dtype, p.k.column, p.dim);
       for (int d = 0; d < p.dim; ++d)
         k_[d][lane] = k_strips_[d / kPanel * kPanel + lane][d % kPanel] = row[d];
-      read_row(row, head.key_in(p.v, key), p.v.dtype, p.v.column, p.v_dim);
+      read_row(row, head.values(p).slot(key), p.v.dtype, p.v.column, p.v_dim);
       for (int d = 0; d < p.v_dim; ++d) v_[d][lane] = row[d];
     }
   }
@@ -128,7 +128,8 @@ class KeyPanel {
       float row[kMaxHeadSize];
       for (int lane = 0; lane < keys_; ++lane) {
         for (int d = 0; d < size; ++d) row[d] = sums[d][lane] * factor;
-        write_row(head_->key_in(to, first_ + lane), to.dtype, to.column, row, size);
+        write_row(to.at(head_->b, head_->kv_head, head_->extent.first_key + first_ + lane),
+                  to.dtype, to.column, row, size);
       }
     };
     write(g_->grad_k, grad_k_, g_->forward.dim, g_->forward.scale);
@@ -147,7 +148,8 @@ class KeyPanel {
 
     const LogSumExp total = row.log_sum_exp(p);
     for (int h = 0; h < 2; ++h) {
-      const Vec weight = exp(scores.half[h] - pivot(total.reference)) * normaliser(total.sum);
+      const Vec weight =
+          exp((scores.half[h] - pivot(total.reference)) * p.score_unit()) * normaliser(total.sum);
       const Vec gain = kept.half[h] * p.dropout.gain;
       scores.half[h] = weight * gain;
       grads.half[h] = weight * (grads.half[h] * gain - mean);

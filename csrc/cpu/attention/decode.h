@@ -4,7 +4,7 @@
 // where they lie, and each tile serves every query while it is in cache. Bound by memory.
 #pragma once
 
-#include "cpu/attention_rows.h"
+#include "cpu/attention/rows.h"
 
 namespace ts::cpu::TS_ISA {
 
@@ -63,8 +63,8 @@ inline void attention_decode(const AttentionProblem& p, const KeyHead& head) {
     const int n = int(lesser<int64_t>(kDecodeKeys, all.end - first));
     if (const Span kept = without_padding(p, head, {first, first + n}); kept.begin == kept.end)
       continue;
-    const FloatTile k = as_floats(p.k, head.key_in(p.k, first), n, p.dim, k_buffer);
-    const FloatTile v = as_floats(p.v, head.key_in(p.v, first), n, p.v_dim, v_buffer);
+    const FloatTile k = as_floats(p.k, head.keys(p).slot(first), n, p.dim, k_buffer);
+    const FloatTile v = as_floats(p.v, head.values(p).slot(first), n, p.v_dim, v_buffer);
     for (int r = 0; r < rows; ++r) {
       const QueryRow row(p, head, r);
       float scores[kDecodeKeys] = {};
@@ -79,8 +79,8 @@ inline void attention_decode(const AttentionProblem& p, const KeyHead& head) {
       row.keep_band(p, scores, first, n, kDecodeKeys);
 
       const float most = greater(maxima[r], row_max(scores, kDecodeKeys));
-      const float decay = exp(splat(maxima[r] - pivot(most)))[0];
-      sums[r] = sums[r] * decay + exponentiate(scores, kDecodeKeys, pivot(most));
+      const float decay = exp(splat((maxima[r] - pivot(most)) * p.score_unit()))[0];
+      sums[r] = sums[r] * decay + exponentiate(scores, kDecodeKeys, pivot(most), p.score_unit());
       maxima[r] = most;
       add_values(out + r * v_dim, decay, scores, v, n, 0, v_dim);
     }

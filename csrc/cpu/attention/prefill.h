@@ -6,8 +6,8 @@
 // Bound by the fused multiply-add rate.
 #pragma once
 
-#include "cpu/attention_rows.h"
-#include "cpu/panel.h"
+#include "cpu/attention/rows.h"
+#include "cpu/simd/panel.h"
 
 namespace ts::cpu::TS_ISA {
 
@@ -94,13 +94,15 @@ class Panel {
 
   // One online softmax step. Returns the factor by which all earlier weights shrink.
   PanelRow to_weights(PanelRow* scores, int n) {
+    const float unit = p_->score_unit();
     PanelRow decay;
     for (int h = 0; h < 2; ++h) {
       Vec most = max_.half[h], sum{};
       for (int j = 0; j < n; ++j) most = running_max(most, scores[j].half[h]);
       const Vec offset = most == -kInf ? Vec{} : most;
-      for (int j = 0; j < n; ++j) sum += scores[j].half[h] = exp(scores[j].half[h] - offset);
-      decay.half[h] = exp(max_.half[h] - offset);
+      for (int j = 0; j < n; ++j)
+        sum += scores[j].half[h] = exp((scores[j].half[h] - offset) * unit);
+      decay.half[h] = exp((max_.half[h] - offset) * unit);
       sum_.half[h] = sum_.half[h] * decay.half[h] + sum;
       max_.half[h] = most;
     }
@@ -135,8 +137,8 @@ inline void attention_prefill(const AttentionProblem& p, const KeyHead& head, in
     const Span keys = without_padding(p, head, {tile, lesser(tile + kPrefillKeys, end)});
     const int64_t first = keys.begin;
     const int n = int(keys.end - first);
-    read_tile(k, p.dim, p.k, head.key_in(p.k, first), n, p.dim);
-    read_tile(v, p.v_dim, p.v, head.key_in(p.v, first), n, p.v_dim);
+    read_tile(k, p.dim, p.k, head.keys(p).slot(first), n, p.dim);
+    read_tile(v, p.v_dim, p.v, head.values(p).slot(first), n, p.v_dim);
     for (int i = 0; i < count; ++i) {
       const int from = int(clamp<int64_t>(panels[i].keys().begin - first, 0, n));
       const int to = int(clamp<int64_t>(panels[i].keys().end - first, 0, n));

@@ -3,8 +3,8 @@
 
 #include <initializer_list>
 
-#include "cpu/kernels.h"
-#include "cpu/score_row.h"
+#include "cpu/attention/tasks.h"
+#include "cpu/softmax/score_row.h"
 
 namespace ts::cpu::TS_ISA {
 
@@ -19,7 +19,7 @@ struct QueryRow {
   char* in(const View& view) const {
     return view.at(owner.b, head, owner.extent.first_query + query);
   }
-  LogSumExp& log_sum_exp(const AttentionProblem& p) const {
+  LogSumExp log_sum_exp(const AttentionProblem& p) const {
     return p.log_sum_exp[p.flat_row(owner.b, head, owner.extent.first_query + query)];
   }
   Span visible(const AttentionProblem& p) const {
@@ -57,10 +57,11 @@ struct QueryRow {
   }
 
   void write(const AttentionProblem& p, float* weighted_values, LogSumExp total) const {
-    if (total.sum == 0.f) fill(weighted_values, 0, p.v_dim, 0.f);
-    multiply(weighted_values, p.v_dim, normaliser(total.sum) * p.dropout.gain);
+    const float factor = p.finish_row(owner.b, head, owner.extent.first_query + query, total,
+                                      /*is_out_of_range=*/false, /*saves=*/true);
+    if (factor == 0.f) fill(weighted_values, 0, p.v_dim, 0.f);
+    multiply(weighted_values, p.v_dim, factor);
     write_row(in(p.out), p.out.dtype, p.out.column, weighted_values, p.v_dim);
-    if (p.log_sum_exp) log_sum_exp(p) = total;
   }
 };
 
@@ -85,6 +86,7 @@ inline void read_tile(float* tile, int pitch, const View& view, const char* firs
 }
 
 TS_INLINE Vec scaled_score(const AttentionProblem& p, Vec dot) {
+  if (p.scale_is_folded()) return dot;
   return p.softcap > 0 ? soft_cap(dot * p.scale, p.softcap) : dot * p.scale;
 }
 

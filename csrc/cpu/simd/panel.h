@@ -1,7 +1,7 @@
 // Panels: matrices whose rows are two vectors wide, and their product with a plain matrix.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/simd/vec.h"
 
 namespace ts::cpu::TS_ISA {
 

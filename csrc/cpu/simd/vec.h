@@ -7,6 +7,11 @@
 
 #include "core/portable.h"
 
+namespace ts::cpu {
+// The calling thread's scratch memory, 64-byte aligned and valid until it asks again.
+float* scratch(int64_t floats);
+}  // namespace ts::cpu
+
 namespace ts::cpu::TS_ISA {
 
 #if defined(__AVX512F__)

@@ -1,9 +1,9 @@
 // Steps of a softmax over scores that lie side by side in memory.
 #pragma once
 
-#include "core/mask_rule.h"
-#include "cpu/convert.h"
-#include "cpu/simd.h"
+#include "core/score.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/vec.h"
 
 namespace ts::cpu::TS_ISA {
 
@@ -57,10 +57,10 @@ TS_INLINE float row_sum(int64_t n, Term term) {
   return float(total);
 }
 
-// Replaces scores by e^(score - offset) and returns their sum.
-TS_INLINE float exponentiate(float* x, int64_t n, float offset) {
+// Replaces scores by e^((score - offset) * unit) and returns their sum.
+TS_INLINE float exponentiate(float* x, int64_t n, float offset, float unit = 1.f) {
   return row_sum(n, [=](int64_t i) {
-    const Vec weight = exp(load(x + i) - offset);
+    const Vec weight = exp((load(x + i) - offset) * unit);
     store(x + i, weight);
     return weight;
   });

@@ -2,8 +2,8 @@
 // scratch memory as floats, and every later pass runs there, in cache. Bound by the exponential.
 #pragma once
 
-#include "cpu/kernels.h"
-#include "cpu/score_row.h"
+#include "core/ops/softmax.h"
+#include "cpu/softmax/score_row.h"
 
 namespace ts::cpu::TS_ISA {
 

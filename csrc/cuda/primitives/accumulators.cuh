@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/dropout.h"
-#include "cuda/ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
 
 namespace ts::cuda {
 

@@ -2,8 +2,8 @@
 // shared memory. fragment_float32.cuh has the same for float32.
 #pragma once
 
-#include "cuda/accumulators.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/primitives/accumulators.cuh"
+#include "cuda/primitives/tile.cuh"
 
 namespace ts::cuda {
 

@@ -10,7 +10,7 @@
 // takes each run to the result.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/primitives/fragment.cuh"
 
 namespace ts::cuda {
 

@@ -5,7 +5,7 @@
 // nor ldmatrix's column-wise reads conflict. A tile starts on a multiple of 128 bytes.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
 
 namespace ts::cuda {
 

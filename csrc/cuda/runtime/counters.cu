@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/launch.h"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 namespace {

@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "core/dispatch/devices.h"
 #include "core/error.h"
-#include "core/operators.h"
-#include "cuda/launch.h"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 namespace {

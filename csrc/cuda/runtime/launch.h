@@ -1,4 +1,4 @@
-// The host side of every CUDA kernel.
+// What the host side of a kernel needs to launch it.
 #pragma once
 
 #include <cuda.h>
@@ -6,8 +6,7 @@
 
 #include <type_traits>
 
-#include "core/kernels.h"
-#include "core/softmax_problem.h"
+#include "core/dispatch/kernels.h"
 
 namespace ts::cuda {
 
@@ -75,43 +74,7 @@ class Launcher {
   const Gpu* gpu_;
 };
 
-// Bit j % 64 of words[b * stride + j / 64] keeps key j. Null unless the mask is a padding mask.
-struct KeyMask {
-  const uint64_t* words;
-  int64_t stride;
-};
-KeyMask pack_key_mask(const AttentionProblem& p, const Launcher& launch);
-
 // Copies between two tensors of one shape. The types are equal, or `to` is bool or float32.
 void copy_tensor(const TsTensor& to, const TsTensor& from, const Launcher& launch);
-void append_to_cache(const AttentionProblem& p, const Launcher& launch);
-
-// The tensor-core kernels are compiled for each head size in this list and round others up.
-template <int... kSizes>
-struct HeadSizes {
-  // False if `size` is larger than all of them.
-  template <class Body>
-  static bool round_up([[maybe_unused]] int size, [[maybe_unused]] Body body) {
-    return ((size <= kSizes && (body(std::integral_constant<int, kSizes>{}), true)) || ...);
-  }
-};
-
-void attention_prefill(const AttentionProblem& p, const Launcher& launch);
-void attention_decode(const AttentionProblem& p, const Launcher& launch);
-void attention_general(const AttentionProblem& p, const Launcher& launch);
-void attention_backward(const GradientProblem& g, const Launcher& launch);
-void attention_general_backward(const GradientProblem& g, const Launcher& launch);
-
-namespace hopper {
-void attention_prefill(const AttentionProblem& p, const Launcher& launch);
-void attention_backward(const GradientProblem& g, const Launcher& launch);
-void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch);
-void attention_backward_float32(const GradientProblem& g, const Launcher& launch);
-}  // namespace hopper
-
-void next_token(const TsNextToken& call, const Launcher& launch);
-
-void softmax_forward(const SoftmaxProblem& p, const Launcher& launch);
-void softmax_backward(const SoftmaxProblem& p, const Launcher& launch);
 
 }  // namespace ts::cuda

@@ -7,8 +7,9 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "core/ops/next_token.h"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 namespace {

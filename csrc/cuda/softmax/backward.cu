@@ -2,10 +2,10 @@
 // scores' gradient is scale * y * (g - sum(y * g)). A key of weight 0 neither takes nor gives
 // gradient.
 //
-// softmax_row.cuh maps rows to threads. Both inputs stay in registers as they were loaded, so each
+// row.cuh maps rows to threads. Both inputs stay in registers as they were loaded, so each
 // is read once, and not at all where the band hides it. Bound by memory.
-#include "cuda/softmax_dense.cuh"
-#include "cuda/softmax_packed.cuh"
+#include "cuda/softmax/dense.cuh"
+#include "cuda/softmax/packed.cuh"
 
 namespace ts::cuda {
 namespace {

@@ -2,7 +2,7 @@
 // A `part` of a chunk has bit i set for element i; its higher bits are ignored.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
 
 namespace ts::cuda {
 

@@ -1,11 +1,11 @@
 // The softmax forward pass for every mask kind and both layouts: scale, bias, mask, softmax,
 // dropout.
 //
-// softmax_row.cuh maps rows to threads. A thread exponentiates against its own maximum, so a row
+// row.cuh maps rows to threads. A thread exponentiates against its own maximum, so a row
 // needs one reduction and at most one barrier. Chunks that the band hides are written but never
 // read. Bound by memory.
-#include "cuda/softmax_dense.cuh"
-#include "cuda/softmax_packed.cuh"
+#include "cuda/softmax/dense.cuh"
+#include "cuda/softmax/packed.cuh"
 
 namespace ts::cuda {
 namespace {

@@ -1,41 +1,41 @@
 // Softmax over a packed batch in one launch, without the host knowing any length.
 //
-// The flat tensor is cut into shares, and a thread block takes the rows that start in its share.
-// It starts fetching them at once, and meanwhile finds the sequences there and plans teams to fit
+// The flat tensor is cut into ranges, and a thread block takes the rows that start in its range.
+// It starts fetching them at once, and meanwhile finds the sequences there and plans groups to fit
 // each length. Elements that the lengths do not describe become NaN.
 #pragma once
 
-#include "cuda/sequences.cuh"
-#include "cuda/softmax_row.cuh"
+#include "cuda/softmax/row.cuh"
+#include "cuda/softmax/sequences.cuh"
 
 namespace ts::cuda {
 
 // Two such blocks fill a multiprocessor, or four of half the size.
 constexpr int kPackedThreads = 448;
 
-// Shares are small, so that the GPU as a whole moves through memory in order, as a copy does. Short
-// rows leave few bytes in flight, so their share is copied to shared memory, with this many
+// Ranges are small, so that the GPU as a whole moves through memory in order, as a copy does. Short
+// rows leave few bytes in flight, so their range is copied to shared memory, with this many
 // elements more for the row that crosses its end. Others are prefetched into the L2 cache.
 constexpr int kOverhang = 256;
 
-// The rows of one sequence that lie in a block's share. Kept in shared memory, not in registers.
+// The rows of one sequence that lie in a block's range. Kept in shared memory, not in registers.
 struct Plan {
   int64_t start, first_key;  // of the first of those rows
   int length, rows;
-  int team_size, teams;
-  unsigned team_multiplier;  // thread * team_multiplier >> 20 is the thread's team
+  int group_size, groups;
+  unsigned group_multiplier;  // thread * group_multiplier >> 20 is the thread's group
 
-  // No rows if there are none. No teams if a row is too wide for the block's registers.
+  // No rows if there are none. No groups if a row is too wide for the block's registers.
   template <class T>
-  static TS_DEVICE Plan of(const SoftmaxProblem& p, const Cursor& cursor, Span share) {
+  static TS_DEVICE Plan of(const SoftmaxProblem& p, const Cursor& cursor, Span range) {
     const Sequence& s = cursor.sequence;
-    if (s.length == 0 || s.start >= share.end || cursor.end(p) <= share.begin) return {};
+    if (s.length == 0 || s.start >= range.end || cursor.end(p) <= range.begin) return {};
     // One warp runs this while the block waits, so it keeps to 32 bits where it can.
-    const int64_t skipped = greater<int64_t>(share.begin - s.start, 0);
+    const int64_t skipped = greater<int64_t>(range.begin - s.start, 0);
     const unsigned width = s.length,
                    into_row = skipped >> 32 ? skipped % width : unsigned(skipped) % width;
     const int64_t first = s.start + skipped + (into_row ? width - into_row : 0);
-    const int span = lesser(share.end, cursor.end(p)) - first;
+    const int span = lesser(range.end, cursor.end(p)) - first;
     const unsigned wanted = threads_for_row<T, unsigned>(width, s.start),
                    size = min(wanted, blockDim.x);
     const unsigned multiplier = __fdividef(1 << 20, size) + 1;
@@ -50,17 +50,17 @@ struct Plan {
   }
 };
 
-// A block's share, and how much of it each input has in shared memory.
+// A block's range, and how much of it each input has in shared memory.
 struct Fetched {
-  Span share;
+  Span range;
   int staged;  // elements; the backward pass's second input follows the first
 
   template <class T>
-  static TS_DEVICE Fetched start(const SoftmaxProblem& p, int share_size, bool stages,
+  static TS_DEVICE Fetched start(const SoftmaxProblem& p, int range_size, bool stages,
                                  char* memory) {
-    const int64_t begin = int64_t{blockIdx.x} * share_size;
-    const int left = lesser<int64_t>(share_size + kOverhang, p.elements - begin),
-              count = min(left, share_size);
+    const int64_t begin = int64_t{blockIdx.x} * range_size;
+    const int left = lesser<int64_t>(range_size + kOverhang, p.elements - begin),
+              count = min(left, range_size);
     const int staged = stages ? left & -kChunk : 0, bytes = staged * int{sizeof(T)};
     const auto fetch = [&](const Rows& input, uint32_t to) {
       const char* const from = input.data + begin * input.column;
@@ -81,46 +81,46 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, const Fet
                             const char* memory) {
   using T = typename Pass::Element;
   __shared__ float2 exchange[2][kPackedThreads / 32];
-  for (int first = 0, turn = 0;; first += plan.teams, turn ^= 1) {
+  for (int first = 0, turn = 0;; first += plan.groups, turn ^= 1) {
     asm volatile("" ::: "memory");  // read the plan again rather than hold it in registers
-    // Teams within one warp shuffle together, so they go round until the first of them is done.
-    const int team = threadIdx.x * plan.team_multiplier >> 20,
-              warps_first_team = threadIdx.x / 32 * 32 * plan.team_multiplier >> 20;
-    if (warps_first_team >= min(plan.teams, plan.rows - first)) break;
-    Row row = plan.row(p, min(first + team, plan.rows - 1));
-    if (first + team >= plan.rows) row.width = row.visible.end = 0;
-    const int leader = team * plan.team_size,
-              offset = unsigned(row.start) - unsigned(fetched.share.begin);
+    // Groups within one warp shuffle together, so they go round until the first of them is done.
+    const int group = threadIdx.x * plan.group_multiplier >> 20,
+              warps_first_group = threadIdx.x / 32 * 32 * plan.group_multiplier >> 20;
+    if (warps_first_group >= min(plan.groups, plan.rows - first)) break;
+    Row row = plan.row(p, min(first + group, plan.rows - 1));
+    if (first + group >= plan.rows) row.width = row.visible.end = 0;
+    const int leader = group * plan.group_size,
+              offset = unsigned(row.start) - unsigned(fetched.range.begin);
     const Staged staged{offset + plan.length <= fetched.staged, memory + offset * int{sizeof(T)},
                         fetched.staged * int{sizeof(T)}};
     resident_row<Pass>(p, row,
-                       Team<false>{int(threadIdx.x) - leader, plan.team_size, 1 + team,
-                                   exchange[turn] + leader / 32},
+                       RowGroup<false>{int(threadIdx.x) - leader, plan.group_size, 1 + group,
+                                       exchange[turn] + leader / 32},
                        staged);
   }
-  if (plan.team_size > 32) __syncthreads();  // the next plan deals out barriers and slots anew
+  if (plan.group_size > 32) __syncthreads();  // the next plan deals out barriers and slots anew
 }
 
 template <class Pass>
 __global__ __launch_bounds__(kPackedThreads,
                              2) void packed_softmax(const __grid_constant__ SoftmaxProblem p,
                                                     const __grid_constant__ Lengths lengths,
-                                                    int share_size, bool stages) {
+                                                    int range_size, bool stages) {
   using T = typename Pass::Element;
   extern __shared__ __align__(128) char memory[];
   __shared__ Fetched fetched;
   __shared__ Plan plans[32];
-  // A sequence that wide is larger than a share, so it lies across the share's start or its end.
+  // A sequence that wide is larger than a range, so it lies across the range's start or its end.
   __shared__ Plan too_wide[2];
   __shared__ Cursor unplanned;
   __shared__ unsigned planned;  // bit i: plans[i] has rows
   __shared__ bool more;
 
-  const Fetched own = Fetched::start<T>(p, share_size, Pass::kIsPlain && stages, memory);
+  const Fetched own = Fetched::start<T>(p, range_size, Pass::kIsPlain && stages, memory);
   if (threadIdx.x == 0) fetched = own, too_wide[0].rows = too_wide[1].rows = 0;
-  approach(unplanned, p, lengths, [&](const Sequence& s) { return s.start > own.share.begin; });
+  approach(unplanned, p, lengths, [&](const Sequence& s) { return s.start > own.range.begin; });
 
-  const Span& share = fetched.share;
+  const Span& range = fetched.range;
   do {
     __syncthreads();
     if (threadIdx.x < 32) {  // each lane plans one sequence
@@ -130,14 +130,14 @@ __global__ __launch_bounds__(kPackedThreads,
       cursor.sequence.start += p.heads * sum_before_lane(int64_t{length} * length);
       if (p.key_count >= 0) cursor.sequence.first_key += sum_before_lane(length);
       const bool valid = cursor.is_valid(p, lengths);
-      const Plan plan = valid ? Plan::of<T>(p, cursor, share) : Plan{};
+      const Plan plan = valid ? Plan::of<T>(p, cursor, range) : Plan{};
       if (plan.rows)
-        (plan.teams ? plans[lane_id()] : too_wide[cursor.sequence.start > share.begin]) = plan;
-      const unsigned with_rows = __ballot_sync(kFullWarp, plan.rows && plan.teams);
+        (plan.groups ? plans[lane_id()] : too_wide[cursor.sequence.start > range.begin]) = plan;
+      const unsigned with_rows = __ballot_sync(kFullWarp, plan.rows && plan.groups);
       __syncwarp();  // every lane has read `unplanned`
       if (lane_id() == min(__popc(__ballot_sync(kFullWarp, valid)), 31)) {
         planned = with_rows;
-        more = valid && cursor.end(p) < share.end;
+        more = valid && cursor.end(p) < range.end;
         unplanned = valid ? cursor.next(p) : cursor;
       }
     }
@@ -146,7 +146,7 @@ __global__ __launch_bounds__(kPackedThreads,
       planned_rows<Pass>(p, plans[__ffs(left) - 1], fetched, memory);
   } while (more);
 
-  for (int64_t i = greater(share.begin, unplanned.sequence.start) + threadIdx.x; i < share.end;
+  for (int64_t i = greater(range.begin, unplanned.sequence.start) + threadIdx.x; i < range.end;
        i += blockDim.x) {
     reinterpret_cast<T*>(p.out)[i] = kNaN;
   }
@@ -170,12 +170,12 @@ void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launch
   const int inputs = p.backward ? 2 : 1;
   const bool short_rows = p.elements / p.heads < p.seqlens.count * 400 * 400;
   const bool stages = Pass::kIsPlain && short_rows && launch.gpu().code_version >= 90;
-  // A search, which more than 32 sequences need, takes a larger share to pay for.
+  // A search, which more than 32 sequences need, takes a larger range to pay for.
   const int bytes_per_thread = stages ? 176 : p.seqlens.count > 32 || !Pass::kIsPlain ? 128 : 104;
-  const int share = threads * bytes_per_thread / (inputs * sizeof(T));
-  const int shared_bytes = stages ? inputs * (share + kOverhang) * sizeof(T) : 0;
-  launch(packed_softmax<Pass>, ceil_div(p.elements, share), threads, shared_bytes, p, lengths,
-         share, stages);
+  const int range = threads * bytes_per_thread / (inputs * sizeof(T));
+  const int shared_bytes = stages ? inputs * (range + kOverhang) * sizeof(T) : 0;
+  launch(packed_softmax<Pass>, ceil_div(p.elements, range), threads, shared_bytes, p, lengths,
+         range, stages);
 }
 
 }  // namespace ts::cuda

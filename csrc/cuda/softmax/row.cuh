@@ -6,8 +6,8 @@
 // chunk is exactly one dropout draw.
 #pragma once
 
-#include "core/softmax_problem.h"
-#include "cuda/chunk.cuh"
+#include "core/ops/softmax.h"
+#include "cuda/softmax/chunk.cuh"
 
 namespace ts::cuda {
 
@@ -16,7 +16,7 @@ template <class T>
 constexpr int kChunksPerThread = sizeof(T) == 2 ? 5 : 2;
 static_assert(kChunk == Dropout::kGroup);
 
-// A team's accesses start on a 32-byte sector, since the L2 cache is slow to write part of one.
+// A group's accesses start on a 32-byte sector, since the L2 cache is slow to write part of one.
 template <class T>
 constexpr int kSector = 32 / sizeof(T);
 
@@ -31,11 +31,11 @@ TS_INLINE Index threads_for_row(std::common_type_t<Index> width,
   return needed > 8 ? 16 : needed > 4 ? 8 : needed > 2 ? 4 : 2;
 }
 
-// The threads that share a row. kWholeBlock: a team wider than a warp is the whole thread block.
+// The threads that share a row. kWholeBlock: a group wider than a warp is the whole thread block.
 template <bool kWholeBlock>
-struct Team {
+struct RowGroup {
   int rank, size, barrier;
-  float2* exchange;  // one slot per warp; a team must not use the same slots for two rows running
+  float2* exchange;  // one slot per warp; a group must not use the same slots for two rows running
 
   // combine(value, lanes) reduces over lanes of a warp. Every thread gets the result.
   template <class Combine>
@@ -57,8 +57,8 @@ struct Staged {
   int next_input = 0;  // bytes
 };
 
-// One thread's chunks within a row that its team can hold. Byte c of a set of elements is a part of
-// chunk c.
+// One thread's chunks within a row that its group can hold. Byte c of a set of elements is a part
+// of chunk c.
 template <class T>
 struct Stretch {
   static constexpr int kChunks = kChunksPerThread<T>;
@@ -181,13 +181,13 @@ inline bool is_on_grid(const Rows& t, const SoftmaxProblem& p) {
 // Each has a kPlain form, with no bias, no dropout and inputs on the grid, that needs fewer
 // instructions and registers. Both forms give the same bits.
 template <class Pass, bool kWholeBlock>
-TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row, const Team<kWholeBlock>& team,
-                            const Staged& staged = {}) {
-  Stretch<typename Pass::Element> stretch(row, team.rank, team.size);
+TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row,
+                            const RowGroup<kWholeBlock>& group, const Staged& staged = {}) {
+  Stretch<typename Pass::Element> stretch(row, group.rank, group.size);
   stretch.staged = staged;
   Pass pass;
   const float2 own = pass.load(p, row, stretch);
-  pass.store(p, stretch, own, team.reduce(own, Pass::neutral(), [](float2 x, int lanes) {
+  pass.store(p, stretch, own, group.reduce(own, Pass::neutral(), [](float2 x, int lanes) {
     return Pass::across_lanes(x, lanes);
   }));
 }
@@ -203,24 +203,24 @@ TS_DEVICE Row piece_of(const SoftmaxProblem& p, const Row& row, int64_t begin, i
       row.addend + begin * p.addend.column};
 }
 
-// A row too wide for the team's registers is walked forwards for its statistics, then backwards,
+// A row too wide for the group's registers is walked forwards for its statistics, then backwards,
 // most recently cached piece first, for its results.
 template <class Pass>
-__device__ __noinline__ void streamed_row(const SoftmaxProblem& p, Row row, Team<false> team) {
+__device__ __noinline__ void streamed_row(const SoftmaxProblem& p, Row row, RowGroup<false> group) {
   using T = typename Pass::Element;
-  const int held = team.size * kChunk * kChunksPerThread<T>, lead = row.start & (kSector<T> - 1);
+  const int held = group.size * kChunk * kChunksPerThread<T>, lead = row.start & (kSector<T> - 1);
   const int64_t last = (lead + row.width - 1) / held;
   float2 total = Pass::neutral();
   for (int64_t turn = -last; turn <= last; ++turn) {
     const int64_t begin = (last - (turn < 0 ? -turn : turn)) * held - lead;
     const Row piece = piece_of(p, row, greater<int64_t>(begin, 0), lesser(begin + held, row.width));
-    const Stretch<T> stretch(piece, team.rank, team.size);
+    const Stretch<T> stretch(piece, group.rank, group.size);
     Pass pass;
     const float2 own = pass.load(p, piece, stretch);
     if (turn <= 0) total = Pass::join(total, own);
     if (turn == 0)
-      total = team.reduce(total, Pass::neutral(),
-                          [](float2 x, int lanes) { return Pass::across_lanes(x, lanes); });
+      total = group.reduce(total, Pass::neutral(),
+                           [](float2 x, int lanes) { return Pass::across_lanes(x, lanes); });
     if (turn >= 0) pass.store(p, stretch, own, total);
   }
 }

@@ -4,8 +4,9 @@
 #include <cmath>
 #include <vector>
 
-#include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "core/ops/softmax.h"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 

@@ -1,6 +1,5 @@
 // Packs a padding mask into bits. One thread per key. Bound by latency.
-#include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "cuda/attention/common/key_mask.cuh"
 
 namespace ts::cuda {
 namespace {

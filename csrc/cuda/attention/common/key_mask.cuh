@@ -1,10 +1,17 @@
 // A padding mask with one bit per key, from which a kernel sees at once which tiles to skip.
 #pragma once
 
-#include "cuda/launch.h"
-#include "cuda/scores.cuh"
+#include "cuda/attention/common/scores.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
+
+// Bit j % 64 of words[b * stride + j / 64] keeps key j. Null unless the mask is a padding mask.
+struct KeyMask {
+  const uint64_t* words;
+  int64_t stride;
+};
+KeyMask pack_key_mask(const AttentionProblem& p, const Launcher& launch);
 
 // One sequence's keys.
 struct KeyBits {

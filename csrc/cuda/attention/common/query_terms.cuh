@@ -1,7 +1,7 @@
 // What the tensor-core backward pass needs of each query, from the forward pass's results.
 #pragma once
 
-#include "cuda/scores.cuh"
+#include "cuda/attention/common/scores.cuh"
 
 namespace ts::cuda {
 

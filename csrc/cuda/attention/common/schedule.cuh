@@ -1,72 +1,11 @@
-// How the tensor-core kernels that own blocks of rows are specialised and deal out their work.
+// How the tensor-core kernels that own blocks of rows deal out their work.
 #pragma once
 
 #include "core/divisor.h"
-#include "cuda/launch.h"
-#include "cuda/scores.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
-
-// The first four need no more than a folded scale, the band and a padding mask. The small ones have
-// blocks of half as many rows, to fill the GPU when there are few. kFlexible decides everything at
-// run time, and has small blocks to leave registers for it.
-enum class Variant { kPlain, kDropped, kSmall, kSmallDropped, kFlexible };
-
-template <Variant kVariant>
-using VariantOf = std::integral_constant<Variant, kVariant>;
-
-TS_INLINE constexpr bool has_small_blocks(Variant variant) { return variant >= Variant::kSmall; }
-
-template <Variant kVariant>
-TS_DEVICE bool drops(const AttentionProblem& p) {
-  return kVariant == Variant::kDropped || kVariant == Variant::kSmallDropped ||
-         (kVariant == Variant::kFlexible && p.dropout.seed);
-}
-
-// Calls body(T{}, head size, variant) with compile-time values. False if no size is large enough.
-// This one and the next two are for halves.
-template <class Sizes, Variant kVariant, class Body>
-bool with_variant(const AttentionProblem& p, Body body) {
-  constexpr VariantOf<kVariant> variant;
-  return Sizes::round_up(greater(p.dim, p.v_dim), [&](auto dim) {
-    p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
-  });
-}
-
-inline bool needs_flexible(const AttentionProblem& p) {
-  return !scale_is_folded(p) || (p.mask.data && !p.mask_is_per_key());
-}
-
-// Chooses among the variants that are not small.
-template <class PlainSizes, class FlexibleSizes, class Body>
-void with_large_variant(const AttentionProblem& p, Body body) {
-  const bool chosen = !needs_flexible(p) &&
-                      (p.dropout.seed ? with_variant<HeadSizes<64, 128>, Variant::kDropped>(p, body)
-                                      : with_variant<PlainSizes, Variant::kPlain>(p, body));
-  if (!chosen) with_variant<FlexibleSizes, Variant::kFlexible>(p, body);
-}
-
-// Chooses among them all.
-template <class PlainSizes, class SmallSizes, class Body>
-void with_any_variant(const AttentionProblem& p, bool few, Body body) {
-  const bool chosen = few && !needs_flexible(p) &&
-                      (p.dropout.seed ? with_variant<SmallSizes, Variant::kSmallDropped>(p, body)
-                                      : with_variant<SmallSizes, Variant::kSmall>(p, body));
-  if (!chosen) with_large_variant<PlainSizes, HeadSizes<64, 128, 256>>(p, body);
-}
-
-// The same for float32. Its products are slow enough to hide what dropout costs in kFlexible.
-template <class PlainSizes, class SmallSizes, class Body>
-void with_float32_variant(const AttentionProblem& p, bool few, Body body) {
-  const auto with = [&](auto sizes, auto variant) {
-    return sizes.round_up(greater(p.dim, p.v_dim), [&](auto dim) { body(float{}, dim, variant); });
-  };
-  if (!needs_flexible(p) && !p.dropout.seed) {
-    if (few && with(SmallSizes{}, VariantOf<Variant::kSmall>{})) return;
-    if (with(PlainSizes{}, VariantOf<Variant::kPlain>{})) return;
-  }
-  with(HeadSizes<64, 128, 256>{}, VariantOf<Variant::kFlexible>{});
-}
 
 // Whether `heads` heads of `rows` rows are too few for large blocks.
 inline bool are_few(int64_t heads, int64_t rows, const Gpu& gpu) {

@@ -2,22 +2,22 @@
 // backward kernel. Rows are queries, or keys if kOwnsKeys.
 #pragma once
 
-#include "cuda/query_terms.cuh"
-#include "cuda/schedule.cuh"
+#include "cuda/attention/common/query_terms.cuh"
+#include "cuda/attention/common/variants.cuh"
 
 namespace ts::cuda {
 
-template <class T, int kBlocks, int kWidth, Variant kVariant, bool kOwnsKeys>
+template <class T, int kBlocks, int kWidth, class V, bool kOwnsKeys>
 struct ScoreGradients {
   using Weights = Scores<T, kBlocks, kWidth>;
 
   Weights weights;                     // q . k, then P
   Fragment<T, kBlocks, kWidth> grads;  // grad_out . v, then dS
 
-  TS_DEVICE void scale_bias_and_mask(const AttentionProblem& p, bool with_mask, const Patch& at) {
-    weights.scale(p);
-    capped_ = weights;
-    weights.template bias_and_mask<kOwnsKeys>(p, with_mask, at);
+  TS_DEVICE void modify(const AttentionProblem& p, const Patch& at) {
+    V::modify(p, weights, at.elements<Weights, kOwnsKeys>(), [&](auto modifier) {
+      if constexpr (std::is_same_v<decltype(modifier), Softcap>) capped_ = weights;
+    });
   }
 
   // terms_of(r, i) gives the divisor and the mean of an element's query. The rows in `bias_rows`
@@ -33,21 +33,20 @@ struct ScoreGradients {
       grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
       weights(r, i) = keep ? weight : 0.f;
     };
-    if (drops<kVariant>(p)) {
+    if (V::template uses<Dropping>(p)) {
       Weights::template for_each_draw<kOwnsKeys>(p.dropout, dropout_stream, at.row, at.column,
                                                  element);
     } else {
       grads.for_each([&](float&, int r, int i) { element(r, i, true); });
     }
-    if constexpr (kVariant == Variant::kFlexible) {
-      if (kOwnsKeys && g.grad_bias.data && bias_rows) add_to_bias(g, at, bias_rows);
-      if (p.softcap > 0) {
-        const float inverse = 1 / p.softcap;
-        grads.for_each([&](float& grad, int r, int i) {
-          const float tanh = capped_(r, i) * inverse;
-          grad *= 1 - tanh * tanh;
-        });
-      }
+    if (V::template kHas<Bias> && kOwnsKeys && g.grad_bias.data && bias_rows)
+      add_to_bias(g, at, bias_rows);
+    if (V::template uses<Softcap>(p)) {
+      const float inverse = 1 / p.softcap;
+      grads.for_each([&](float& grad, int r, int i) {
+        const float tanh = capped_(r, i) * inverse;
+        grad *= 1 - tanh * tanh;
+      });
     }
   }
 

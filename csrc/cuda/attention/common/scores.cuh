@@ -1,19 +1,12 @@
-// The steps from a warp's dot products to its scores, which both passes take alike.
+// A warp's scores, and how the band and a padding mask hide them, in both passes alike.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "cuda/fragment_float32.cuh"
+#include "core/ops/attention.h"
+#include "cuda/primitives/fragment_float32.cuh"
 
 namespace ts::cuda {
 
-// A positive scale commutes with the maximum, so with nothing added it folds into the exponent.
-TS_INLINE bool scale_is_folded(const AttentionProblem& p) {
-  return !p.bias.data && p.softcap == 0 && p.scale > 0;
-}
-
-TS_INLINE float score_to_log2(const AttentionProblem& p) {
-  return scale_is_folded(p) ? p.scale * kLog2e : kLog2e;
-}
+TS_INLINE float score_to_log2(const AttentionProblem& p) { return p.score_unit() * kLog2e; }
 
 // A weight is 2^(score * to_log2 - offset). The rounding error of an offset larger than this would
 // swamp the exponent, so then the reference score is subtracted before scaling. In float32 it
@@ -23,53 +16,23 @@ constexpr float kLargestOffset = 1024;
 // Where a warp's scores lie: their first row and column, and how many the sequence has.
 struct Patch {
   int b, head, row, rows, column, columns;
+
+  // Gives the address of score (r, i)'s element of a bias or a mask. Rows are queries, or keys if
+  // kTransposed.
+  template <class Scores, bool kTransposed = false>
+  TS_DEVICE auto elements() const {
+    return [at = *this](const View& view, int r, int i) {
+      const int down = min(at.row + Scores::row(r), at.rows - 1),
+                across = min(at.column + Scores::column(i), at.columns - 1);
+      return view.at(at.b, at.head, kTransposed ? across : down) +
+             unsigned(kTransposed ? down : across) * unsigned(view.column);
+    };
+  }
 };
 
 template <class T, int kBlocks, int kWidth>
 struct Scores : Fragment<T, kBlocks, kWidth> {
   using Base = Fragment<T, kBlocks, kWidth>;
-
-  // The scale, unless it is folded, and the soft cap.
-  TS_DEVICE void scale(const AttentionProblem& p) {
-    if (kIsFloat32<T> && p.softcap > 0) {
-      const float inner = p.scale / p.softcap;
-      this->for_each([&](float& s, int, int) { s = __fmul_rn(p.softcap, tanhf(s * inner)); });
-    } else if (p.softcap > 0) {
-      const float inner = 2 * kLog2e * p.scale / p.softcap, cap = p.softcap;
-      this->for_each([&](float& s, int, int) {
-        s = fmaf(-2 * cap, __fdividef(1, fast_exp2(s * inner) + 1), cap);
-      });
-    } else if (!scale_is_folded(p)) {
-      this->for_each([&](float& s, int, int) { s = __fmul_rn(s, p.scale); });
-    }
-  }
-
-  // element(view, r, i) is the address of a score's element of the bias or the mask.
-  template <class Element>
-  TS_DEVICE void bias_and_mask(const AttentionProblem& p, bool with_mask, Element element) {
-    if (p.bias.data && (kIsFloat32<T> || p.bias.dtype == TS_FLOAT32)) {
-      this->for_each([&](float& s, int r, int i) {
-        s = add_bias(s, *reinterpret_cast<const float*>(element(p.bias, r, i)));
-      });
-    } else if (p.bias.data) {
-      this->for_each([&](float& s, int r, int i) {
-        s = add_bias(s, *reinterpret_cast<const T*>(element(p.bias, r, i)));
-      });
-    }
-    if (with_mask)
-      this->for_each([&](float& s, int r, int i) { s = *element(p.mask, r, i) ? s : -kInf; });
-  }
-
-  // The same for a patch whose rows are queries, or keys if kTransposed.
-  template <bool kTransposed>
-  TS_DEVICE void bias_and_mask(const AttentionProblem& p, bool with_mask, const Patch& at) {
-    bias_and_mask(p, with_mask && p.mask.data, [&](const View& view, int r, int i) {
-      const int down = min(at.row + Base::row(r), at.rows - 1),
-                across = min(at.column + Base::column(i), at.columns - 1);
-      return view.at(at.b, at.head, kTransposed ? across : down) +
-             unsigned(kTransposed ? down : across) * unsigned(view.column);
-    });
-  }
 
   // Zeroes the weights that dropout does not keep.
   TS_DEVICE void drop(const Dropout& dropout, uint64_t stream, const Patch& at) {

@@ -2,7 +2,7 @@
 // keys at a time. Scores, weights and outputs never leave registers.
 #pragma once
 
-#include "cuda/scores.cuh"
+#include "cuda/attention/common/scores.cuh"
 
 namespace ts::cuda {
 
@@ -74,7 +74,7 @@ struct WarpAttention {
     }
   }
 
-  TS_DEVICE float row_sum(int r) const { return sum_over_lanes<4>(sum[r]); }
+  TS_DEVICE LogSumExp total(int r) const { return {reference[r], sum_over_lanes<4>(sum[r])}; }
 };
 
 }  // namespace ts::cuda

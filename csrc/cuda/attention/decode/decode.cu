@@ -1,13 +1,13 @@
 // Attention for a few queries against many keys, on sm_80 and later, in one launch.
 //
 // All query heads that share a K/V head become rows of one tensor-core tile, up to 64 of them, so
-// each K and V row is read once. Thread blocks take equal shares of the filled slots
-// (decode_share.cuh), stream them through a cp.async ring and join their results (decode_join.cuh).
+// each K and V row is read once. Thread blocks take equal splits of the filled slots
+// (splits.cuh), stream them through a cp.async ring and join their results (merge.cuh).
 // With few rows, the four warps take different slices of each tile. New tokens are read from where
 // they came, and appended on their way through. Bound by memory, or by latency under some 20 MB.
-#include "cuda/decode_join.cuh"
-#include "cuda/schedule.cuh"
-#include "cuda/warp_attention.cuh"
+#include "cuda/attention/common/variants.cuh"
+#include "cuda/attention/common/warp_attention.cuh"
+#include "cuda/attention/decode/merge.cuh"
 
 namespace ts::cuda {
 namespace {
@@ -22,7 +22,7 @@ struct Shape {
 
   // Queries of halves stay in registers. Those of float32 follow the ring.
   static int shared_bytes(const AttentionProblem& p) {
-    const int rows = round_up(int(lesser<int64_t>(p.shared_rows(), kStrandRows)), 16);
+    const int rows = round_up(int(lesser<int64_t>(p.shared_rows(), kItemRows)), 16);
     return kRingBytes + (kIsFloat32<T> ? rows * kPitch : 0);
   }
 };
@@ -34,43 +34,43 @@ constexpr int kWarps = kTileThreads / 32;
 template <class T, int kDim>
 constexpr int kMostParts = Shape<T, kDim>::kRingBytes / sizeof(Part<kDim>);
 
-// A thread block's work on one piece of a strand.
-template <class T, int kDim, bool kFlexible>
+// A thread block's work on one piece of an item.
+template <class T, int kDim, class V>
 class Piece {
   using S = Shape<T, kDim>;
   static constexpr int kSlice = greater(S::kKeys / kWarps, kIsFloat32<T> ? 8 : 16);
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  using Share = DecodeShare<S::kKeys, kMostParts<T, kDim>>;
+  using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim>>;
 
  public:
-  TS_DEVICE Piece(const AttentionProblem& p, const Share& share, char* shared)
+  TS_DEVICE Piece(const AttentionProblem& p, const Split& split, char* shared)
       : p_(p),
-        share_(share),
+        split_(split),
         shared_(shared),
-        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(share.b, 0, 0))
+        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b, 0, 0))
                                      : nullptr),
-        old_keys_(p.cached ? share.keys - int(p.queries) : share.keys),
-        key_shift_(share.rows <= 16 ? 2 : share.rows <= 32),
+        old_keys_(p.cached ? split.keys - int(p.queries) : split.keys),
+        key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
         to_log2_(score_to_log2(p)) {}
 
   TS_DEVICE void attend() {
     constexpr int kAhead = (S::kStages - 1) * S::kKeys;
-    const unsigned first = share_.first_key + first_row();
-    next_k_ = p_.k.at(share_.b, share_.kv_head, first) + 16 * chunk();
-    next_v_ = p_.v.at(share_.b, share_.kv_head, first) + 16 * chunk();
-    if (kIsFloat32<T> && share_.first_key < share_.end_key) fetch_queries();
+    const unsigned first = split_.first_key + first_row();
+    next_k_ = keys().slot(first) + 16 * chunk();
+    next_v_ = values().slot(first) + 16 * chunk();
+    if (kIsFloat32<T> && split_.first_key < split_.end_key) fetch_queries();
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
-      fetch(share_.first_key + stage * S::kKeys, stage, true);
+      fetch(split_.first_key + stage * S::kKeys, stage, true);
     load_queries();
     // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
-    Padding upcoming = read_tile_padding(share_.first_key + kAhead);
+    Padding upcoming = read_tile_padding(split_.first_key + kAhead);
     int stage = 0, free_stage = S::kStages - 1;
 #pragma unroll 1
-    for (int key = share_.first_key; key < share_.end_key; key += S::kKeys) {
+    for (int key = split_.first_key; key < split_.end_key; key += S::kKeys) {
       const unsigned kept = read_padding(key + key_group() * kSlice);
       wait_for_copies<S::kStages - 2>();
       __syncthreads();
@@ -78,21 +78,21 @@ class Piece {
       upcoming = read_tile_padding(key + kAhead + S::kKeys);
       fetch(key + kAhead, free_stage, wanted);
       add_tile(key, stage, kept);
-      if (has_new_keys(key) && share_.first_row == 0) append(key, stage);
+      if (has_new_keys(key) && split_.first_row == 0) append(key, stage);
       free_stage = stage;
       if (++stage == S::kStages) stage = 0;
     }
   }
 
-  TS_DEVICE void finish(const DecodePlan& plan, const Meeting<kDim>& meeting) {
+  TS_DEVICE void finish(const DecodePlan& plan, const Partials<kDim>& partials) {
     static_assert(kWarps * 16 <= kMostParts<T, kDim>);
     auto* const parts = reinterpret_cast<Part<kDim>*>(shared_);
-    const Sharers sharers = share_.sharers();
+    const Owners owners = split_.owners();
     __syncthreads();
     spill(parts);
     __syncthreads();
     join_all<kMostParts<T, kDim>>(
-        plan, meeting, sharers, parts, share_.rows, 1 << key_shift_, to_log2_,
+        plan, partials, owners, parts, split_.rows, 1 << key_shift_, to_log2_,
         [&](int row, int column, const Columns& all) { write(row, column, all); });
   }
 
@@ -113,6 +113,8 @@ class Piece {
   static TS_DEVICE int chunk() { return threadIdx.x % Layout::kChunks; }
   static TS_DEVICE int column() { return Layout::kChunkElements * chunk(); }
 
+  TS_DEVICE KvCache keys() const { return p_.keys_of(split_.b, split_.kv_head); }
+  TS_DEVICE KvCache values() const { return p_.values_of(split_.b, split_.kv_head); }
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
@@ -121,22 +123,22 @@ class Piece {
 
   TS_DEVICE void fetch_queries() const {
 #pragma unroll 1
-    for (int r = first_row(); r < round_up(share_.rows, 16); r += Layout::kRowsPerPass) {
-      const auto [head, query] = share_.row(r);
+    for (int r = first_row(); r < round_up(split_.rows, 16); r += Layout::kRowsPerPass) {
+      const auto [head, query] = split_.row(r);
       copy_async(q_tile() + Layout::offset(r, chunk()),
-                 p_.q.at(share_.b, head, query) + 16 * chunk(),
-                 r < share_.rows && column() < p_.dim);
+                 p_.q.at(split_.b, head, query) + 16 * chunk(),
+                 r < split_.rows && column() < p_.dim);
     }
   }
 
   TS_DEVICE void load_queries() {
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
-      rows_[r] = share_.row(warp_row_ + Weights::row(r));
-      visible_[r] = p_.band.keys_of<int>(rows_[r].query, p_.queries, max(share_.keys, 0));
+      rows_[r] = split_.row(warp_row_ + Weights::row(r));
+      visible_[r] = p_.band.keys_of<int>(rows_[r].query, p_.queries, max(split_.keys, 0));
       if (kIsFloat32<T>) continue;
       const char* const from =
-          p_.q.at(share_.b, rows_[r].head, rows_[r].query) + 2 * Weights::column(0);
+          p_.q.at(split_.b, rows_[r].head, rows_[r].query) + 2 * Weights::column(0);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i)
         q_[i / 2][i % 2 * 2 + r] =
@@ -146,8 +148,8 @@ class Piece {
 
   // Whether the padding mask keeps `key + lane`.
   TS_DEVICE unsigned read_padding(int key) const {
-    if (!padding_ || key >= share_.end_key) return 1;
-    return padding_[unsigned(min(key + lane_id(), share_.end_key - 1)) * unsigned(p_.mask.column)];
+    if (!padding_ || key >= split_.end_key) return 1;
+    return padding_[unsigned(min(key + lane_id(), split_.end_key - 1)) * unsigned(p_.mask.column)];
   }
 
   TS_DEVICE Padding read_tile_padding(int key) const {
@@ -160,9 +162,9 @@ class Piece {
   }
 
   TS_DEVICE void fetch(int key, int stage, bool wanted) {
-    if (key < share_.end_key && (wanted || has_new_keys(key))) {
+    if (key < split_.end_key && (wanted || has_new_keys(key))) {
       const uint32_t k = shared_address(shared_) + tile_at(stage), v = k + S::kTileBytes;
-      const int old_rows = min(old_keys_, share_.end_key) - key;
+      const int old_rows = min(old_keys_, split_.end_key) - key;
       const char *from_k = next_k_, *from_v = next_v_;
 #pragma unroll
       for (int r = 0; r < S::kKeys; r += Layout::kRowsPerPass) {
@@ -182,37 +184,35 @@ class Piece {
 
   // The rows after the old ones: any new keys, then zeros to the end of the slice.
   TS_DEVICE void fetch_new(int key, int old_rows, uint32_t k, uint32_t v) const {
-    const unsigned rows = min(share_.end_key - key, S::kKeys);
+    const unsigned rows = min(split_.end_key - key, S::kKeys);
 #pragma unroll 1
     for (unsigned r = old_rows + first_row(); r < round_up(rows, kSlice);
          r += Layout::kRowsPerPass) {
       const unsigned token = key + r - old_keys_, at = Layout::offset(r, chunk());
-      copy_async(k + at, p_.new_k.at(share_.b, share_.kv_head, token) + 16 * chunk(),
-                 r < rows && column() < p_.dim);
-      copy_async(v + at, p_.new_v.at(share_.b, share_.kv_head, token) + 16 * chunk(),
-                 r < rows && column() < p_.v_dim);
+      copy_async(k + at, keys().new_token(token) + 16 * chunk(), r < rows && column() < p_.dim);
+      copy_async(v + at, values().new_token(token) + 16 * chunk(), r < rows && column() < p_.v_dim);
     }
   }
 
-  // Half the threads write keys, and half values.
+  // New tokens are written from the ring, which saves reading them again. Half the threads write
+  // keys, and half values.
   TS_DEVICE void append(int key, int stage) const {
     constexpr int kHalf = kTileThreads / 2;
     const int i = threadIdx.x / kHalf;
     if (column() >= (i ? p_.v_dim : p_.dim)) return;
 #pragma unroll 1
     for (int r = max(old_keys_ - key, 0) + threadIdx.x % kHalf / Layout::kChunks;
-         r < min(share_.keys - key, S::kKeys); r += kHalf / Layout::kChunks) {
-      *reinterpret_cast<uint4*>((i ? p_.v : p_.k).at(share_.b, share_.kv_head, unsigned(key + r)) +
-                                16 * chunk()) =
+         r < min(split_.keys - key, S::kKeys); r += kHalf / Layout::kChunks) {
+      *reinterpret_cast<uint4*>((i ? values() : keys()).slot(unsigned(key + r)) + 16 * chunk()) =
           *reinterpret_cast<const uint4*>(shared_ + tile_at(stage) + i * S::kTileBytes +
                                           Layout::offset(r, chunk()));
     }
   }
 
   TS_DEVICE void add_tile(int tile_key, int stage, unsigned kept) {
-    if (warp_row_ >= share_.rows) return;
+    if (warp_row_ >= split_.rows) return;
 #pragma unroll 1
-    for (int slice = key_group() * kSlice; slice < min(S::kKeys, share_.end_key - tile_key);
+    for (int slice = key_group() * kSlice; slice < min(S::kKeys, split_.end_key - tile_key);
          slice += kSlice << key_shift_) {
       const int key = tile_key + slice;
       const uint32_t k = shared_address(shared_) + tile_at(stage) + slice * Layout::kPitch;
@@ -226,15 +226,10 @@ class Piece {
         scores.template add_dots<kDim>(
             [&](uint32_t (&to)[4], int, int step) { memcpy(to, q_[step], sizeof to); }, k);
       }
-      if constexpr (kFlexible) {
-        scores.scale(p_);
-        scores.bias_and_mask(p_, p_.mask.data && !p_.mask_is_per_key(),
-                             [&](const View& view, int r, int i) {
-                               return view.at(share_.b, rows_[r].head, rows_[r].query) +
-                                      unsigned(min(key + Weights::column(i), share_.keys - 1)) *
-                                          unsigned(view.column);
-                             });
-      }
+      V::modify(p_, scores, [&](const View& view, int r, int i) {
+        return view.at(split_.b, rows_[r].head, rows_[r].query) +
+               unsigned(min(key + Weights::column(i), split_.keys - 1)) * unsigned(view.column);
+      });
 #pragma unroll
       for (int r = 0; r < Warp::kRows; ++r) {
         const auto before = [&](int end) { return __funnelshift_lc(~0u, 0, max(end - key, 0)); };
@@ -253,37 +248,34 @@ class Piece {
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       const int row = warp_row_ + Weights::row(r);
-      const float sum = warp_.row_sum(r);
-      if (row >= share_.rows) continue;
+      const LogSumExp total = warp_.total(r);
+      if (row >= split_.rows) continue;
       Part<kDim>& to = parts[(row << key_shift_) + key_group()];
-      if (lane_id() % 4 == 0) to.total = {warp_.reference[r], sum};
+      if (lane_id() % 4 == 0) to.total = total;
       warp_.values.spill_row(r, to.values);
     }
   }
 
   TS_DEVICE void write(int r, int column, Columns all) const {
     if (column >= p_.v_dim) return;
-    const auto [head, query] = share_.row(r);
-    if (share_.keys < 0) all.total.sum = kNaN;
-    const float factor = __fdividef(1, all.total.sum);
+    const auto [head, query] = split_.row(r);
+    const float factor =
+        p_.finish_row(split_.b, head, query, all.total, split_.keys < 0, column == 0);
     const float4& v = all.values;
-    store_four<T>(p_.out.at(share_.b, head, query) + sizeof(T) * column,
-                  all.total.sum == 0.f
-                      ? float4{}
-                      : float4{v.x * factor, v.y * factor, v.z * factor, v.w * factor});
-    if (column == 0 && p_.log_sum_exp)
-      p_.log_sum_exp[p_.flat_row(share_.b, head, query)] = all.total;
+    store_four<T>(
+        p_.out.at(split_.b, head, query) + sizeof(T) * column,
+        factor == 0.f ? float4{} : float4{v.x * factor, v.y * factor, v.z * factor, v.w * factor});
   }
 
   const AttentionProblem& p_;
-  const Share& share_;
+  const Split& split_;
   char* const shared_;
   const uint8_t* const padding_;
   const int old_keys_;
   const int key_shift_;  // 2^key_shift_ warps divide the keys of each 16 rows
   const int warp_row_;
   const float to_log2_;
-  typename Share::Row rows_[Warp::kRows];
+  typename Split::Row rows_[Warp::kRows];
   SpanOf<int> visible_[Warp::kRows];
   uint32_t q_[kDim / 16][4];
   const char *next_k_, *next_v_;  // this thread's first row of the next tile to fetch
@@ -291,17 +283,17 @@ class Piece {
 };
 #endif
 
-template <class T, int kDim, bool kFlexible>
+template <class T, int kDim, class V>
 __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decode(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ DecodePlan plan,
-    const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Meeting<kDim> meeting) {
+    const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Partials<kDim> partials) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  using Share = DecodeShare<Shape<T, kDim>::kKeys, kMostParts<T, kDim>>;
-  for (Share share = look_ahead.during(p, [&] { return Share(p, plan); }); share.advance();) {
-    Piece<T, kDim, kFlexible> piece(p, share, shared);
+  using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>>;
+  for (Split split = look_ahead.during(p, [&] { return Split(p, plan); }); split.advance();) {
+    Piece<T, kDim, V> piece(p, split, shared);
     piece.attend();
-    piece.finish(plan, meeting);
+    piece.finish(plan, partials);
   }
 #endif
 }
@@ -316,16 +308,14 @@ void attention_decode(const AttentionProblem& p, const Launcher& launch) {
     const int resident = clamp(gpu.shared_bytes / (shared_bytes + 1024), 1, S::kResident);
     const DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
     const Grid grid = plan.grid(p);
-    launch(decode<decltype(element), dim(), variant() == Variant::kFlexible>, grid, kTileThreads,
-           shared_bytes, p, plan, LookAhead(p, grid.blocks), Meeting<dim()>(p, plan, launch));
+    launch(decode<decltype(element), dim(), decltype(variant)>, grid, kTileThreads, shared_bytes, p,
+           plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };
-  using Sizes = HeadSizes<64, 128, 256>;
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<HeadSizes<>, HeadSizes<>>(p, false, run);
-  } else if (needs_flexible(p)) {
-    with_variant<Sizes, Variant::kFlexible>(p, run);
+    with_float32_variant<Compiled<Flexible, 64, 128, 256>>(p, /*few=*/false, run);
   } else {
-    with_variant<Sizes, Variant::kPlain>(p, run);
+    with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(
+        p, /*few=*/false, run);
   }
 }
 

@@ -1,13 +1,13 @@
-// Joins the results of those who shared a strand's keys: warps, then the thread blocks of a team
-// through each other's shared memory, then teams.
+// Joins the results of those who shared an item's keys: warps, then the thread blocks of a cluster
+// through each other's shared memory, then clusters.
 //
-// A team leaves its part in scratch memory and counts itself in. The last to do so joins all the
-// parts, always in the same order, so no team waits for another. Within a team, each thread block
-// sees to rows of its own.
+// A cluster leaves its part in scratch memory and counts itself in. The last to do so joins all the
+// parts, always in the same order, so no cluster waits for another. Within a cluster, each thread
+// block sees to rows of its own.
 #pragma once
 
-#include "cuda/decode_share.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/attention/decode/splits.cuh"
+#include "cuda/primitives/tile.cuh"
 
 namespace ts::cuda {
 
@@ -60,27 +60,28 @@ TS_DEVICE Columns join(int count, int column, float to_log2, PartAt part_at) {
   return all;
 }
 
-// Where the parts of cut strands meet, as [thread block of the team][its row][sharer]. The next cut
-// strand's first sharer is at least this one's last, so two places for each team keep them apart.
+// Where the parts of cut items meet, as [thread block of the cluster][its row][owner]. The next cut
+// item's first owner is at least this one's last, so two places for each cluster keep them apart.
 template <int kDim>
-class Meeting {
+class Partials {
  public:
-  Meeting(const AttentionProblem& p, const DecodePlan& plan, const Launcher& launch)
+  Partials(const AttentionProblem& p, const DecodePlan& plan, const Launcher& launch)
       : rows_(plan.block_rows(p)),
         parts_(launch.allocate_array<Part<kDim>>(
-            plan.may_cut ? 2 * plan.teams * plan.team_size() * rows_ : 0)),
+            plan.may_cut ? 2 * plan.clusters * plan.cluster_size() * rows_ : 0)),
         counters_(plan.may_cut ? launch.counters() : nullptr) {}
 
   // This thread block's rows.
-  TS_DEVICE Part<kDim>* parts(const DecodePlan& plan, Sharers sharers) const {
+  TS_DEVICE Part<kDim>* parts(const DecodePlan& plan, Owners owners) const {
     return parts_ +
-           unsigned(((2 * sharers.first << plan.team_shift) + plan.rank() * sharers.count) * rows_);
+           unsigned(((2 * owners.first << plan.cluster_shift) + plan.rank() * owners.count) *
+                    rows_);
   }
 
   // For the whole thread block, after a barrier that follows the writing of its parts.
-  TS_DEVICE bool is_last(const DecodePlan& plan, Sharers sharers) const {
-    unsigned* const counter = counters_ + (sharers.first << plan.team_shift) + plan.rank();
-    const unsigned last = sharers.count - 1;
+  TS_DEVICE bool is_last(const DecodePlan& plan, Owners owners) const {
+    unsigned* const counter = counters_ + (owners.first << plan.cluster_shift) + plan.rank();
+    const unsigned last = owners.count - 1;
     return __syncthreads_or(threadIdx.x == 0 && count_in(counter, last) == last);
   }
 
@@ -90,21 +91,21 @@ class Meeting {
   unsigned* counters_;
 };
 
-// Calls write(row, column, joined) once for every four columns of a strand, in one of the thread
+// Calls write(row, column, joined) once for every four columns of an item, in one of the thread
 // blocks that share it. `parts` is shared memory that holds [row][warp] and has room for kRoom.
 template <int kRoom, int kDim, class Write>
-TS_DEVICE void join_all(const DecodePlan& plan, const Meeting<kDim>& meeting, Sharers sharers,
+TS_DEVICE void join_all(const DecodePlan& plan, const Partials<kDim>& partials, Owners owners,
                         Part<kDim>* parts, int rows, int warps, float to_log2, Write write) {
   constexpr int kRowThreads = kDim / 4, kStep = kTileThreads / kRowThreads;
   const int column = threadIdx.x % kRowThreads * 4, first = threadIdx.x / kRowThreads;
-  const auto own_row = [&](int i) { return (i << plan.team_shift) + plan.rank(); };
-  const int own_rows = rows - plan.rank() + plan.team_size() - 1 >> plan.team_shift;
+  const auto own_row = [&](int i) { return (i << plan.cluster_shift) + plan.rank(); };
+  const int own_rows = rows - plan.rank() + plan.cluster_size() - 1 >> plan.cluster_shift;
   const auto of_warps = [&](int row) {
     __builtin_assume(warps <= 4);
     return join<4>(warps, column, to_log2, [&](int i) { return parts + row * warps + i; });
   };
 
-  if (plan.team_shift > 0) {
+  if (plan.cluster_shift > 0) {
 #pragma unroll 1
     for (int row = first; row - first < rows; row += kStep) {
       const Columns all = of_warps(min(row, rows - 1));
@@ -113,39 +114,39 @@ TS_DEVICE void join_all(const DecodePlan& plan, const Meeting<kDim>& meeting, Sh
     }
     sync_cluster();
   }
-  Part<kDim>* const left = meeting.parts(plan, sharers);
+  Part<kDim>* const left = partials.parts(plan, owners);
 #pragma unroll 1
   for (int i = first; i < own_rows; i += kStep) {
     const Part<kDim>* const row = parts + own_row(i) * warps;
-    const Columns all = plan.team_shift == 0
+    const Columns all = plan.cluster_shift == 0
                             ? of_warps(i)
-                            : join<8>(plan.team_size(), column, to_log2,
+                            : join<8>(plan.cluster_size(), column, to_log2,
                                       [&](int rank) { return in_block(row, rank); });
-    if (sharers.count == 1) {
+    if (owners.count == 1) {
       write(own_row(i), column, all);
     } else {
-      put(left[i * sharers.count + plan.team() - sharers.first], column, all);
+      put(left[i * owners.count + plan.cluster() - owners.first], column, all);
     }
   }
   // Nobody may leave, or fetch the next piece over the parts, while another still reads them.
-  if (plan.team_shift > 0) sync_cluster();
+  if (plan.cluster_shift > 0) sync_cluster();
   __syncthreads();  // which, unlike that, also orders the writes to `left`
-  if (sharers.count == 1 || own_rows == 0 || !meeting.is_last(plan, sharers)) return;
+  if (owners.count == 1 || own_rows == 0 || !partials.is_last(plan, owners)) return;
 
-  const int fit = __fdividef(kRoom + 0.5f, sharers.count);
+  const int fit = __fdividef(kRoom + 0.5f, owners.count);
 #pragma unroll 1
   for (int done = 0; done < own_rows; done += fit) {
     const int count = min(fit, own_rows - done);
-    const char* const from = reinterpret_cast<const char*>(left + done * sharers.count);
+    const char* const from = reinterpret_cast<const char*>(left + done * owners.count);
 #pragma unroll 1
-    for (unsigned at = 16 * threadIdx.x; at < count * sharers.count * sizeof *parts;
+    for (unsigned at = 16 * threadIdx.x; at < count * owners.count * sizeof *parts;
          at += 16 * kTileThreads)
       copy_async(shared_address(parts) + at, from + at, true);
     await_copies();
 #pragma unroll 1
     for (int i = first; i < count; i += kStep) {
-      write(own_row(done + i), column, join<4>(sharers.count, column, to_log2, [&](int j) {
-              return parts + i * sharers.count + j;
+      write(own_row(done + i), column, join<4>(owners.count, column, to_log2, [&](int j) {
+              return parts + i * owners.count + j;
             }));
     }
     __syncthreads();

@@ -2,61 +2,62 @@
 #pragma once
 
 #include "core/divisor.h"
-#include "cuda/launch.h"
-#include "cuda/ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 
-// A strand is up to this many query rows that share a K/V head, with the tiles of keys they see.
-constexpr int kStrandRows = 64;
+// An item is up to this many query rows that share a K/V head, with the tiles of keys they see.
+constexpr int kItemRows = 64;
 
-// A team is a cluster of thread blocks that work on one strand at a time. It has more than one only
-// on Hopper, and only if there are too few strands to fill the GPU.
+// The thread blocks of a cluster work on one item at a time. It has more than one only
+// on Hopper, and only if there are too few items to fill the GPU.
 struct DecodePlan {
-  // Shares are counted in 1/1024 of a tile, which places up to kCounters of them exactly.
+  // Splits are counted in 1/1024 of a tile, which places up to kCounters of them exactly.
   static constexpr int kFractionBits = 10, kMostTiles = 1 << (31 - kFractionBits);
   static constexpr int kMostSequences = 1024;
 
-  Divisor strands;  // per sequence
+  Divisor items;  // per sequence
   Divisor row_blocks, group;
-  int teams, team_shift = 0;
-  bool may_cut;     // false gives each strand a team, however many that makes
-  int least_share;  // the tiles that a team gets through in the time it takes to meet others
+  int clusters, cluster_shift = 0;
+  bool may_cut;     // false gives each item a cluster, however many that makes
+  int least_split;  // the tiles that a cluster gets through in the time it takes to meet others
   float part_cost;  // the tiles that it gets through in the time it takes to join one's part
 
   DecodePlan(const AttentionProblem& p, int tile_keys, int resident, bool has_clusters)
-      : row_blocks(p.row_blocks(Rowwise::kSharedRows, kStrandRows)), group(p.group) {
-    strands = Divisor(p.kv_heads * row_blocks.value);
-    const int64_t all = p.batch * strands.value, longest = ceil_div(p.capacity, tile_keys);
+      : row_blocks(p.row_blocks(Rowwise::kSharedRows, kItemRows)), group(p.group) {
+    items = Divisor(p.kv_heads * row_blocks.value);
+    const int64_t all = p.batch * items.value, longest = ceil_div(p.capacity, tile_keys);
     resident = lesser(resident, kCounters);
     // The arithmetic of float32 nearly keeps pace with the memory, so a long step needs the same
     // load on every multiprocessor.
     const bool needs_even_load = p.q.dtype == TS_FLOAT32 && all * longest > 4 * resident;
     // Clusters cannot fill every multiprocessor, and those of 16 load them too unevenly.
     const int64_t largest = has_clusters && !needs_even_load ? lesser<int64_t>(8, longest) : 1;
-    while (team_size() < largest && 2 * team_size() * all <= resident * 3 / 4) ++team_shift;
+    while (cluster_size() < largest && 2 * cluster_size() * all <= resident * 3 / 4)
+      ++cluster_shift;
     // Otherwise two thirds of the thread blocks that fit are enough to keep the memory busy.
-    const int size = team_size(), fit = resident / size;
+    const int size = cluster_size(), fit = resident / size;
     const int64_t wanted = needs_even_load ? fit : clamp<int64_t>(all, fit - fit / 3, fit);
-    teams = int(lesser(all * ceil_div(longest, size), wanted));
-    least_share = size > 1 ? 4 * size : 2;
-    may_cut = longest > greater<int64_t>(least_share, 2 * all / resident) &&
+    clusters = int(lesser(all * ceil_div(longest, size), wanted));
+    least_split = size > 1 ? 4 * size : 2;
+    may_cut = longest > greater<int64_t>(least_split, 2 * all / resident) &&
               all * longest < kMostTiles && p.batch <= kMostSequences;
     part_cost = float((block_rows(p) + 1) * size) / tile_keys;
   }
 
   Grid grid(const AttentionProblem& p) const {
-    return {(may_cut ? teams : p.batch * strands.value) * team_size(), team_size()};
+    return {(may_cut ? clusters : p.batch * items.value) * cluster_size(), cluster_size()};
   }
 
-  // The most rows of a strand that one thread block of a team finishes.
+  // The most rows of an item that one thread block of a cluster finishes.
   int block_rows(const AttentionProblem& p) const {
-    return ceil_div(int(lesser<int64_t>(p.shared_rows(), kStrandRows)), team_size());
+    return ceil_div(int(lesser<int64_t>(p.shared_rows(), kItemRows)), cluster_size());
   }
 
-  TS_INLINE int team_size() const { return 1 << team_shift; }
-  TS_DEVICE int team() const { return blockIdx.x >> team_shift; }
-  TS_DEVICE int rank() const { return blockIdx.x & team_size() - 1; }
+  TS_INLINE int cluster_size() const { return 1 << cluster_shift; }
+  TS_DEVICE int cluster() const { return blockIdx.x >> cluster_shift; }
+  TS_DEVICE int rank() const { return blockIdx.x & cluster_size() - 1; }
 };
 
 // The first keys are asked for two microseconds into the kernel, once the lengths have come. So
@@ -90,10 +91,8 @@ class LookAhead {
     const unsigned run = heads_.quotient(int(blockIdx.x)),
                    flat = blockIdx.x - run * unsigned(heads_.value),
                    b = kv_heads_.quotient(int(flat)), head = flat - b * unsigned(kv_heads_.value);
-    for (const View* cache : {&p.k, &p.v}) {
-      const unsigned bytes = rows_ * unsigned(cache->row);
-      prefetch(cache->at(b, head, 0) + run * bytes, bytes);
-    }
+    for (const KvCache& cache : {p.keys_of(b, head), p.values_of(b, head)})
+      prefetch(cache.slot(run * rows_), rows_ * unsigned(cache.stored.row));
   }
 
   Divisor heads_, kv_heads_;

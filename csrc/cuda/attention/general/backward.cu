@@ -1,15 +1,15 @@
 // Attention's gradients in plain fp32 arithmetic for any type, head size, strides and GPU.
 //
-// The two runs are those of attention_backward.cu: a thread block owns 32 queries and streams keys,
-// then owns 32 keys and streams queries, 64 at a time (slab.cuh). It keeps 128 columns of the
+// The two runs are those of sm80/backward.cu: a thread block owns 32 queries and streams keys,
+// then owns 32 keys and streams queries, 64 at a time (tile.cuh). It keeps 128 columns of the
 // gradients, so larger heads take several blocks. Bound by the fp32 multiply-add rate and
 // shared-memory reads.
-#include "cuda/slab.cuh"
+#include "cuda/attention/general/tile.cuh"
 
 namespace ts::cuda {
 namespace {
 
-constexpr int kSlabs = 2, kRows = kGeneralRows;
+constexpr int kTiles = 2, kRows = kGeneralRows;
 
 // `rows` rows of one head, from `first` on.
 struct Strip {
@@ -17,8 +17,8 @@ struct Strip {
   int rows;
 
   template <int kCount>
-  TS_DEVICE void load(SlabRow* slab, const View& view, int column, int size) const {
-    load_slab<kCount>(slab, rows, column, size, view.dtype,
+  TS_DEVICE void load(TileRow* tile, const View& view, int column, int size) const {
+    load_tile<kCount>(tile, rows, column, size, view.dtype,
                       view.dtype == TS_FLOAT32 && has_aligned_rows(view, size),
                       [&](int r, int d) { return view.at(b, head, first + r) + d * view.column; });
   }
@@ -41,11 +41,11 @@ TS_DEVICE float grad_out_dot_out(const GradientProblem& g, const QueryRow& row) 
 
 // `means` holds each query's grad_out . out, which the first run works out.
 template <bool kOwnsKeys>
-__global__ __launch_bounds__(kSlabThreads,
+__global__ __launch_bounds__(kGeneralThreads,
                              2) void general_backward(const __grid_constant__ GradientProblem g,
                                                       Heads heads, int parts, float* means) {
   constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
-  __shared__ __align__(16) SlabRow own_slab[kRows], streamed_slab[kSlab], weights[kRows],
+  __shared__ __align__(16) TileRow own_tile[kRows], streamed_tile[kTileWidth], weights[kRows],
       grads[kRows];
   __shared__ float own_means[kRows];
   const AttentionProblem& p = g.forward;
@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kSlabThreads,
   const Extent& e = block.extent;
   const Strip own{b, flat % per_entry, (kOwnsKeys ? e.first_key : e.first_query) + block.first,
                   int(lesser<int64_t>(block.rows, kRows))};
-  const int first_column = blockIdx.x % parts * kSlabs * kSlab, x = square_x(), y = square_y();
+  const int first_column = blockIdx.x % parts * kTiles * kTileWidth, x = square_x(), y = square_y();
   const auto seen_by = [&](int r) {
     return kOwnsKeys ? p.band.transposed().keys_of(block.first + r, e.keys, e.seeing_queries())
                      : p.band.keys_of(block.first + r, e.queries, e.seen_keys());
@@ -76,25 +76,25 @@ __global__ __launch_bounds__(kSlabThreads,
   }
   __syncthreads();
 
-  Square grad_own[kSlabs] = {}, grad_v[kSlabs] = {};
+  Square grad_own[kTiles] = {}, grad_v[kTiles] = {};
   for (int64_t turn = 0; turn < (kOwnsKeys ? p.group : 1); ++turn) {
     const int64_t head = kOwnsKeys ? own.head * p.group + turn : own.head;
-    for (int64_t tile = begin; tile < end; tile += kSlab) {
+    for (int64_t start = begin; start < end; start += kTileWidth) {
       const Strip streamed{b, kOwnsKeys ? head : head / p.group,
-                           (kOwnsKeys ? e.first_query : e.first_key) + tile,
-                           int(lesser<int64_t>(end - tile, kSlab))};
-      if (!kOwnsKeys && are_padding(p, b, tile, tile + streamed.rows)) continue;
+                           (kOwnsKeys ? e.first_query : e.first_key) + start,
+                           int(lesser<int64_t>(end - start, kTileWidth))};
+      if (!kOwnsKeys && are_padding(p, b, start, start + streamed.rows)) continue;
 
       // Both matrices of dot products wait in shared memory, each element with the thread that made
       // it.
-      const auto multiply = [&](SlabRow* to, const View& of_queries, const View& of_keys,
+      const auto multiply = [&](TileRow* to, const View& of_queries, const View& of_keys,
                                 int size) {
         Square dots = {};
-        for (int column = 0; column < size; column += kSlab) {
-          own.load<kRows>(own_slab, kOwnsKeys ? of_keys : of_queries, column, size);
-          streamed.load<kSlab>(streamed_slab, kOwnsKeys ? of_queries : of_keys, column, size);
+        for (int column = 0; column < size; column += kTileWidth) {
+          own.load<kRows>(own_tile, kOwnsKeys ? of_keys : of_queries, column, size);
+          streamed.load<kTileWidth>(streamed_tile, kOwnsKeys ? of_queries : of_keys, column, size);
           __syncthreads();
-          add_dots(dots, own_slab, streamed_slab, size - column);
+          add_dots(dots, own_tile, streamed_tile, size - column);
           __syncthreads();
         }
 #pragma unroll
@@ -108,11 +108,11 @@ __global__ __launch_bounds__(kSlabThreads,
         const Span visible = r < own.rows ? seen_by(r) : Span{};
         float bias_sum = 0.f;
 #pragma unroll 1
-        for (int j = x; j < kSlab; j += 16) {
+        for (int j = x; j < kTileWidth; j += 16) {
           float weight = 0.f, grad = 0.f;
-          if (tile + j >= visible.begin && tile + j < visible.end) {
-            const int64_t query = kOwnsKeys ? tile + j : block.first + r,
-                          key = kOwnsKeys ? block.first + r : tile + j;
+          if (start + j >= visible.begin && start + j < visible.end) {
+            const int64_t query = kOwnsKeys ? start + j : block.first + r,
+                          key = kOwnsKeys ? block.first + r : start + j;
             const QueryRow row{b, head, e.first_query + query};
             const int64_t flat_row = p.flat_row(b, head, row.query);
             const LogSumExp total = p.log_sum_exp[flat_row];
@@ -120,7 +120,8 @@ __global__ __launch_bounds__(kSlabThreads,
             const bool kept =
                 !p.dropout.seed || p.dropout.keeps(p.dropout_stream(e.sequence, head), query, key);
             const float gain = kept ? p.dropout.gain : 0.f;
-            weight = fast_exp(final_score(p, score, row, key) - pivot(total.reference)) *
+            weight = fast_exp2((final_score(p, score, row, key) - pivot(total.reference)) *
+                               score_to_log2(p)) *
                      normaliser(total.sum);
             grad = weight * (grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]));
             weight *= gain;
@@ -140,14 +141,14 @@ __global__ __launch_bounds__(kSlabThreads,
         }
       }
 
-      const auto accumulate = [&](Square(&sums)[kSlabs], const SlabRow* left, const View& view,
+      const auto accumulate = [&](Square(&sums)[kTiles], const TileRow* left, const View& view,
                                   int size) {
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          if (first_column + slab * kSlab >= size) break;
-          streamed.load<kSlab>(streamed_slab, view, first_column + slab * kSlab, size);
+        for (int tile = 0; tile < kTiles; ++tile) {
+          if (first_column + tile * kTileWidth >= size) break;
+          streamed.load<kTileWidth>(streamed_tile, view, first_column + tile * kTileWidth, size);
           __syncthreads();
-          add_weighted(sums[slab], {1.f, 1.f, 1.f, 1.f}, left, streamed_slab);
+          add_weighted(sums[tile], {1.f, 1.f, 1.f, 1.f}, left, streamed_tile);
           __syncthreads();
         }
       };
@@ -157,11 +158,11 @@ __global__ __launch_bounds__(kSlabThreads,
   }
 
   __syncthreads();
-  const auto store = [&](const Square(&sums)[kSlabs], const View& to, int size, float factor) {
+  const auto store = [&](const Square(&sums)[kTiles], const View& to, int size, float factor) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int first = first_column + slab * kSlab;
-      emit_slab(sums[slab], weights, own.rows, size - first, [&](int r, int d, float value) {
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int first = first_column + tile * kTileWidth;
+      emit_tile(sums[tile], weights, own.rows, size - first, [&](int r, int d, float value) {
         store_float(to.at(b, own.head, own.first + r) + (first + d) * to.column, to.dtype,
                     value * factor);
       });
@@ -175,16 +176,16 @@ __global__ __launch_bounds__(kSlabThreads,
 
 void attention_general_backward(const GradientProblem& g, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
-  const auto parts_for = [](int size) { return ceil_div(greater(size, 1), kSlabs * kSlab); };
+  const auto parts_for = [](int size) { return ceil_div(greater(size, 1), kTiles * kTileWidth); };
   const int query_parts = parts_for(p.dim), key_parts = parts_for(greater(p.dim, p.v_dim));
   const Heads all{0, 1, p.batch * p.q_heads()};
   float* const means = launch.allocate_array<float>(all.count * p.queries);
   launch(general_backward<false>, all.count * p.row_blocks(Rowwise::kQueries, kRows) * query_parts,
-         kSlabThreads, 0, g, all, query_parts, means);
+         kGeneralThreads, 0, g, all, query_parts, means);
   for (int64_t turn = 0; turn < g.turns(); ++turn) {
     const Heads heads = g.heads_of_turn(turn);
     launch(general_backward<true>, heads.count * p.row_blocks(Rowwise::kKeys, kRows) * key_parts,
-           kSlabThreads, 0, g, heads, key_parts, means);
+           kGeneralThreads, 0, g, heads, key_parts, means);
   }
 }
 

@@ -2,21 +2,21 @@
 // softmax and no score matrix.
 //
 // A thread block owns 32 of the query rows that share a K/V head and one split of their keys, and
-// streams them 64 at a time (slab.cuh). New tokens are appended by the same launch. Bound by the
+// streams them 64 at a time (tile.cuh). New tokens are appended by the same launch. Bound by the
 // fp32 multiply-add rate and shared-memory reads, or by memory when there are few rows.
-#include "cuda/slab.cuh"
+#include "cuda/attention/general/tile.cuh"
 
 namespace ts::cuda {
 namespace {
 
 constexpr int kKeys = kSplitKeys;
 
-template <int kValueSlabs>
-__global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void general(
+template <int kValueTiles>
+__global__ __launch_bounds__(kGeneralThreads, kValueTiles <= 2 ? 3 : 2) void general(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Splits splits) {
-  __shared__ __align__(16) SlabRow q_slab[kGeneralRows], kv_slab[kKeys], weights[kGeneralRows];
+  __shared__ __align__(16) TileRow q_tile[kGeneralRows], kv_tile[kKeys], weights[kGeneralRows];
   __shared__ QueryRow rows[kGeneralRows];
-  const Share work(p, splits);
+  const Split work(p, splits);
   if (work.rows <= 0) return;
   const int x = square_x(), y = square_y();
   const bool warp_has_rows = int(threadIdx.x / 32 * 8) < work.rows, fp32 = p.q.dtype == TS_FLOAT32;
@@ -24,33 +24,33 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
   work.append();
   __syncthreads();
 
-  const auto load_keys = [&](const View& cache, const View& fresh, int size, int64_t key,
-                             int first) {
-    const bool as_float4 = fp32 && has_aligned_rows(cache, size) && has_aligned_rows(fresh, size);
-    const int64_t old = p.cached ? work.keys - p.queries : work.keys;
-    load_slab<kKeys>(kv_slab, lesser<int64_t>(kKeys, work.end_key - key), first, size, cache.dtype,
-                     as_float4, [&](int r, int d) {
-                       return work.key_row(cache, fresh, key + r) +
-                              d * (key + r < old ? cache.column : fresh.column);
-                     });
+  const KvCache keys = p.keys_of(work.b, work.kv_head, work.extent.first_key),
+                value_rows = p.values_of(work.b, work.kv_head, work.extent.first_key);
+  const auto load_keys = [&](const KvCache& cache, int64_t key, int first) {
+    const bool as_float4 = fp32 && has_aligned_rows(cache.stored, cache.size) &&
+                           has_aligned_rows(cache.fresh, cache.size);
+    load_tile<kKeys>(kv_tile, lesser<int64_t>(kKeys, work.end_key - key), first, cache.size,
+                     p.q.dtype, as_float4,
+                     [&](int r, int d) { return work.element(cache, key + r, d); });
   };
+  const float to_log2 = score_to_log2(p);
 
   bool q_is_loaded = false;
-  Square values[kValueSlabs] = {};
+  Square values[kValueTiles] = {};
   float reference[4] = {-kInf, -kInf, -kInf, -kInf}, sum[4] = {};
   for (int64_t key = work.first_key; key < work.end_key; key += kKeys) {
     if (are_padding(p, work.b, key, lesser(key + kKeys, work.end_key))) continue;
     Square scores = {};
-    for (int first = 0; first < p.dim; first += kSlab) {
+    for (int first = 0; first < p.dim; first += kTileWidth) {
       if (!q_is_loaded) {
-        q_is_loaded = p.dim <= kSlab;
-        load_slab<kGeneralRows>(q_slab, work.rows, first, p.dim, p.q.dtype,
+        q_is_loaded = p.dim <= kTileWidth;
+        load_tile<kGeneralRows>(q_tile, work.rows, first, p.dim, p.q.dtype,
                                 fp32 && has_aligned_rows(p.q, p.dim),
                                 [&](int r, int d) { return rows[r].in(p.q) + d * p.q.column; });
       }
-      load_keys(p.k, p.new_k, p.dim, key, first);
+      load_keys(keys, key, first);
       __syncthreads();
-      if (warp_has_rows) add_dots(scores, q_slab, kv_slab, p.dim - first);
+      if (warp_has_rows) add_dots(scores, q_tile, kv_tile, p.dim - first);
       __syncthreads();
     }
 
@@ -71,12 +71,12 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
         most = fmaxf(most, scores[r][i]);
       }
       most = max_over_lanes<16>(most);
-      decay[r] = fast_exp(reference[r] - pivot(most));
+      decay[r] = fast_exp2((reference[r] - pivot(most)) * to_log2);
       reference[r] = most;
       float added = 0.f;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        added += weights[y + r][x + 16 * i] = fast_exp(scores[r][i] - pivot(most));
+        added += weights[y + r][x + 16 * i] = fast_exp2((scores[r][i] - pivot(most)) * to_log2);
       sum[r] = sum[r] * decay[r] + added;
 #pragma unroll 1
       for (int j = x; p.dropout.seed && j < kKeys; j += 16) {
@@ -86,27 +86,27 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
     }
 
 #pragma unroll
-    for (int slab = 0; slab < kValueSlabs; ++slab) {
-      if (slab * kSlab >= p.v_dim) break;
-      load_keys(p.v, p.new_v, p.v_dim, key, slab * kSlab);
+    for (int tile = 0; tile < kValueTiles; ++tile) {
+      if (tile * kTileWidth >= p.v_dim) break;
+      load_keys(value_rows, key, tile * kTileWidth);
       __syncthreads();
-      if (warp_has_rows) add_weighted(values[slab], decay, weights, kv_slab);
+      if (warp_has_rows) add_weighted(values[tile], decay, weights, kv_tile);
       __syncthreads();
     }
   }
 
-  __shared__ float2 stats[kGeneralRows];
+  __shared__ LogSumExp totals[kGeneralRows];
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
     const float total = sum_over_lanes<16>(sum[r]);
-    if (x == 0) stats[y + r] = {reference[r], total};
+    if (x == 0) totals[y + r] = {reference[r], total};
   }
 #pragma unroll
-  for (int slab = 0; slab < kValueSlabs; ++slab) {
-    emit_slab(
-        values[slab], weights, work.rows, p.v_dim - slab * kSlab, [&](int r, int d, float value) {
-          work.emit(rows[r], slab * kSlab + d, value * p.dropout.gain, stats[r].x, stats[r].y);
-        });
+  for (int tile = 0; tile < kValueTiles; ++tile) {
+    emit_tile(values[tile], weights, work.rows, p.v_dim - tile * kTileWidth,
+              [&](int r, int d, float value) {
+                work.emit(rows[r], tile * kTileWidth + d, value, totals[r]);
+              });
   }
 }
 
@@ -115,7 +115,7 @@ __global__ __launch_bounds__(kSlabThreads, kValueSlabs <= 2 ? 3 : 2) void genera
 void attention_general(const AttentionProblem& p, const Launcher& launch) {
   const Splits splits = plan_splits(p, launch);
   HeadSizes<64, 128, kMaxHeadSize>::round_up(p.v_dim, [&](auto size) {
-    launch(general<size() / kSlab>, Share::blocks(p, splits), kSlabThreads, 0, p, splits);
+    launch(general<size() / kTileWidth>, Split::blocks(p, splits), kGeneralThreads, 0, p, splits);
   });
   merge_splits(p, splits, launch);
 }

@@ -1,36 +1,35 @@
 // Joins the partial results of thread blocks that shared one query row's keys.
 // One block per row: first one thread per split, then one per column. Bound by latency.
-#include "cuda/attention_rows.cuh"
+#include "cuda/attention/general/splits.cuh"
 
 namespace ts::cuda {
 namespace {
 
 __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits) {
-  __shared__ float2 stats[kMaxSplits];
+  __shared__ LogSumExp totals[kMaxSplits];
   __shared__ float weights[kMaxSplits];
   const int64_t first = int64_t{blockIdx.x} * splits.count;
   const int thread = threadIdx.x;
-  stats[thread] = thread < splits.count ? splits.stats[first + thread] : float2{-kInf, 0.f};
+  totals[thread] = thread < splits.count ? splits.totals[first + thread] : LogSumExp{-kInf, 0.f};
   __syncthreads();
 
   float most = -kInf, sum = 0.f;
-  for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, stats[s].x);
+  for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, totals[s].reference);
   most = max_over_lanes(most);
   const float offset = pivot(most);
-  weights[thread] = fast_exp(stats[thread].x - offset);
+  weights[thread] = fast_exp2((totals[thread].reference - offset) * score_to_log2(p));
   __syncthreads();
-  for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * stats[s].y;
+  for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * totals[s].sum;
   sum = sum_over_lanes(sum);
-  if (thread == 0 && p.log_sum_exp) p.log_sum_exp[blockIdx.x] = {most, sum};
 
   const unsigned queries = p.queries, heads = p.q_heads(), head = blockIdx.x / queries;
-  char* const out = p.out.at(head / heads, head % heads, blockIdx.x % queries);
+  const QueryRow row{head / heads, head % heads, blockIdx.x % queries};
   for (int d = thread; d < p.v_dim; d += kMaxSplits) {
     float value = 0.f;
 #pragma unroll 8
     for (int s = 0; s < splits.count; ++s)
       value += weights[s] * splits.values[(first + s) * p.v_dim + d];
-    store_float(out + d * p.out.column, p.out.dtype, sum == 0.f ? 0.f : value / sum);
+    row.finish(p, d, value, {most, sum});
   }
 }
 
@@ -45,8 +44,9 @@ Splits plan_splits(const AttentionProblem& p, const Launcher& launch) {
                                         lesser<int64_t>(tiles, kMaxSplits)));
   if (p.packed || count <= 1) return {1, nullptr, nullptr};
   const int64_t slots = p.batch * p.q_heads() * p.queries * count;
-  auto* const stats = static_cast<float2*>(launch.allocate(slots * (2 + p.v_dim) * sizeof(float)));
-  return {count, stats, reinterpret_cast<float*>(stats + slots)};
+  auto* const totals =
+      static_cast<LogSumExp*>(launch.allocate(slots * (2 + p.v_dim) * sizeof(float)));
+  return {count, totals, reinterpret_cast<float*>(totals + slots)};
 }
 
 void merge_splits(const AttentionProblem& p, const Splits& splits, const Launcher& launch) {

@@ -1,7 +1,7 @@
 // Which rows and keys a thread block of the general kernel owns, and where its results go.
 #pragma once
 
-#include "cuda/append.cuh"
+#include "cuda/attention/common/variants.cuh"
 
 namespace ts::cuda {
 
@@ -10,8 +10,8 @@ constexpr int kGeneralRows = 32, kSplitKeys = 64, kMaxSplits = 128;
 // What thread blocks that share a row's keys leave for merge_splits. Unused when count is 1.
 struct Splits {
   int count;
-  float2* stats;  // [row][split]: the reference score and the sum of weights relative to it
-  float* values;  // [row][split][v_dim], not yet divided by the sum
+  LogSumExp* totals;  // [row][split]
+  float* values;      // [row][split][v_dim], not yet divided by the sum
 };
 
 // As many as fill the GPU.
@@ -22,11 +22,17 @@ struct QueryRow {
   int64_t b, head, query;
 
   TS_DEVICE char* in(const View& view) const { return view.at(b, head, query); }
+
+  // Writes column d of the result, given its weighted sum.
+  TS_DEVICE void finish(const AttentionProblem& p, int d, float value, LogSumExp total) const {
+    const float factor = p.finish_row(b, head, query, total, p.keys(b) < 0, d == 0);
+    store_float(in(p.out) + d * p.out.column, p.out.dtype, factor == 0.f ? 0.f : value * factor);
+  }
 };
 
-// One thread block's share of a problem: some of the query rows that read one K/V head, and one
+// One thread block's part of a problem: some of the query rows that read one K/V head, and one
 // split of the key tiles they see.
-struct Share {
+struct Split {
   const AttentionProblem& p;
   const Splits& splits;
   int split, b, kv_head, rows;  // rows may be <= 0 in a packed batch
@@ -37,7 +43,7 @@ struct Share {
     return p.batch * p.kv_heads * p.row_blocks(Rowwise::kSharedRows, kGeneralRows) * splits.count;
   }
 
-  TS_DEVICE Share(const AttentionProblem& p, const Splits& splits) : p(p), splits(splits) {
+  TS_DEVICE Split(const AttentionProblem& p, const Splits& splits) : p(p), splits(splits) {
     const unsigned row_blocks = p.row_blocks(Rowwise::kSharedRows, kGeneralRows),
                    kv_heads = p.kv_heads;
     const unsigned block = blockIdx.x / splits.count, head = block / row_blocks;
@@ -67,10 +73,10 @@ struct Share {
   }
 
   // New tokens are read from where they came, so no block waits for another to append them.
-  TS_DEVICE const char* key_row(const View& cache, const View& fresh, int64_t key) const {
+  TS_DEVICE const char* element(const KvCache& cache, int64_t key, int d) const {
     const int64_t old = p.cached ? keys - p.queries : keys;
-    return key < old ? cache.at(b, kv_head, extent.first_key + key)
-                     : fresh.at(b, kv_head, key - old);
+    return key < old ? cache.slot(key) + d * cache.stored.column
+                     : cache.new_token(key - old) + d * cache.fresh.column;
   }
 
   // The block that holds a token's first query row appends that token.
@@ -79,21 +85,16 @@ struct Share {
     const int64_t group = p.group;
     for (int64_t i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
          i += blockDim.x / 16) {
-      append_token(p, b, kv_head, i, threadIdx.x % 16, 16);
+      p.append(b, kv_head, i, threadIdx.x % 16, 16);
     }
   }
 
-  // `value` is the weighted sum of column d, with weights relative to the score `reference`.
-  TS_DEVICE void emit(const QueryRow& row, int d, float value, float reference, float sum) const {
-    if (keys < 0) sum = kNaN;
-    const int64_t flat = p.flat_row(b, row.head, row.query), slot = flat * splits.count + split;
-    if (splits.count == 1) {
-      if (d == 0 && p.log_sum_exp) p.log_sum_exp[flat] = {reference, sum};
-      return store_float(row.in(p.out) + d * p.out.column, p.out.dtype,
-                         sum == 0.f ? 0.f : value / sum);
-    }
+  // `value` is the weighted sum of column d.
+  TS_DEVICE void emit(const QueryRow& row, int d, float value, LogSumExp total) const {
+    if (splits.count == 1) return row.finish(p, d, value, total);
+    const int64_t slot = p.flat_row(b, row.head, row.query) * splits.count + split;
     splits.values[slot * p.v_dim + d] = value;
-    if (d == 0) splits.stats[slot] = {reference, sum};
+    if (d == 0) splits.totals[slot] = total;
   }
 };
 

@@ -1,25 +1,26 @@
 // The float32 products of the general attention kernels.
 //
 // A thread block multiplies 32 rows of its own with 64 streamed rows, which both pass through
-// shared memory in slabs of 64 columns. Thread (y, x) holds own rows 4y to 4y + 3: their dot
-// products with streamed rows x, x + 16, ..., and columns 4x to 4x + 3 of each slab of results.
+// shared memory in tiles of 64 columns. Thread (y, x) holds own rows 4y to 4y + 3: their dot
+// products with streamed rows x, x + 16, ..., and columns 4x to 4x + 3 of each tile of results.
 #pragma once
 
-#include "cuda/attention_rows.cuh"
+#include "cuda/attention/general/splits.cuh"
 
 namespace ts::cuda {
 
-constexpr int kSlabThreads = 128, kSlab = 64;
-static_assert(kGeneralRows == 32 && kSplitKeys == kSlab);
-using SlabRow = float[kSlab + 4];  // padded, so that eight rows' float4s lie in different banks
-using Square = float[4][4];        // one thread's part of 32 rows by 64 columns
+constexpr int kGeneralThreads = 128, kTileWidth = 64;
+static_assert(kGeneralRows == 32 && kSplitKeys == kTileWidth);
+using TileRow =
+    float[kTileWidth + 4];   // padded, so that eight rows' float4s lie in different banks
+using Square = float[4][4];  // one thread's part of 32 rows by 64 columns
 
 TS_DEVICE int square_x() { return threadIdx.x % 16; }
 TS_DEVICE int square_y() { return threadIdx.x / 16 * 4; }
 
-// Copies columns [first, first + kSlab) of `rows` rows to floats; the rest becomes zeros.
+// Copies columns [first, first + kTileWidth) of `rows` rows to floats; the rest becomes zeros.
 template <int kRows, class RowAt>
-TS_DEVICE void load_slab(SlabRow* slab, int rows, int first, int size, int dtype, bool as_float4,
+TS_DEVICE void load_tile(TileRow* tile, int rows, int first, int size, int dtype, bool as_float4,
                          RowAt row_at) {
   const int x = threadIdx.x % 16 * 4, y = threadIdx.x / 16;
   if (as_float4) {
@@ -27,7 +28,7 @@ TS_DEVICE void load_slab(SlabRow* slab, int rows, int first, int size, int dtype
     for (int i = 0; i < kRows / 8; ++i) {
       const int r = y + 8 * i;
       const bool valid = r < rows && first + x < size;
-      *reinterpret_cast<float4*>(&slab[r][x]) =
+      *reinterpret_cast<float4*>(&tile[r][x]) =
           valid ? __ldg(reinterpret_cast<const float4*>(row_at(r, first + x))) : float4{};
     }
     return;
@@ -36,7 +37,7 @@ TS_DEVICE void load_slab(SlabRow* slab, int rows, int first, int size, int dtype
   for (int r = y; r < kRows; r += 8) {
 #pragma unroll
     for (int d = x; d < x + 4; ++d)
-      slab[r][d] = r < rows && first + d < size ? load_float(row_at(r, first + d), dtype) : 0.f;
+      tile[r][d] = r < rows && first + d < size ? load_float(row_at(r, first + d), dtype) : 0.f;
   }
 }
 
@@ -46,9 +47,9 @@ TS_DEVICE float4 four(const float& first) { return reinterpret_cast<const float4
 constexpr int kDotRun = 32;
 
 // Adds to each own row's dot product with each streamed row.
-TS_DEVICE void add_dots(Square& dots, const SlabRow* own, const SlabRow* streamed, int columns) {
+TS_DEVICE void add_dots(Square& dots, const TileRow* own, const TileRow* streamed, int columns) {
 #pragma unroll 1
-  for (int first = 0; first < min(kSlab, columns); first += kDotRun) {
+  for (int first = 0; first < min(kTileWidth, columns); first += kDotRun) {
     Square run = {};
 #pragma unroll 2
     for (int d = first; d < min(first + kDotRun, columns); d += 4) {
@@ -67,11 +68,11 @@ TS_DEVICE void add_dots(Square& dots, const SlabRow* own, const SlabRow* streame
 
 // sums = sums * decay + weights * streamed. The product is added up first, so that rounding errors
 // do not pile up from tile to tile.
-TS_DEVICE void add_weighted(Square& sums, const float (&decay)[4], const SlabRow* weights,
-                            const SlabRow* streamed) {
+TS_DEVICE void add_weighted(Square& sums, const float (&decay)[4], const TileRow* weights,
+                            const TileRow* streamed) {
   Square added = {};
 #pragma unroll 2
-  for (int j = 0; j < kSlab; j += 4) {
+  for (int j = 0; j < kTileWidth; j += 4) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float4 row = four(weights[square_y() + i / 4][j]),
@@ -89,19 +90,20 @@ TS_DEVICE void add_weighted(Square& sums, const float (&decay)[4], const SlabRow
 // Calls emit(r, d, value) for `rows` rows and `columns` columns. The values pass through `staging`,
 // so that neighbouring threads get neighbouring columns.
 template <class Emit>
-TS_DEVICE void emit_slab(const Square& sums, SlabRow* staging, int rows, int columns, Emit emit) {
+TS_DEVICE void emit_tile(const Square& sums, TileRow* staging, int rows, int columns, Emit emit) {
 #pragma unroll
   for (int i = 0; i < 16; ++i)
     staging[square_y() + i / 4][4 * square_x() + i % 4] = sums[i / 4][i % 4];
   __syncthreads();
-  const int d = threadIdx.x % kSlab;
+  const int d = threadIdx.x % kTileWidth;
 #pragma unroll 1
-  for (int r = threadIdx.x / kSlab; r < rows && d < columns; r += kSlabThreads / kSlab)
+  for (int r = threadIdx.x / kTileWidth; r < rows && d < columns; r += kGeneralThreads / kTileWidth)
     emit(r, d, staging[r][d]);
   __syncthreads();
 }
 
 TS_DEVICE float scaled_score(const AttentionProblem& p, float dot) {
+  if (p.scale_is_folded()) return dot;
   const float score = __fmul_rn(dot, p.scale);
   return p.softcap > 0 ? __fmul_rn(p.softcap, tanhf(score / p.softcap)) : score;
 }

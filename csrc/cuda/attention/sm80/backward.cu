@@ -11,38 +11,35 @@
 //
 // That is seven products where one pass would make five. In return P and dS never leave registers
 // and no two blocks add to the same sum, so results repeat. Tiles are streamed and skipped as in
-// attention_prefill.cu. Bound by the mma.sync rate and by reading operands from shared memory.
-#include "cuda/key_mask.cuh"
-#include "cuda/query_terms.cuh"
-#include "cuda/score_gradients.cuh"
+// prefill.cu. Bound by the mma.sync rate and by reading operands from shared memory.
+#include "cuda/attention/common/key_mask.cuh"
+#include "cuda/attention/common/schedule.cuh"
+#include "cuda/attention/common/score_gradients.cuh"
 
 namespace ts::cuda {
 
 // A warp owns kBlocks * 16 rows, and takes each streamed tile in slices.
-template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
+template <class T, int kDim, class V, bool kOwnsKeys>
 struct Tiling {
-  static constexpr bool kFlexible = kVariant == Variant::kFlexible;
   static constexpr int kStages = 2;
-  static constexpr int kBlocks =
-      has_small_blocks(kVariant) || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
+  static constexpr int kBlocks = kHasSmallBlocks<V> || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
   static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
-  static constexpr int kSlice = lesser(kTile, kFlexible || kBlocks == 2 ? 32 : 64);
+  static constexpr int kSlice = lesser(kTile, kIsFlexible<V> || kBlocks == 2 ? 32 : 64);
   static constexpr int kResident = kDim == 64 && (kBlocks == 1 || !kOwnsKeys) ? 3 : 2;
-  static constexpr int kUnrolled = kOwnsKeys && !kFlexible ? kTile / kSlice : 1;
+  static constexpr int kUnrolled = kOwnsKeys && !kIsFlexible<V> ? kTile / kSlice : 1;
 };
 
 // With one stage, the other thread block works while this one waits for a tile.
-template <int kDim, Variant kVariant, bool kOwnsKeys>
-struct Tiling<float, kDim, kVariant, kOwnsKeys> {
-  static constexpr bool kFlexible = kVariant == Variant::kFlexible;
+template <int kDim, class V, bool kOwnsKeys>
+struct Tiling<float, kDim, V, kOwnsKeys> {
   static constexpr int kStages = kDim == 64 ? 2 : 1;
-  static constexpr int kBlocks = has_small_blocks(kVariant) || kDim > 64 || kOwnsKeys ? 1 : 2;
+  static constexpr int kBlocks = kHasSmallBlocks<V> || kDim > 64 || kOwnsKeys ? 1 : 2;
   static constexpr int kTile = 32, kSlice = kDim > 128 ? 16 : 32, kResident = 2, kUnrolled = 1;
 };
 
-template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
-struct BackwardShape : Tiling<T, kDim, kVariant, kOwnsKeys> {
-  using Base = Tiling<T, kDim, kVariant, kOwnsKeys>;
+template <class T, int kDim, class V, bool kOwnsKeys>
+struct BackwardShape : Tiling<T, kDim, V, kOwnsKeys> {
+  using Base = Tiling<T, kDim, V, kOwnsKeys>;
   using Base::kBlocks, Base::kStages, Base::kTile;
   // Two gradients of 256 columns would not fit the registers, so two thread blocks take half each.
   static constexpr int kWidth = kOwnsKeys ? lesser(kDim, 128) : kDim, kParts = kDim / kWidth;
@@ -61,16 +58,13 @@ struct BackwardShape : Tiling<T, kDim, kVariant, kOwnsKeys> {
 
 namespace {
 
-template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
-__global__ __launch_bounds__(
-    kTileThreads,
-    BackwardShape<T, kDim, kVariant,
-                  kOwnsKeys>::kResident) void backward(const __grid_constant__ GradientProblem g,
-                                                       const __grid_constant__ Schedule schedule,
-                                                       const __grid_constant__ KeyMask key_mask,
-                                                       QueryTerms* all_terms) {
+template <class T, int kDim, class V, bool kOwnsKeys>
+__global__
+__launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident) void backward(
+    const __grid_constant__ GradientProblem g, const __grid_constant__ Schedule schedule,
+    const __grid_constant__ KeyMask key_mask, QueryTerms* all_terms) {
 #if __CUDA_ARCH__ >= 800
-  using S = BackwardShape<T, kDim, kVariant, kOwnsKeys>;
+  using S = BackwardShape<T, kDim, V, kOwnsKeys>;
   using Layout = TileOf<T, kDim>;
   using Weights = Scores<T, S::kBlocks, S::kSlice>;
   using Sums = Fragment<T, S::kBlocks, S::kWidth>;
@@ -179,7 +173,8 @@ __global__ __launch_bounds__(
       await_copies();
     }
   }
-  const uint64_t first_stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
+  const uint64_t first_stream =
+      V::template uses<Dropping>(p) ? p.dropout_stream(extent.sequence, 0) : 0;
 
   Sums grad_own;
   [[maybe_unused]] Sums grad_v;
@@ -202,11 +197,11 @@ __global__ __launch_bounds__(
         return first_term + (kOwnsKeys ? Weights::column(i) : Weights::row(r));
       };
 
-      ScoreGradients<T, S::kBlocks, S::kSlice, kVariant, kOwnsKeys> tile;
+      ScoreGradients<T, S::kBlocks, S::kSlice, V, kOwnsKeys> tile;
       Weights& weights = tile.weights;
       const Patch patch{b, head, warp_row, rows, column, columns};
       weights.template add_dots<kDim, kOwnsKeys>(shared_address(own(0)), streamed(0));
-      if constexpr (S::kFlexible) tile.scale_bias_and_mask(p, !kept.words, patch);
+      tile.modify(p, patch);
       if (kept_columns != kAll) weights.keep_columns(kept_columns);
       if (column < all_begin || column + S::kSlice > all_end) weights.keep_band(band, patch);
       constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
@@ -245,18 +240,21 @@ void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_m
                      QueryTerms* terms, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   const auto run = [&](auto element, auto dim, auto variant) {
-    using S = BackwardShape<decltype(element), dim(), variant(), kOwnsKeys>;
+    using S = BackwardShape<decltype(element), dim(), decltype(variant), kOwnsKeys>;
     const Schedule schedule(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, heads, S::kRows,
                             launch.gpu());
-    launch(backward<decltype(element), dim(), variant(), kOwnsKeys>, schedule.blocks() * S::kParts,
-           kTileThreads, sizeof(typename S::Shared), g, schedule, key_mask, terms);
+    launch(backward<decltype(element), dim(), decltype(variant), kOwnsKeys>,
+           schedule.blocks() * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
+           key_mask, terms);
   };
   const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<HeadSizes<64, 128>, HeadSizes<>>(p, few, run);
+    with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, few, run);
   } else {
-    using SmallSizes = std::conditional_t<kOwnsKeys, HeadSizes<64>, HeadSizes<64, 128>>;
-    with_any_variant<HeadSizes<64, 128, 256>, SmallSizes>(p, few, run);
+    constexpr int kWidestSmall = kOwnsKeys ? 64 : 128;
+    with_half_variant<Compiled<Small<Plain>, 64, kWidestSmall>,
+                      Compiled<Small<Dropped>, 64, kWidestSmall>, Compiled<Plain, 64, 128, 256>,
+                      Compiled<Dropped, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, few, run);
   }
 }
 

@@ -6,17 +6,18 @@
 // its rows to itself (warp_attention.cuh) and skips tiles that are hidden from all of them. Bound
 // by the mma.sync rate, and at small head sizes by exponentials, or in float32 by splitting the
 // operands (fragment_float32.cuh).
-#include "cuda/key_mask.cuh"
-#include "cuda/schedule.cuh"
-#include "cuda/warp_attention.cuh"
+#include "cuda/attention/common/key_mask.cuh"
+#include "cuda/attention/common/schedule.cuh"
+#include "cuda/attention/common/variants.cuh"
+#include "cuda/attention/common/warp_attention.cuh"
 
 namespace ts::cuda {
 namespace {
 
-template <class T, int kDim, Variant kVariant>
+template <class T, int kDim, class V>
 struct Shape {
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kBlocks = kRowBytes > 256 || has_small_blocks(kVariant) ? 1 : 2;
+  static constexpr int kBlocks = kRowBytes > 256 || kHasSmallBlocks<V> ? 1 : 2;
   static constexpr int kWarpRows = 16 * kBlocks, kRows = 4 * kWarpRows,
                        kKeys = lesser(16384 / kRowBytes, 64);
   // With one stage, K and V are each fetched while the warps work on the other.
@@ -27,12 +28,12 @@ struct Shape {
   static constexpr int kResident = kDim <= 64 && !kIsFloat32<T> ? 3 : 2;
 };
 
-template <class T, int kDim, Variant kVariant, bool kMayPad>
-__global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) void prefill(
+template <class T, int kDim, class V, bool kMayPad>
+__global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void prefill(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Schedule schedule,
     const __grid_constant__ KeyMask key_mask) {
 #if __CUDA_ARCH__ >= 800
-  using S = Shape<T, kDim, kVariant>;
+  using S = Shape<T, kDim, V>;
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, S::kBlocks, S::kKeys>;
   using Weights = typename Warp::Weights;
@@ -57,17 +58,16 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) 
   const int all_begin = bottom.begin, all_end = top.end;
 
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
-  const char* const k = p.k.at(b, place.kv_head, extent.first_key);
-  const char* const v = p.v.at(b, place.kv_head, extent.first_key);
+  const KvCache k = p.keys_of(b, place.kv_head, extent.first_key),
+                v = p.values_of(b, place.kv_head, extent.first_key);
   const auto fetch_k = [&](int key, int stage) {
     if (key >= end_key) return;
-    Layout::template load<S::kKeys>(kv_tiles + stage, end_key - key, p.dim, k + key * p.k.row,
-                                    p.k.row);
+    Layout::template load<S::kKeys>(kv_tiles + stage, end_key - key, p.dim, k.slot(key), p.k.row);
   };
   const auto fetch_v = [&](int key, int stage) {
     if (key >= end_key) return;
     Layout::template load<S::kKeys>(kv_tiles + stage + S::kTileBytes, end_key - key, p.v_dim,
-                                    v + key * p.v.row, p.v.row);
+                                    v.slot(key), p.v.row);
   };
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
@@ -76,7 +76,8 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) 
   int key = kept.next_tile<S::kKeys>(keys_of(block_row).begin / S::kKeys * S::kKeys, end_key);
   fetch_k(key, 0);
   if (S::kStages == 2) fetch_v(key, 0);
-  const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(extent.sequence, head) : 0;
+  const uint64_t stream =
+      V::template uses<Dropping>(p) ? p.dropout_stream(extent.sequence, head) : 0;
   const float to_log2 = score_to_log2(p);
   await_copies();
 
@@ -91,14 +92,11 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) 
     if (sees) {
       scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
       const Patch patch{place.b, place.head, warp_row, queries, key, keys};
-      if constexpr (kVariant == Variant::kFlexible) {
-        scores.scale(p);
-        scores.template bias_and_mask<false>(p, !kept.words, patch);
-      }
+      V::modify(p, scores, patch.elements<Weights>());
       kept.hide(scores, key);
       if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(p.band, patch);
       warp.to_weights(scores, to_log2);
-      if (drops<kVariant>(p)) scores.drop(p.dropout, stream, patch);
+      if (V::template uses<Dropping>(p)) scores.drop(p.dropout, stream, patch);
     }
     if (S::kStages == 1) {
       await_copies();
@@ -111,12 +109,9 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) 
 
   warp.values.store(p.out.at(b, head, first_query + warp_row), p.out.row, queries - warp_row,
                     p.v_dim, shared + warp_offset * Layout::kPitch, [&](int r) {
-                      const float sum = keys_or_error < 0 ? kNaN : warp.row_sum(r);
                       const int query = warp_row + Weights::row(r);
-                      if (p.log_sum_exp && lane_id() % 4 == 0 && query < queries)
-                        p.log_sum_exp[p.flat_row(b, head, first_query + query)] = {
-                            warp.reference[r], sum};
-                      return normaliser(sum) * p.dropout.gain;
+                      return p.finish_row(b, head, first_query + query, warp.total(r),
+                                          keys_or_error < 0, lane_id() % 4 == 0 && query < queries);
                     });
 #endif
 }
@@ -124,25 +119,28 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, kVariant>::kResident) 
 }  // namespace
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
-  if (p.cached) append_to_cache(p, launch);
   const KeyMask key_mask = pack_key_mask(p, launch);
   const int64_t heads = p.batch * p.q_heads();
   const auto run = [&](auto element, auto dim, auto variant) {
     using T = decltype(element);
-    using S = Shape<T, dim(), variant()>;
+    using V = decltype(variant);
+    using S = Shape<T, dim(), V>;
     const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, launch.gpu());
     // The commonest calls are 5% faster without the code for a padding mask.
     constexpr bool kCommon =
-        !kIsFloat32<T> && variant() == Variant::kPlain && (dim() == 64 || dim() == 128);
-    launch(key_mask.words ? prefill<T, dim(), variant(), true>
-                          : prefill<T, dim(), variant(), !kCommon>,
+        !kIsFloat32<T> && std::is_same_v<V, Plain> && (dim() == 64 || dim() == 128);
+    launch(key_mask.words ? prefill<T, dim(), V, true> : prefill<T, dim(), V, !kCommon>,
            schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask);
   };
   const bool few = are_few(heads, p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<HeadSizes<32, 64, 128>, HeadSizes<32, 64>>(p, few, run);
+    // Its products are slow enough to hide what dropout costs in Flexible.
+    with_float32_variant<Compiled<Small<Plain>, 32, 64>, Compiled<Plain, 32, 64, 128>,
+                         Compiled<Flexible, 64, 128, 256>>(p, few, run);
   } else {
-    with_any_variant<HeadSizes<32, 64, 96, 128, 256>, HeadSizes<64, 128>>(p, few, run);
+    with_half_variant<Compiled<Small<Plain>, 64, 128>, Compiled<Small<Dropped>, 64, 128>,
+                      Compiled<Plain, 32, 64, 96, 128, 256>, Compiled<Dropped, 64, 128>,
+                      Compiled<Flexible, 64, 128, 256>>(p, few, run);
   }
 }
 

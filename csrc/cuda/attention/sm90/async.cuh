@@ -3,9 +3,9 @@
 
 #include <cuda.h>
 
-#include "cuda/ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 // True in one lane of a converged warp. Under it the compiler can keep operands uniform.
 TS_DEVICE bool is_elected() {
@@ -87,4 +87,4 @@ TS_DEVICE void copy_box(uint32_t to, Barrier& barrier, const CUtensorMap& map, i
       : "memory");
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

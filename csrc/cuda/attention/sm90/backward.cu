@@ -1,27 +1,27 @@
 // The gradients of fp16 and bf16 attention, padded or packed, on sm_90a.
 //
-// The same two runs as in attention_backward.cu, so nothing is added atomically and results repeat.
+// The same two runs as in sm80/backward.cu, so nothing is added atomically and results repeat.
 // A consumer warpgroup (pipeline.cuh) owns 64 queries in the first and 64 keys in the second. While
 // it turns dot products into P and dS, the tensor cores work for the others. Bound by wgmma.
-#include "cuda/hopper/gradient_task.cuh"
+#include "cuda/attention/sm90/gradient_task.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 namespace {
 
-template <int kDim, Variant kVariant, bool kOwnsKeys>
+template <int kDim, class V, bool kOwnsKeys>
 struct Shape : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kDim,
-                             /*kConsumers=*/kDim == 64 && kVariant == Variant::kPlain ? 3 : 2,
+                             /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
                              /*kTile=*/64, /*kStages=*/2> {
-  static constexpr bool kHoldsOwnTiles = kVariant == Variant::kPlain && !kOwnsKeys;
+  static constexpr bool kHoldsOwnTiles = V::kIsPlain && !kOwnsKeys;
   // Whether a tile's sums must be done before the next tile's dot products have registers.
-  static constexpr bool kDrains = kVariant == Variant::kPlain || (kOwnsKeys && kDim == 128);
+  static constexpr bool kDrains = V::kIsPlain || (kOwnsKeys && kDim == 128);
   static constexpr bool kTakesTurns = kOwnsKeys || kDim == 128;
 };
 
-template <class T, Variant kVariant, class S>
+template <class T, class V, class S>
 TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
   constexpr bool kOwnsKeys = S::kOwnsKeys;
-  GradientTask<T, kVariant, S> task(g, work, consumer);
+  GradientTask<T, V, S> task(g, work, consumer);
   const auto own_left = left_operand<S::kHoldsOwnTiles>(consumer.own(0));
   const auto own_right = left_operand<S::kHoldsOwnTiles>(consumer.own(1));
   task.start(own_right);
@@ -83,23 +83,24 @@ TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consume
   task.finish(grad_own, grad_v);
 }
 
-template <class T, int kDim, Variant kVariant, bool kOwnsKeys>
-__global__ __launch_bounds__(Shape<kDim, kVariant, kOwnsKeys>::kThreads,
+template <class T, int kDim, class V, bool kOwnsKeys>
+__global__ __launch_bounds__(Shape<kDim, V, kOwnsKeys>::kThreads,
                              1) void backward(const __grid_constant__ GradientProblem g,
                                               const __grid_constant__ Work work) {
-  run_pipeline<Shape<kDim, kVariant, kOwnsKeys>>(
-      g.forward, work, [&](auto& consumer) { differentiate<T, kVariant>(g, work, consumer); });
+  run_pipeline<Shape<kDim, V, kOwnsKeys>>(
+      g.forward, work, [&](auto& consumer) { differentiate<T, V>(g, work, consumer); });
 }
 
 template <bool kOwnsKeys>
 void launch_backward(const GradientProblem& g, Heads heads, const Work& work,
                      const Launcher& launch) {
-  using Sizes = HeadSizes<64, 128>;
-  with_large_variant<Sizes, Sizes>(g.forward, [&](auto element, auto dim, auto variant) {
-    launch_pipeline<Shape<dim(), variant(), kOwnsKeys>>(
-        backward<decltype(element), dim(), variant(), kOwnsKeys>, g, g.forward, heads, work,
-        launch);
-  });
+  with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>,
+                    Compiled<Flexible, 64, 128>>(
+      g.forward, /*few=*/false, [&](auto element, auto dim, auto variant) {
+        launch_pipeline<Shape<dim(), decltype(variant), kOwnsKeys>>(
+            backward<decltype(element), dim(), decltype(variant), kOwnsKeys>, g, g.forward, heads,
+            work, launch);
+      });
 }
 
 }  // namespace
@@ -121,4 +122,4 @@ void attention_backward(const GradientProblem& g, const Launcher& launch) {
     launch_backward<true>(g, g.heads_of_turn(turn), work, launch);
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -4,22 +4,22 @@
 // and one streamed pair fill the shared memory. So the first tile of a pair is always the one that
 // is done with first, and each is fetched again while the tensor cores work on the other. Bound by
 // wgmma and by shared memory's bandwidth.
-#include "cuda/hopper/gradient_task.cuh"
+#include "cuda/attention/sm90/gradient_task.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 namespace {
 
-template <int kHead, Variant kVariant, bool kOwnsKeys>
+template <int kHead, class V, bool kOwnsKeys>
 struct Shape : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kParts * kHead,
                              /*kConsumers=*/kHead == 64 ? 2 : 1, /*kTile=*/kBox, /*kStages=*/1> {
-  static constexpr bool kHoldsHigh = kVariant == Variant::kPlain && kHead == 64;
+  static constexpr bool kHoldsHigh = V::kIsPlain && kHead == 64;
   static constexpr bool kTakesTurns = false;
 };
 
-template <Variant kVariant, int kHead, class S>
+template <class V, int kHead, class S>
 TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
   constexpr bool kOwnsKeys = S::kOwnsKeys;
-  GradientTask<float, kVariant, S> task(g, work, consumer);
+  GradientTask<float, V, S> task(g, work, consumer);
   const LeftParts<kHead, S::kHoldsHigh> own_left(consumer.own(0)), own_right(consumer.own(1));
   task.start(own_right);
 
@@ -60,12 +60,12 @@ TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consume
   task.finish(grad_own, grad_v);
 }
 
-template <int kHead, Variant kVariant, bool kOwnsKeys>
-__global__ __launch_bounds__(Shape<kHead, kVariant, kOwnsKeys>::kThreads,
+template <int kHead, class V, bool kOwnsKeys>
+__global__ __launch_bounds__(Shape<kHead, V, kOwnsKeys>::kThreads,
                              1) void backward_float32(const __grid_constant__ GradientProblem g,
                                                       const __grid_constant__ Work work) {
-  run_pipeline<Shape<kHead, kVariant, kOwnsKeys>>(
-      g.forward, work, [&](auto& consumer) { differentiate<kVariant, kHead>(g, work, consumer); });
+  run_pipeline<Shape<kHead, V, kOwnsKeys>>(
+      g.forward, work, [&](auto& consumer) { differentiate<V, kHead>(g, work, consumer); });
 }
 
 }  // namespace
@@ -73,27 +73,29 @@ __global__ __launch_bounds__(Shape<kHead, kVariant, kOwnsKeys>::kThreads,
 void attention_backward_float32(const GradientProblem& g, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   const int64_t heads = p.batch * p.q_heads();
-  with_parts_variant(p, [&](auto head, auto variant) {
-    Operand q, k, v, grad_out, out;
-    split_into_parts(p, head(),
-                     {{q, p.q, Rowwise::kQueries, p.dim},
-                      {k, p.k, Rowwise::kKeys, p.dim},
-                      {v, p.v, Rowwise::kKeys, p.v_dim},
-                      {grad_out, g.grad_out, Rowwise::kQueries, p.v_dim},
-                      {out, p.out, Rowwise::kQueries, p.v_dim}},
-                     launch);
-    Work work{{q, grad_out}, {v, k}, out};
-    work.key_mask = pack_key_mask(p, launch);
-    work.terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-    launch_pipeline<Shape<head(), variant(), false>>(backward_float32<head(), variant(), false>, g,
-                                                     p, {0, 1, heads}, work, launch);
-    work.own[0] = k, work.own[1] = v;
-    work.streamed[0] = q, work.streamed[1] = grad_out;
-    for (int64_t turn = 0; turn < g.turns(); ++turn) {
-      launch_pipeline<Shape<head(), variant(), true>>(backward_float32<head(), variant(), true>, g,
-                                                      p, g.heads_of_turn(turn), work, launch);
-    }
-  });
+  with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128>>(
+      p, /*few=*/false, [&](float, auto head, auto variant) {
+        Operand q, k, v, grad_out, out;
+        split_into_parts(p, head(),
+                         {{q, p.q, Rowwise::kQueries, p.dim},
+                          {k, p.k, Rowwise::kKeys, p.dim},
+                          {v, p.v, Rowwise::kKeys, p.v_dim},
+                          {grad_out, g.grad_out, Rowwise::kQueries, p.v_dim},
+                          {out, p.out, Rowwise::kQueries, p.v_dim}},
+                         launch);
+        Work work{{q, grad_out}, {v, k}, out};
+        work.key_mask = pack_key_mask(p, launch);
+        work.terms = launch.allocate_array<QueryTerms>(heads * p.queries);
+        launch_pipeline<Shape<head(), decltype(variant), false>>(
+            backward_float32<head(), decltype(variant), false>, g, p, {0, 1, heads}, work, launch);
+        work.own[0] = k, work.own[1] = v;
+        work.streamed[0] = q, work.streamed[1] = grad_out;
+        for (int64_t turn = 0; turn < g.turns(); ++turn) {
+          launch_pipeline<Shape<head(), decltype(variant), true>>(
+              backward_float32<head(), decltype(variant), true>, g, p, g.heads_of_turn(turn), work,
+              launch);
+        }
+      });
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -1,10 +1,10 @@
 // A consumer warpgroup's side of the pipeline, and the body of a kernel that has one.
 #pragma once
 
-#include "cuda/hopper/producer.cuh"
-#include "cuda/hopper/wgmma_float32.cuh"
+#include "cuda/attention/sm90/producer.cuh"
+#include "cuda/attention/sm90/wgmma_float32.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 template <class S>
 class Consumer {
@@ -75,21 +75,16 @@ class Consumer {
     }
   }
 
-  // Ends the forward pass's rows, given the totals of this thread's two.
-  template <class Sums>
-  TS_DEVICE void store_result(const AttentionProblem& p, Sums& values,
-                              LogSumExp (&totals)[2]) const {
+  // Ends this warp's rows of the forward pass.
+  template <class Softmax>
+  TS_DEVICE void store_result(const AttentionProblem& p, Softmax& softmax) const {
     const Task& t = task();
-    if (t.is_out_of_range) totals[0].sum = totals[1].sum = kNaN;
-    store(values, 0, p.out, p.v_dim, [&](int r) {
-      return totals[r].sum == 0.f ? 0.f : __fdividef(p.dropout.gain, totals[r].sum);
+    if (uniform(t.row >= t.rows)) return;
+    store(softmax.values, 0, p.out, p.v_dim, [&](int r) {
+      const unsigned query = t.row + warp_offset() + softmax.values.row(r);
+      return p.finish_row(unsigned(t.b), unsigned(t.head), t.first_row + query, softmax.total(r),
+                          t.is_out_of_range, lane_id() % 4 == 0 && query < t.rows);
     });
-    // Lanes 0 and 1 of each four write one row each.
-    const unsigned r = lane_id() % 4, query = t.row + warp_offset() + Sums::row(r);
-    if (p.log_sum_exp && r < 2 && query < t.rows) {
-      p.log_sum_exp[p.flat_row(unsigned(t.b), unsigned(t.head), t.first_row + query)] =
-          r ? totals[1] : totals[0];
-    }
   }
 
   TS_DEVICE const QueryNotes<S>& notes() const { return shared_.notes; }
@@ -158,15 +153,6 @@ TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask 
   }
 }
 
-// Calls body(head size, variant) for the float32 kernels.
-template <class Body>
-void with_parts_variant(const AttentionProblem& p, Body body) {
-  HeadSizes<64, 128>::round_up(greater(p.dim, p.v_dim), [&](auto head) {
-    if (needs_flexible(p) || p.dropout.seed) return body(head, VariantOf<Variant::kFlexible>{});
-    body(head, VariantOf<Variant::kPlain>{});
-  });
-}
-
 // Plans a launch over `heads`: items as small as they can be without taking more rounds.
 template <class S, class Problem>
 void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
@@ -191,4 +177,4 @@ void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
   launch(kernel, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>), problem, work);
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -1,17 +1,17 @@
 // A consumer's task in either run of the backward pass, apart from its matrix products.
 #pragma once
 
-#include "cuda/hopper/consumer.cuh"
-#include "cuda/score_gradients.cuh"
+#include "cuda/attention/common/score_gradients.cuh"
+#include "cuda/attention/sm90/consumer.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
-template <class T, Variant kVariant, class S>
+template <class T, class V, class S>
 class GradientTask {
   static constexpr bool kOwnsKeys = S::kOwnsKeys;
 
  public:
-  using Gradients = ScoreGradients<T, 1, S::kTile, kVariant, kOwnsKeys>;
+  using Gradients = ScoreGradients<T, 1, S::kTile, V, kOwnsKeys>;
 
   // A streamed tile.
   struct Place {
@@ -36,7 +36,7 @@ class GradientTask {
     if constexpr (!kOwnsKeys) find_terms(grad_out);
     has_early_row_ = __any_sync(kFullWarp, terms_[0].early != 0.f || terms_[1].early != 0.f);
     consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
-    first_stream_ = drops<kVariant>(p_) ? p_.dropout_stream(task_.sequence, 0) : 0;
+    first_stream_ = V::template uses<Dropping>(p_) ? p_.dropout_stream(task_.sequence, 0) : 0;
   }
 
   TS_DEVICE bool has_tiles() const { return walk_.column < any_end_; }
@@ -61,8 +61,7 @@ class GradientTask {
   // Turns both matrices of dot products into P and dS.
   TS_DEVICE void to_gradients(Gradients& tile, const Place& place) const {
     const auto patch = [&] { return consumer_.patch(place.head, place.column); };
-    if constexpr (kVariant == Variant::kFlexible)
-      tile.scale_bias_and_mask(p_, !work_.key_mask.words, patch());
+    tile.modify(p_, patch());
     walk_.kept.hide(tile.weights, place.column);
     if (place.is_cut) tile.weights.keep_band(kOwnsKeys ? p_.band.transposed() : p_.band, patch());
     if (place.has_early) {
@@ -75,7 +74,7 @@ class GradientTask {
       });
     }
     tile.differentiate(g_, patch(), first_stream_ + place.head,
-                       kVariant == Variant::kFlexible ? kept_rows() : 0, [&](int r, int i) {
+                       V::template kHas<Bias> ? kept_rows() : 0, [&](int r, int i) {
                          if constexpr (kOwnsKeys) {
                            return consumer_.notes().terms[place.pair][tile.weights.column(i)];
                          } else {
@@ -158,4 +157,4 @@ class GradientTask {
   uint64_t first_stream_;
 };
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -6,10 +6,10 @@
 // again. Most scores then cost a multiply-add, an exponential, an add and half a conversion.
 #pragma once
 
-#include "cuda/hopper/wgmma.cuh"
-#include "cuda/scores.cuh"
+#include "cuda/attention/common/scores.cuh"
+#include "cuda/attention/sm90/wgmma.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 template <class T, int kDim, int kKeys>
 class OnlineSoftmax {
@@ -86,4 +86,4 @@ class OnlineSoftmax {
   bool started_ = false, settled_ = false;
 };
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

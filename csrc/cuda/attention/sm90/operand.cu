@@ -1,8 +1,8 @@
 // Describes a tensor to the TMA.
 #include "core/error.h"
-#include "cuda/hopper/operand.cuh"
+#include "cuda/attention/sm90/operand.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size)
     : view_(view), rows_(int(rows)), size_(size) {
@@ -25,4 +25,4 @@ Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, i
   }
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -1,11 +1,11 @@
 // Tiles of a [batch, head, row, column] tensor in shared memory, and how one warp fetches them.
 #pragma once
 
-#include "cuda/hopper/async.cuh"
-#include "cuda/launch.h"
-#include "cuda/tile.cuh"
+#include "cuda/attention/sm90/async.cuh"
+#include "cuda/primitives/tile.cuh"
+#include "cuda/runtime/launch.h"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 // The rows and columns that the TMA copies at a time.
 constexpr int kBox = 64;
@@ -106,4 +106,4 @@ class Operand {
   int rows_, size_;
 };
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -1,9 +1,9 @@
 // Splits float32 tensors into bf16 parts. A thread takes eight neighbouring numbers of each of a
 // few rows. Bound by memory.
 #include "core/divisor.h"
-#include "cuda/hopper/parts.cuh"
+#include "cuda/attention/sm90/parts.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 namespace {
 
 constexpr int kThreads = 256, kRowsPerThread = 2, kMostTensors = 5;
@@ -105,4 +105,4 @@ void split_into_parts(const AttentionProblem& p, int dim, std::initializer_list<
   launch(split_rows, blocks, kThreads, 0, p, tensors);
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -4,9 +4,9 @@
 
 #include <initializer_list>
 
-#include "cuda/hopper/operand.cuh"
+#include "cuda/attention/sm90/operand.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 constexpr int kParts = 3;
 
@@ -23,4 +23,4 @@ struct ToSplit {
 void split_into_parts(const AttentionProblem& p, int dim, std::initializer_list<ToSplit> tensors,
                       const Launcher& launch);
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -11,12 +11,13 @@
 // Every consumer takes and releases every slot, also those that it has no use for.
 #pragma once
 
-#include "cuda/hopper/operand.cuh"
-#include "cuda/key_mask.cuh"
-#include "cuda/query_terms.cuh"
-#include "cuda/schedule.cuh"
+#include "cuda/attention/common/key_mask.cuh"
+#include "cuda/attention/common/query_terms.cuh"
+#include "cuda/attention/common/schedule.cuh"
+#include "cuda/attention/common/variants.cuh"
+#include "cuda/attention/sm90/operand.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 constexpr int kGroupThreads = 128, kSharedLimit = 227 * 1024;
 
@@ -165,4 +166,4 @@ struct Walk {
   }
 };
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -3,25 +3,25 @@
 // A consumer warpgroup (pipeline.cuh) owns 64 queries of one head. It starts the weighted values of
 // one tile and the scores of the next together, and makes the weights while the tensor cores work
 // for the other consumers. Bound by wgmma, and at head size 64 by exponentials just as much.
-#include "cuda/hopper/consumer.cuh"
-#include "cuda/hopper/online_softmax.cuh"
+#include "cuda/attention/sm90/consumer.cuh"
+#include "cuda/attention/sm90/online_softmax.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 namespace {
 
 // A third stage lets short items start their fetches while two are still in hand.
-template <int kDim, Variant kVariant>
+template <int kDim, class V>
 struct Shape : PipelineShape<Pass::kForward, kDim,
-                             /*kConsumers=*/kDim == 64 && kVariant == Variant::kPlain ? 3 : 2,
+                             /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
                              /*kTile=*/kDim == 256 ? 64 : 128,
                              /*kStages=*/kDim == 256 ? 1
                              : kDim == 64            ? 3
                                                      : 2> {
-  static constexpr bool kHoldsQueries = kVariant == Variant::kPlain && kDim == 128;
+  static constexpr bool kHoldsQueries = V::kIsPlain && kDim == 128;
   static constexpr bool kTakesTurns = kDim > 64;
 };
 
-template <class T, Variant kVariant, class S>
+template <class T, class V, class S>
 TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
   using Softmax = OnlineSoftmax<T, S::kDim, S::kTile>;
   using Dots = typename Softmax::Dots;
@@ -34,7 +34,8 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
 
   Softmax softmax;
   const auto queries = left_operand<S::kHoldsQueries>(consumer.own(0));
-  const uint64_t stream = drops<kVariant>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
+  const uint64_t stream =
+      V::template uses<Dropping>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
   consumer.begin_turn();
   if (walk.column < any_end) {
     int v = consumer.kNoSlot;
@@ -55,15 +56,12 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
       if (summed != consumer.kNoSlot) consumer.release(summed);
       consumer.release(k);
 
-      if constexpr (kVariant == Variant::kFlexible) {
-        scores.scale(p);
-        scores.template bias_and_mask<false>(p, !walk.kept.words, consumer.patch(task.head, key));
-      }
+      V::modify(p, scores, consumer.patch(task.head, key).template elements<Dots>());
       walk.kept.hide(scores, key);
       if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
       Packed<S::kTile> weights;
       softmax.weigh(scores, weights, to_log2);
-      if (drops<kVariant>(p)) {
+      if (V::template uses<Dropping>(p)) {
         Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
                                             key, [&](int r, int i, bool keep) {
                                               if (!keep)
@@ -84,35 +82,32 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
     consumer.end_turn();
   }
 
-  if (uniform(task.row < task.rows)) {
-    LogSumExp totals[] = {softmax.total(0), softmax.total(1)};
-    consumer.store_result(p, softmax.values, totals);
-  }
+  consumer.store_result(p, softmax);
   consumer.pass(walk, walk.end);
 }
 
-template <class T, int kDim, Variant kVariant>
-__global__ __launch_bounds__(Shape<kDim, kVariant>::kThreads,
+template <class T, int kDim, class V>
+__global__ __launch_bounds__(Shape<kDim, V>::kThreads,
                              1) void prefill(const __grid_constant__ AttentionProblem p,
                                              const __grid_constant__ Work work) {
-  run_pipeline<Shape<kDim, kVariant>>(
-      p, work, [&](auto& consumer) { attend<T, kVariant>(p, work, consumer); });
+  run_pipeline<Shape<kDim, V>>(p, work, [&](auto& consumer) { attend<T, V>(p, work, consumer); });
 }
 
 }  // namespace
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
-  if (p.cached) append_to_cache(p, launch);
   Work work{};
   work.own[0] = Operand(p.q, p.batch, p.q_heads(), p.queries, p.dim);
   work.streamed[0] = Operand(p.k, p.batch, p.kv_heads, p.capacity, p.dim);
   work.streamed[1] = Operand(p.v, p.batch, p.kv_heads, p.capacity, p.v_dim);
   work.key_mask = pack_key_mask(p, launch);
-  using Sizes = HeadSizes<64, 128, 256>;
-  with_large_variant<Sizes, Sizes>(p, [&](auto element, auto dim, auto variant) {
-    launch_pipeline<Shape<dim(), variant()>>(prefill<decltype(element), dim(), variant()>, p, p,
-                                             {0, 1, p.batch * p.q_heads()}, work, launch);
-  });
+  with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Dropped, 64, 128>,
+                    Compiled<Flexible, 64, 128, 256>>(
+      p, /*few=*/false, [&](auto element, auto dim, auto variant) {
+        launch_pipeline<Shape<dim(), decltype(variant)>>(
+            prefill<decltype(element), dim(), decltype(variant)>, p, p,
+            {0, 1, p.batch * p.q_heads()}, work, launch);
+      });
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

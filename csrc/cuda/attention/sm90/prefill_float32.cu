@@ -3,10 +3,10 @@
 // One launch splits q, k and v into bf16 parts (parts.cuh), and the pipeline takes those as rows
 // three times as wide. A consumer warpgroup owns 64 queries of one head, and makes its weights
 // while the tensor cores work for the other. Bound by wgmma, at a sixth of its rate for halves.
-#include "cuda/hopper/consumer.cuh"
-#include "cuda/warp_attention.cuh"
+#include "cuda/attention/common/warp_attention.cuh"
+#include "cuda/attention/sm90/consumer.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 namespace {
 
 template <int kHead>
@@ -15,7 +15,7 @@ struct Shape : PipelineShape<Pass::kForward, kParts * kHead, /*kConsumers=*/2, /
   static constexpr bool kTakesTurns = kHead > 64;
 };
 
-template <Variant kVariant, int kHead, class S>
+template <class V, int kHead, class S>
 TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
   using Warp = WarpAttention<float, kHead, 1, S::kTile>;
   using Weights = typename Warp::Weights;
@@ -40,14 +40,11 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
     consumer.release(k);
 
     const Patch patch = consumer.patch(task.head, key);
-    if constexpr (kVariant == Variant::kFlexible) {
-      scores.scale(p);
-      scores.template bias_and_mask<false>(p, !walk.kept.words, patch);
-    }
+    V::modify(p, scores, patch.elements<Weights>());
     walk.kept.hide(scores, key);
     if (key < all_begin || key + S::kTile > all_end) scores.keep_band(p.band, patch);
     warp.to_weights(scores, score_to_log2(p));
-    if (drops<kVariant>(p))
+    if (V::template uses<Dropping>(p))
       scores.drop(p.dropout, p.dropout_stream(task.sequence, task.head), patch);
 
     const int v = consumer.take_tile();
@@ -56,37 +53,32 @@ TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& 
   }
   keep_to_here(queries, work);
 
-  if (uniform(task.row < task.rows)) {
-    LogSumExp totals[] = {{warp.reference[0], warp.row_sum(0)},
-                          {warp.reference[1], warp.row_sum(1)}};
-    consumer.store_result(p, warp.values, totals);
-  }
+  consumer.store_result(p, warp);
   consumer.pass(walk, walk.end);
 }
 
-template <int kHead, Variant kVariant>
+template <int kHead, class V>
 __global__ __launch_bounds__(Shape<kHead>::kThreads,
                              1) void prefill_float32(const __grid_constant__ AttentionProblem p,
                                                      const __grid_constant__ Work work) {
-  run_pipeline<Shape<kHead>>(p, work,
-                             [&](auto& consumer) { attend<kVariant, kHead>(p, work, consumer); });
+  run_pipeline<Shape<kHead>>(p, work, [&](auto& consumer) { attend<V, kHead>(p, work, consumer); });
 }
 
 }  // namespace
 
 void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch) {
-  if (p.cached) append_to_cache(p, launch);
-  with_parts_variant(p, [&](auto head, auto variant) {
-    Work work{};
-    split_into_parts(p, head(),
-                     {{work.own[0], p.q, Rowwise::kQueries, p.dim},
-                      {work.streamed[0], p.k, Rowwise::kKeys, p.dim},
-                      {work.streamed[1], p.v, Rowwise::kKeys, p.v_dim}},
-                     launch);
-    work.key_mask = pack_key_mask(p, launch);
-    launch_pipeline<Shape<head()>>(prefill_float32<head(), variant()>, p, p,
-                                   {0, 1, p.batch * p.q_heads()}, work, launch);
-  });
+  with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128>>(
+      p, /*few=*/false, [&](float, auto head, auto variant) {
+        Work work{};
+        split_into_parts(p, head(),
+                         {{work.own[0], p.q, Rowwise::kQueries, p.dim},
+                          {work.streamed[0], p.k, Rowwise::kKeys, p.dim},
+                          {work.streamed[1], p.v, Rowwise::kKeys, p.v_dim}},
+                         launch);
+        work.key_mask = pack_key_mask(p, launch);
+        launch_pipeline<Shape<head()>>(prefill_float32<head(), decltype(variant)>, p, p,
+                                       {0, 1, p.batch * p.q_heads()}, work, launch);
+      });
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

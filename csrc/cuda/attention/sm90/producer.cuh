@@ -1,9 +1,9 @@
 // The warp that takes items of work, divides them among the consumers and fetches their tiles.
 #pragma once
 
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/attention/sm90/pipeline.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 template <class S>
 class Producer {
@@ -212,4 +212,4 @@ class Producer {
   int first_consumer_ = 0;
 };
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -2,10 +2,10 @@
 // as a Fragment. Between begin_products and wait_for_products its registers must be left alone.
 #pragma once
 
-#include "cuda/fragment.cuh"
-#include "cuda/hopper/operand.cuh"
+#include "cuda/attention/sm90/operand.cuh"
+#include "cuda/primitives/fragment.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 TS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -152,4 +152,4 @@ TS_DEVICE void start_weighted(Fragment<T, 1, kDim>& sums, const Packed<kRows>& w
   }
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -5,11 +5,11 @@
 // before an ordinary add takes over.
 #pragma once
 
-#include "cuda/fragment_float32.cuh"
-#include "cuda/hopper/parts.cuh"
-#include "cuda/hopper/wgmma.cuh"
+#include "cuda/attention/sm90/parts.cuh"
+#include "cuda/attention/sm90/wgmma.cuh"
+#include "cuda/primitives/fragment_float32.cuh"
 
-namespace ts::cuda::hopper {
+namespace ts::cuda::sm90 {
 
 template <int kPart>
 using Part = std::integral_constant<int, kPart>;
@@ -113,4 +113,4 @@ TS_DEVICE void store_floats(Fragment<float, 1, kDim>& sums, char* first_row, int
   }
 }
 
-}  // namespace ts::cuda::hopper
+}  // namespace ts::cuda::sm90

@@ -1,11 +1,15 @@
+// The checks of a call that picks tokens.
+#pragma once
+
 #include "core/error.h"
-#include "core/kernels.h"
-#include "core/operators.h"
 #include "core/tensor.h"
 
 namespace ts {
 
-void check(const TsNextToken& c, TsDevice device) {
+// The next-token kernel keeps a token in this many bits.
+constexpr int kTokenBits = 23;
+
+inline void check(const TsNextToken& c, TsDevice device) {
   if (device == TS_CPU) fail(TS_BAD_VALUE, "ts_next_token runs only on CUDA");
   check_values("logits", c.logits, 2, "[batch, vocabulary]");
   const int64_t batch = c.logits.shape[0], vocabulary = c.logits.shape[1];

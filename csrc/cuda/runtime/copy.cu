@@ -1,7 +1,7 @@
-// Two strided copies: any tensor into any layout, and new keys and values into their caches.
-// One thread moves one element, or 16 bytes where the layouts allow. Bound by memory.
+// Copies any tensor into any layout. One thread moves one element. Bound by memory.
 #include "core/tensor.h"
-#include "cuda/append.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 namespace {
@@ -21,8 +21,8 @@ __global__ void copy_elements(const __grid_constant__ TsTensor to,
       static_cast<const char*>(from.data) + from_offset * size_of(from.dtype);
   if (size_of(to.dtype) == 1) {  // a mask
     *target = is_set(source, size_of(from.dtype));
-  } else if (to.dtype == from.dtype) {
-    copy_element(target, source, to.dtype);
+  } else if (size_of(to.dtype) == 2) {
+    *reinterpret_cast<uint16_t*>(target) = *reinterpret_cast<const uint16_t*>(source);
   } else {
     *reinterpret_cast<float*>(target) = from.dtype == TS_FLOAT64
                                             ? float(*reinterpret_cast<const double*>(source))
@@ -30,25 +30,10 @@ __global__ void copy_elements(const __grid_constant__ TsTensor to,
   }
 }
 
-constexpr int kThreadsPerToken = 8;
-
-__global__ void append_tokens(const __grid_constant__ AttentionProblem p) {
-  const int64_t token = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kThreadsPerToken;
-  const int64_t head = token / p.queries, b = head / p.kv_heads;
-  if (b >= p.batch || p.keys(b) < 0) return;
-  append_token(p, b, head % p.kv_heads, token % p.queries, threadIdx.x % kThreadsPerToken,
-               kThreadsPerToken);
-}
-
 }  // namespace
 
 void copy_tensor(const TsTensor& to, const TsTensor& from, const Launcher& launch) {
   launch(copy_elements, ceil_div(numel(to), kThreads), kThreads, 0, to, from, numel(to));
-}
-
-void append_to_cache(const AttentionProblem& p, const Launcher& launch) {
-  launch(append_tokens, ceil_div(p.batch * p.kv_heads * p.queries * kThreadsPerToken, kThreads),
-         kThreads, 0, p);
 }
 
 }  // namespace ts::cuda

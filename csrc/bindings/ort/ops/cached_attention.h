@@ -1,0 +1,70 @@
+// CachedAttention, and StackedCachedAttention, which takes q, k and v as one tensor.
+#pragma once
+
+#include "bindings/ort/ops/attention.h"
+
+namespace ts::ort {
+
+// Cuts [batch, tokens, q | k | v] into views. The caches tell the heads and sizes of k and v.
+inline void unstack(const TsTensor& qkv, TsAttention& call) {
+  check_values("qkv", qkv, 3, "[batch, tokens, width]");
+  check_values("k_cache", call.k_cache, 4, "[batch, key heads, capacity, head size]");
+  check_values("v_cache", call.v_cache, 4, "[batch, key heads, capacity, head size]");
+  const int64_t kv_heads = call.k_cache.shape[1], size = call.k_cache.shape[3],
+                v_size = call.v_cache.shape[3], q_width = qkv.shape[2] - kv_heads * (size + v_size);
+  if (q_width < 0 || size == 0 || q_width % size != 0) {
+    fail(TS_BAD_VALUE, "qkv is ", qkv.shape[2], " wide; expected whole query heads of size ", size,
+         ", then the caches' ", kv_heads, " heads of keys and of values");
+  }
+  int64_t column = 0;
+  const auto cut = [&](int64_t heads, int64_t head_size) -> TsTensor {
+    char* const data = static_cast<char*>(qkv.data) + column * size_of(qkv.dtype);
+    column += heads * head_size;
+    return {data,
+            qkv.dtype,
+            4,
+            {qkv.shape[0], heads, qkv.shape[1], head_size},
+            {qkv.strides[0], head_size, qkv.strides[1], 1}};
+  };
+  call.q = cut(q_width / size, size);
+  call.k = cut(kv_heads, size);
+  call.v = cut(kv_heads, v_size);
+}
+
+// A present that is not bound to its past starts as a copy of it.
+inline TsTensor present_of(Run& run, const TsTensor& past) {
+  const TsTensor present = run.next_output(past);
+  if (present.data != past.data)
+    Run::require(ts_copy(present.data, past.data, numel(past) * size_of(past.dtype), &run.context));
+  return present;
+}
+
+template <bool kStacked>
+Compute prepare_cached_attention(const Attributes& node) {
+  TsAttention options = attention_of(node);
+  options.band = {options.band.window_left, 0, 0, 0};
+  return [options, layout = kStacked ? Layout{true} : Layout::of(node)](Run& run) {
+    TsAttention call = options;
+    const TsTensor qkv = kStacked ? run.next_input() : TsTensor{};
+    for (TsTensor* t : {&call.q, &call.k, &call.v})
+      *t = kStacked ? TsTensor{} : layout(run.next_input());
+    for (TsTensor* t : {&call.k_cache, &call.v_cache, &call.lengths}) *t = run.next_input();
+    if (kStacked) unstack(qkv, call);
+    finish_inputs(run, call);
+
+    TsTensor out = layout.result_of(call);
+    const TsTensor merged =
+        shaped(out.dtype, {out.shape[0], out.shape[1], out.shape[2] * out.shape[3]});
+    out.data = run.next_output(kStacked ? merged : out).data;
+    call.out = layout(out);
+    for (TsTensor* cache : {&call.k_cache, &call.v_cache}) *cache = present_of(run, *cache);
+    run(ts_attention, call);
+  };
+}
+
+inline const Operator kCachedAttention{
+    "CachedAttention", 5, 1, 3, kAttentionOptions, prepare_cached_attention<false>};
+inline const Operator kStackedCachedAttention{
+    "StackedCachedAttention", 3, 1, 3, kAttentionOptions, prepare_cached_attention<true>};
+
+}  // namespace ts::ort

@@ -1,0 +1,23 @@
+// The rules for scores and their sums that every softmax and attention kernel follows.
+#pragma once
+
+#include "core/portable.h"
+
+namespace ts {
+
+// A hidden key's score is replaced by -inf, never added to, so a NaN there does not spread.
+TS_INLINE float add_bias(float score, float bias) { return bias == -kInf ? bias : score + bias; }
+
+// What to subtract from a row's scores. A row with nothing visible must not compute inf - inf.
+TS_INLINE float pivot(float row_max) { return row_max == -kInf ? 0.f : row_max; }
+
+// What to multiply a row's weights by: 0 for a row with nothing visible, NaN if a score was NaN.
+TS_INLINE float normaliser(float row_sum) { return row_sum == 0.f ? 0.f : 1.f / row_sum; }
+
+// A query's log-sum-exp in two parts, since one float would lose the sum beside a large score: a
+// score near its largest, and the sum of weights if that one weighs 1.
+struct alignas(8) LogSumExp {
+  float reference, sum;
+};
+
+}  // namespace ts
