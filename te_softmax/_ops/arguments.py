@@ -105,8 +105,8 @@ def dropout_cannot_be_exported() -> ValueError:
     )
 
 
-def tensors(call: Call, required: Sequence[str], optional: Sequence[str] = ()) -> None:
-    for name in (*required, *optional):
+def tensors(call: Call, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
+    for name in required + optional:
         value = call[name]
         if (value is not None or name in required) and not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")

@@ -17,9 +17,9 @@ _RELEASED = (
     "Tensor? cu_seqlens_k, Tensor? seed, "
     "float? scale, int left, int right, bool top_left, float softcap, float dropout_p"
 )
-_ARGUMENTS = _RELEASED + added_since(_RELEASED, defaults_of(ATTENTION, PACKED_ATTENTION))
+_ARGUMENTS = _RELEASED + added_since(_RELEASED, ATTENTION, PACKED_ATTENTION)
 _RESULTS = "Tensor grad_out, Tensor out, Tensor log_sum_exp"
-DEFAULTS = defaults_of(ATTENTION, PACKED_ATTENTION, scale=None, seed=None, dropout_p=0.0)
+DEFAULTS = structs.ATTENTION.blank | defaults_of(ATTENTION, PACKED_ATTENTION, scale=None)
 
 
 def empty_like_rows(rows: Tensor, columns: Tensor) -> Tensor:
@@ -50,6 +50,7 @@ def attention(call: Call, run: bool) -> tuple[Tensor, Tensor]:
 
 
 def _differentiate(call: Call, qkv: Sequence[Tensor], grad_bias: Tensor | None = None) -> None:
+    call = structs.ATTENTION_BACKWARD.blank | call
     call = fields(call, grad_q=qkv[0], grad_k=qkv[1], grad_v=qkv[2], grad_bias=grad_bias)
     call["deterministic"] = torch.are_deterministic_algorithms_enabled()
     abi.launch("ts_attention_backward", structs.ATTENTION_BACKWARD, call)

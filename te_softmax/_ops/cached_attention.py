@@ -16,9 +16,9 @@ _RELEASED = (
     "Tensor q, Tensor k, Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor lengths, "
     "Tensor? mask, Tensor? bias, float? scale, int left, float softcap"
 )
-_ARGUMENTS = _RELEASED + added_since(_RELEASED, defaults_of(CACHED_ATTENTION))
+_ARGUMENTS = _RELEASED + added_since(_RELEASED, CACHED_ATTENTION)
 _IN_PLACE = f"({_ARGUMENTS.format('(a!)', '(b!)')}) -> Tensor"
-DEFAULTS = defaults_of(CACHED_ATTENTION, scale=None, window_right=0)
+DEFAULTS = structs.ATTENTION.blank | defaults_of(CACHED_ATTENTION, scale=None, window_right=0)
 CACHES = ("k_cache", "v_cache")
 
 

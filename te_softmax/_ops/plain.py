@@ -77,7 +77,7 @@ def attention(call: Call) -> Tensor:
         if softcap := call["softcap"]:
             scores = softcap * torch.tanh(scores / softcap)
         weights = normalise(hide(scores, call["mask"], call["bias"], band_of(call)))
-        weights = torch.nn.functional.dropout(weights, call.get("dropout_p", 0.0))
+        weights = torch.nn.functional.dropout(weights, call["dropout_p"])
         return (_by_key_head(weights, v) @ v.float()).reshape(*q.shape[:3], v.shape[3]).to(q.dtype)
 
 

@@ -15,8 +15,8 @@ _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
 _RELEASED = (
     f"Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens, {_OPTIONS}, bool mask_hides"
 )
-_ADDED = added_since(_RELEASED, defaults_of(SOFTMAX, PACKED_SOFTMAX))
-DEFAULTS = defaults_of(SOFTMAX, PACKED_SOFTMAX, mask_hides=False, seed=None, dropout_p=0.0)
+_ADDED = added_since(_RELEASED, SOFTMAX, PACKED_SOFTMAX)
+DEFAULTS = structs.SOFTMAX.blank | defaults_of(SOFTMAX, PACKED_SOFTMAX, mask_hides=False)
 
 
 def _forward(call: Call, run: bool) -> Tensor | tuple[Tensor, Tensor]:
@@ -49,14 +49,15 @@ def softmax_backward(call: Call, run: bool) -> tuple[Tensor, Tensor]:
     grad_bias = grad_scores.new_empty(0 if bias_shape is None else bias_shape, dtype=torch.float32)
     if not run:
         return grad_scores, grad_bias
-    call["grad_out"], call["grad_scores"] = call["grad"], grad_scores
-    call["seqlens_on_host"] = seqlens is not None and seqlens.is_cpu
+    fields = structs.SOFTMAX_BACKWARD.blank | call
+    fields["grad_out"], fields["grad_scores"] = call["grad"], grad_scores
+    fields["seqlens_on_host"] = seqlens is not None and seqlens.is_cpu
     if bias_shape is not None:
-        call["grad_logits"] = torch.empty_like(grad_scores, dtype=torch.float32)
-        call["grad_key_bias"] = None if seqlens is None else grad_bias
-    abi.launch("ts_softmax_backward", structs.SOFTMAX_BACKWARD, call)
+        fields["grad_logits"] = torch.empty_like(grad_scores, dtype=torch.float32)
+        fields["grad_key_bias"] = None if seqlens is None else grad_bias
+    abi.launch("ts_softmax_backward", structs.SOFTMAX_BACKWARD, fields)
     if bias_shape is not None and seqlens is None:
-        grad_bias = call["grad_logits"].sum_to_size(grad_bias.shape)
+        grad_bias = fields["grad_logits"].sum_to_size(grad_bias.shape)
     return grad_scores, grad_bias
 
 

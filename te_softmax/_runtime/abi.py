@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import warnings
 from typing import Any
 
@@ -31,7 +30,6 @@ ONNX_TYPES = {
     torch.bfloat16: 16,
 }
 _CPU, _CUDA = 1, 2
-_ZEROS = itertools.repeat(0)
 
 # One call's device, then its scratch tensors, which the caching allocator frees in stream order.
 _Scratch = list[Any]
@@ -70,14 +68,13 @@ def _cpu_context() -> bytes:
 
 
 def launch(function: str, layout: Layout, call: Call, run: bool = True) -> None:
-    """A field that `call` lacks is 0, or an absent tensor.
+    """With `run` false, only checks the inputs, and only if their sizes are plain numbers.
 
-    With `run` false, only checks the inputs, and only if their sizes are plain numbers. Every eager
-    call comes through here, so it is written to be quick.
+    Every eager call comes through here, so it is written to be quick.
     """
-    device, values = None, list(map(call.get, layout.names, _ZEROS))
+    device, values = None, list(layout.pick(call))
     for place, name in layout.tensors:
-        if (t := call.get(name)) is None:
+        if (t := values[place]) is None:
             values[place] = b""
             continue
         shape, strides = t.shape, t.stride()

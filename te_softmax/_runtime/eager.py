@@ -80,7 +80,7 @@ def with_autograd(
     save: Callable[[Any, Call, Any], None] = lambda *_: None,
 ) -> Callable[[Call], Any]:
     """Registers an operator's gradients, by name, and gives back a faster way to call it."""
-    in_order = itemgetter(*operator.names)
+    in_order, body = itemgetter(*operator.names), operator.body
 
     def setup(ctx: Any, inputs: Any, output: Any) -> None:
         save(ctx, operator.named(inputs), output)
@@ -91,7 +91,7 @@ def with_autograd(
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         call = arguments[-1]  # the others are its values, for autograd to see
-        output = operator.body(call, True)
+        output = body(call, True)
         save(ctx, call, output)
         return output
 
@@ -116,6 +116,6 @@ def with_autograd(
             return (transformable.apply if is_transformed() else operator.overload)(*arguments)
         if learners and is_recording():
             return apply(*in_order(call), call)
-        return operator.body(call, True)
+        return body(call, True)
 
     return run

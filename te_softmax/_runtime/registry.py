@@ -27,11 +27,11 @@ def defaults_of(*operators: schema.Operator, **own: Any) -> Call:
     return {a.name: getattr(a, "default", None) for a in arguments} | own
 
 
-def added_since(released: str, defaults: Call) -> str:
+def added_since(released: str, *operators: schema.Operator) -> str:
     """The end of a schema: the table's other arguments, with defaults for older saved programs."""
     return "".join(
         f", {'Tensor?' if default is None else type(default).__name__} {name}={default}"
-        for name, default in defaults.items()
+        for name, default in defaults_of(*operators).items()
         if name not in _kinds(released)
     )
 
@@ -71,8 +71,8 @@ class Operator:
 
     def save(self, ctx: Any, call: Call) -> None:
         """For a backward operator: keeps those of its arguments that the forward pass knows."""
-        ctx.save_for_backward(*[call.get(name) for name in self.tensors])
-        ctx.options = tuple([call.get(name) for name in self.options])
+        ctx.save_for_backward(*map(call.get, self.tensors))
+        ctx.options = tuple(map(call.get, self.options))
 
     def saved(self, ctx: Any) -> Call:
         values = (*ctx.saved_tensors, *ctx.options)

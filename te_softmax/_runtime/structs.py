@@ -1,6 +1,7 @@
 """The structs of csrc/include/te_softmax.h. A field takes the value of that name in a call."""
 
 import struct
+from operator import itemgetter
 
 MAX_RANK = 8
 TENSOR_BY_RANK = [
@@ -11,10 +12,11 @@ CONTEXT = struct.Struct("iiPPPP")
 INT32, INT64, FLOAT = "i", "q", "f"
 _ALIGN = "0q"  # every struct starts and ends on a multiple of 8 bytes
 TENSOR = f"{_ALIGN}{TENSOR_BY_RANK[0].size}s"
+_ZERO = {INT32: 0, INT64: 0, FLOAT: 0.0, TENSOR: None}
 
 
 class Layout:
-    """Fields in the header's order. `pack` takes a value for each of `names`, nested ones too."""
+    """Fields in the header's order. `pick` finds them in a call, nested ones too, for `pack`."""
 
     def __init__(self, **fields: "str | Layout") -> None:
         self.fields, self.format = fields, _ALIGN
@@ -23,8 +25,9 @@ class Layout:
             self.format += kind if isinstance(kind, str) else kind.format
             self.kinds |= {name: kind} if isinstance(kind, str) else kind.kinds
         self.format += _ALIGN
-        self.names, self.pack = tuple(self.kinds), struct.Struct(self.format).pack
-        self.tensors = [(i, n) for i, n in enumerate(self.names) if self.kinds[n] == TENSOR]
+        self.blank = {name: _ZERO[kind] for name, kind in self.kinds.items()}
+        self.tensors = [(i, n) for i, n in enumerate(self.kinds) if self.kinds[n] == TENSOR]
+        self.pick, self.pack = itemgetter(*self.kinds), struct.Struct(self.format).pack
 
 
 def _tensors(names: str) -> dict[str, str]:

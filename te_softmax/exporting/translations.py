@@ -16,7 +16,7 @@ FUSED: ContextVar[bool] = ContextVar("te_softmax_fused_export", default=False)
 
 
 def _emit(g: Graph, operator: schema.Operator, call: Call) -> Sequence[Value]:
-    if call.get("dropout_p"):
+    if call["dropout_p"]:
         raise arguments.dropout_cannot_be_exported()
     call = {**call, "default_scale": call["scale"] is None}
     inputs = {declared.name: call[declared.name] for declared in operator.tensors}

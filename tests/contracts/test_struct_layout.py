@@ -96,4 +96,4 @@ def test_a_wrong_layout_is_found():
     ids=["softmax", "attention", "cached_attention"],
 )
 def test_every_argument_reaches_the_library(operator, layout):
-    assert set(operator.names) <= set(layout.names)
+    assert set(operator.names) <= set(layout.kinds)

@@ -10,7 +10,7 @@ import torch
 
 import te_softmax  # noqa: F401 (registers the operators)
 from onnx_ops.ops.schema import Input, Operator, Option
-from te_softmax._runtime.registry import added_since, defaults_of
+from te_softmax._runtime.registry import added_since
 
 PINNED = Path(__file__).with_name("torch_schemas.txt").read_text().splitlines()
 
@@ -28,7 +28,7 @@ def test_a_schema_only_gains_arguments_with_defaults(pinned):
 def test_new_arguments_follow_in_table_order():
     arguments = [Input("x", ""), Option("window_left", -1), Option("gain", 1.0)]
     arguments += [Input("sinks", "heads", prefix="Sunk"), Option("invariant", False)]
-    defaults = defaults_of(Operator("Example", arguments, None, None))
-    assert added_since("Tensor x, int left", defaults) == (
+    operator = Operator("Example", arguments, None, None)
+    assert added_since("Tensor x, int left", operator) == (
         ", float gain=1.0, Tensor? sinks=None, bool invariant=False"
     )
