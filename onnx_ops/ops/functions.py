@@ -29,7 +29,6 @@ def _function(op_type: str, callers: Sequence[ir.Node], opset: int) -> ir.Functi
     attributes: dict[str, Attribute] = {}
     declared = []
     for name, neutral in operator.neutral.items():
-        assert not isinstance(neutral, Ref)
         off = ir.convenience.convert_attribute(name, neutral)
         values = [node.attributes.setdefault(name, off).value for node in callers]
         is_off = all((tuple(v) if isinstance(v, Sequence) else v) == neutral for v in values)

@@ -1,7 +1,7 @@
 """How an operator declares its inputs and attributes, and the node types that follow from them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_ops.graph.builder import BOOL, Attributes, Graph, Value
 
@@ -54,7 +54,7 @@ class Operator:
         self.tensors = [a for a in arguments if isinstance(a, Input)]
         self.inputs = tuple(a.name for a in self.tensors if not a.prefix)
         self.optional = tuple(a.name for a in self.tensors if a.prefix)
-        self.neutral: Attributes = {
+        self.neutral: dict[str, Any] = {
             a.name: int(a.default) if isinstance(a.default, bool) else a.default
             for a in arguments
             if isinstance(a, Option)

@@ -13,7 +13,8 @@ from te_softmax._ops import arguments as _arguments
 from te_softmax._ops import softmax
 from te_softmax._ops.arguments import CAUSAL, FULL, Band
 from te_softmax.compat.engine_releases import CAUSAL_TOP_LEFT
-from te_softmax.compat.function import SoftmaxFunction, masked_call
+from te_softmax.compat.function import SoftmaxFunction
+from te_softmax.compat.unfused import masked_call
 from te_softmax.exporting import translations
 from te_softmax.exporting.torchscript import TorchScriptGraph
 
@@ -51,6 +52,10 @@ class _Scaled(SoftmaxFunction):
         # A scale computed from a size must be a constant by the time `symbolic` sees it.
         return super().apply(*arguments[:-1], _arguments.number("scale", arguments[-1]))
 
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return softmax.gradients(ctx, grad)["scores"], *[None] * (len(ctx.needs_input_grad) - 1)
+
 
 def _symbolic(g: Any, inputs: Any, mask: Any, scale: float, band: Band) -> Any:
     return translations.softmax(TorchScriptGraph(g), masked_call(inputs, mask, scale, band))[0]
@@ -64,10 +69,6 @@ class ScaledSoftmax(_Scaled):
         return SoftmaxFunction.run(ctx, masked_call(inputs, None, scale, FULL))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return softmax.gradients(ctx, grad)["scores"], None
-
-    @staticmethod
     def symbolic(g: Any, inputs: Any, scale: float) -> Any:
         return _symbolic(g, inputs, None, scale, FULL)
 
@@ -78,10 +79,6 @@ class ScaledMaskedSoftmax(_Scaled):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float) -> Tensor:
         return SoftmaxFunction.run(ctx, masked_call(inputs, mask, scale, FULL))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return softmax.gradients(ctx, grad)["scores"], None, None
 
     @staticmethod
     def symbolic(g: Any, inputs: Any, mask: Any, scale: float) -> Any:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from te_softmax import functional
 from te_softmax._ops import sharding, softmax
-from te_softmax._ops.arguments import Band, named
 from te_softmax._runtime import private
 from te_softmax._runtime.eager import is_recording, is_transformed, is_unobserved
 from te_softmax._runtime.registry import Call, draw_seed
@@ -21,11 +20,6 @@ def has_own_autograd(tensor: Tensor) -> bool:
 
 def _learns(arguments: Sequence[Any]) -> bool:
     return any([getattr(a, "requires_grad", False) for a in arguments]) and is_recording()
-
-
-def masked_call(scores: Any, mask: Any, scale: float, band: Band) -> Call:
-    """Softmax's arguments as Transformer Engine and Megatron mean them: true is hidden."""
-    return named(softmax.DEFAULTS, band, scores=scores, mask=mask, scale=scale, mask_hides=True)
 
 
 class _Unrecorded:

@@ -16,7 +16,6 @@ from te_softmax.compat.engine_functions import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
-from te_softmax.compat.function import masked_call
 from te_softmax.functional import fused_softmax
 
 __all__ = [
@@ -95,7 +94,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         )
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        out = fused_softmax(masked_call(input, mask, self._scale(), self._band()))
+        out = fused_softmax(unfused.masked_call(input, mask, self._scale(), self._band()))
         dtype = self._result_type(input)
         return out if out.dtype == dtype else out.to(dtype)
 
@@ -105,7 +104,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         scores, scale = input, self._scale()
         if mask is not None:
             scores, scale = unfused.through_mask_func(self.mask_func, input, mask, scale), 1.0
-        scores = unfused.hidden_scores(scores, None, scale, self._band())
+        scores = plain.hide(scores.float() * scale, None, None, self._band())
         if softmax_offset is None:
             return plain.normalise(scores).to(self._result_type(input))
         sink = softmax_offset.to(scores).reshape(1, -1, 1, 1).expand(*scores.shape[:3], 1)

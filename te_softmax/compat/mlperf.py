@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax._ops import arguments as _arguments
-from te_softmax._ops import softmax
+from te_softmax._ops import arguments, softmax
 from te_softmax._runtime import private
 from te_softmax.compat.function import SoftmaxFunction
 
@@ -41,7 +40,7 @@ def _forward(
     timers: Timers,
     dropout_p: float,
 ) -> Tensor:
-    lengths = _arguments.lengths(seqlen)
+    lengths = arguments.lengths(seqlen)
     # Cutting only when there are lengths to spare lets an exported graph's batch vary.
     if _holds(batch > lengths.shape[0]):
         raise ValueError(f"batch is {batch}, but seqlen holds {len(lengths)} lengths")
@@ -49,24 +48,25 @@ def _forward(
         lengths = lengths[:batch]
     ctx.timers, ctx.mask_shape = timers, None if mask is None else mask.shape
     call = {**softmax.DEFAULTS, "scores": input, "bias": None if mask is None else mask.flatten()}
-    call["seqlens"], call["heads"] = lengths, _arguments.whole("heads", heads)
+    call["seqlens"], call["heads"] = lengths, arguments.whole("heads", heads)
+    mask_learns = mask is not None and mask.requires_grad
     _record(timers, "start_fprop")
-    out = SoftmaxFunction.run(
-        ctx, call, _arguments.dropout(dropout_p), mask is not None and mask.requires_grad
-    )
+    out = SoftmaxFunction.run(ctx, call, arguments.dropout(dropout_p), mask_learns)
     _record(timers, "stop_fprop")
     return out
 
 
-def _backward(ctx: Any, grad: Tensor, arguments: int) -> tuple[Tensor | None, ...]:
-    _record(ctx.timers, "start_dgrad")
-    gradients = softmax.gradients(ctx, grad)
-    _record(ctx.timers, "stop_dgrad")
-    grad_mask = None if gradients["bias"] is None else gradients["bias"].reshape(ctx.mask_shape)
-    return gradients["scores"], grad_mask, *[None] * (arguments - 2)
+class _Packed(SoftmaxFunction):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _record(ctx.timers, "start_dgrad")
+        gradients = softmax.gradients(ctx, grad)
+        _record(ctx.timers, "stop_dgrad")
+        grad_mask = None if gradients["bias"] is None else gradients["bias"].reshape(ctx.mask_shape)
+        return gradients["scores"], grad_mask, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-class FastSoftmaxFunction(SoftmaxFunction):
+class FastSoftmaxFunction(_Packed):
     @staticmethod
     def forward(
         ctx: Any,
@@ -81,12 +81,8 @@ class FastSoftmaxFunction(SoftmaxFunction):
     ) -> Tensor:
         return _forward(ctx, input, None, batch, seqlen, heads, timers, 0.0)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, grad, 8)
 
-
-class FastMaskSoftmaxFunction(SoftmaxFunction):
+class FastMaskSoftmaxFunction(_Packed):
     @staticmethod
     def forward(
         ctx: Any,
@@ -102,12 +98,8 @@ class FastMaskSoftmaxFunction(SoftmaxFunction):
     ) -> Tensor:
         return _forward(ctx, input, mask, batch, seqlen, heads, timers, 0.0)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, grad, 9)
 
-
-class FastMaskSoftmaxDropoutFunction(SoftmaxFunction):
+class FastMaskSoftmaxDropoutFunction(_Packed):
     @staticmethod
     def forward(
         ctx: Any,
@@ -125,10 +117,6 @@ class FastMaskSoftmaxDropoutFunction(SoftmaxFunction):
     ) -> Tensor:
         dropout_p = (dropout_prob or 0.0) if is_training else 0.0
         return _forward(ctx, input, mask, batch, seqlen, heads, timers, dropout_p)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, grad, 11)
 
 
 class _Timed(torch.nn.Module):

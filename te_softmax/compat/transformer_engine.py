@@ -12,13 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_softmax._ops import arguments as _arguments
-from te_softmax._ops import softmax
+from te_softmax._ops import arguments, plain, softmax
 from te_softmax._ops.arguments import FULL, Band
 from te_softmax._runtime import private
 from te_softmax.compat import engine_releases, unfused
 from te_softmax.compat.engine_functions import *  # noqa: F403 (released under this module's name)
-from te_softmax.compat.function import masked_call
 from te_softmax.functional import fused_softmax
 
 _SLICE_LIMIT = "NVTE_ONNX_KVCACHE_MAX_SEQ_LEN"
@@ -102,14 +100,14 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     ) -> Tensor:
         """Our kernel, with the mask type of the last call."""
         scores, mask, scale, band = self._operands(inp, mask, scale)
-        out = fused_softmax(masked_call(scores, mask, scale, band))
+        out = fused_softmax(unfused.masked_call(scores, mask, scale, band))
         return out if scores is inp else out.to(inp.dtype)
 
     def forward_torch_softmax(
         self, inp: Tensor, mask: Tensor | None, scale: float | None = None
     ) -> Tensor:
         """Plain PyTorch with the same meaning, with the mask type of the last call."""
-        return unfused.softmax(*self._operands(inp, mask, scale)).to(inp.dtype)
+        return plain.softmax(unfused.masked_call(*self._operands(inp, mask, scale))).to(inp.dtype)
 
     @staticmethod
     def get_batch_per_block(key_seq_len: int) -> int:
@@ -127,7 +125,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         self, inp: Tensor, mask: Tensor | None, scale: float | None
     ) -> tuple[Tensor, Tensor | None, float, Band]:
         meaning = self._mask_types[self.attn_mask_type]
-        scale = 1.0 if scale is None else _arguments.number("scale", scale)
+        scale = 1.0 if scale is None else arguments.number("scale", scale)
         if mask is not None and self._needs_mask_func(mask):
             inp = unfused.through_mask_func(self.mask_func, inp, mask, scale)
             mask, scale = None, 1.0

@@ -1,11 +1,13 @@
 """What the Transformer Engine and Megatron modules share outside the kernel. True means hidden."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from te_softmax._ops import plain
-from te_softmax._ops.arguments import Band
+from te_softmax._ops import softmax
+from te_softmax._ops.arguments import Band, named
+from te_softmax._runtime.registry import Call
 
 MaskFunc = Callable[[Tensor, Tensor], Tensor]
 
@@ -22,11 +24,5 @@ def through_mask_func(mask_func: MaskFunc, scores: Tensor, mask: Tensor, scale: 
     return mask_func(scores.float() * scale, mask)
 
 
-def hidden_scores(scores: Tensor, mask: Tensor | None, scale: float, band: Band) -> Tensor:
-    return plain.hide(
-        scores.float() * scale, None if mask is None else mask.logical_not(), None, band
-    )
-
-
-def softmax(scores: Tensor, mask: Tensor | None, scale: float, band: Band) -> Tensor:
-    return plain.normalise(hidden_scores(scores, mask, scale, band))
+def masked_call(scores: Any, mask: Any, scale: float, band: Band) -> Call:
+    return named(softmax.DEFAULTS, band, scores=scores, mask=mask, scale=scale, mask_hides=True)

@@ -6,9 +6,7 @@ from typing import Any
 
 from onnx_ops.graph.builder import BOOL, Graph, Value
 from onnx_ops.ops import masks, schema, table
-from te_softmax._ops import arguments
-from te_softmax._ops import attention as attention_ops
-from te_softmax._ops import cached_attention as cache_ops
+from te_softmax._ops import arguments, attention, cached_attention
 from te_softmax._ops import softmax as softmax_ops
 from te_softmax._runtime.registry import Call, Operator
 
@@ -21,7 +19,7 @@ def _emit(g: Graph, operator: schema.Operator, call: Call) -> Sequence[Value]:
     call = {**call, "default_scale": call["scale"] is None}
     inputs = {declared.name: call[declared.name] for declared in operator.tensors}
     attributes: dict[str, Any] = {
-        name: type(neutral)(call[name])  # type: ignore[call-arg]
+        name: type(neutral)(call[name])
         for name, neutral in operator.neutral.items()
         if call.get(name) is not None
     }
@@ -48,6 +46,6 @@ TRANSLATIONS: dict[Operator, Callable[[Graph, Call], Sequence[Value]]] = {
     softmax_ops.softmax: softmax,
     softmax_ops.softmax_dropout: softmax,
     softmax_ops.triangle_slice: _triangle_slice,
-    attention_ops.attention: _attention,
-    cache_ops.functional: lambda g, call: _emit(g, table.CACHED_ATTENTION, call),
+    attention.attention: _attention,
+    cached_attention.functional: lambda g, call: _emit(g, table.CACHED_ATTENTION, call),
 }

@@ -13,8 +13,10 @@ from onnx_ops.artifact.manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
     TOKENIZER_FILE,
+    Manifest,
 )
 from onnx_ops.artifact.staging import require_folder, staged_folder
+from onnx_ops.generation.checks import whole
 from te_softmax.exporting.verification import Report
 
 DEFAULT_MAX_LENGTH = 8192
@@ -102,7 +104,22 @@ def verify_pretrained(
         max_length: caps the longest input, which is otherwise all that the model allows.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.huggingface.verification import verify_folder
+    from te_softmax.huggingface import loading, verification
 
     folder, progress = Path(out_dir).expanduser(), progress or _silent
-    return verify_folder(folder, source, device, max_length, trust_remote_code, progress)
+    saved, longest = Manifest.read(folder), whole("max_length", max_length, 1)
+    if not verification.can_run(saved, device):
+        raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
+    if (source := saved.source if source is None else source) is None:
+        raise ValueError(f"{folder} does not record its source model; name it with --source")
+    progress("Running the source model")
+    model, _ = loading.model(source, loading.dtype(saved.dtype), saved.task, trust_remote_code)
+    found = model.config.model_type, model.config.num_hidden_layers, model.config.vocab_size
+    if found != (saved.model_type, saved.layers, saved.vocab_size):
+        raise ValueError(
+            f"{folder} holds a {saved.model_type!r} of {saved.layers} layers and "
+            f"{saved.vocab_size} tokens, and the source does not"
+        )
+    check = verification.Check(model, saved, longest)
+    del model
+    return check.run(folder, device, progress)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 import onnx_ops
 from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
-from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import devices
 from te_softmax.exporting.verification import (
     PATHS,
@@ -179,45 +178,12 @@ class Check:
         }
 
 
-def _can_run(manifest: Manifest, device: object) -> bool:
+def can_run(manifest: Manifest, device: object) -> bool:
     return manifest.dtype != "bfloat16" or devices.choose_device(device).kind == "cuda"
 
 
 def quick_check(model: Any, manifest: Manifest) -> Check | None:
-    if _can_run(manifest, None):
+    if can_run(manifest, None):
         return Check(model, manifest, None)
     warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=3)
     return None
-
-
-def verify_folder(
-    folder: Path,
-    source: object,
-    device: object,
-    longest: int,
-    trust_remote_code: bool,
-    progress: Callable[[str], None],
-) -> Report:
-    manifest = Manifest.read(folder)
-    longest = whole("max_length", longest, 1)
-    if not _can_run(manifest, device):
-        raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
-    if (source := manifest.source if source is None else source) is None:
-        raise ValueError(f"{folder} does not record its source model; name it with --source")
-    progress("Running the source model")
-    model, _ = loading.model(
-        source, loading.dtype(manifest.dtype), manifest.task, trust_remote_code
-    )
-    config = model.config
-    if (config.model_type, config.num_hidden_layers, config.vocab_size) != (
-        manifest.model_type,
-        manifest.layers,
-        manifest.vocab_size,
-    ):
-        raise ValueError(
-            f"{folder} holds a {manifest.model_type!r} of {manifest.layers} layers and "
-            f"{manifest.vocab_size} tokens, and the source does not"
-        )
-    check = Check(model, manifest, longest)
-    del model
-    return check.run(folder, device, progress)
