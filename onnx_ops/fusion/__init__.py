@@ -6,17 +6,10 @@ import onnx
 import onnx_ir as ir
 
 from onnx_ops.fusion.outcome import Outcome
+from onnx_ops.fusion.rules import apply as fuse_in_place
 from onnx_ops.graph import files
 
 __all__ = ["Outcome", "fuse", "fuse_in_place"]
-
-
-def fuse_in_place(model: ir.Model) -> list[Outcome]:
-    """Returns what became of each Attention and Softmax node."""
-    # onnxscript is slow to import, and a server has no need of it.
-    from onnx_ops.fusion import rules
-
-    return rules.apply(model)
 
 
 def fuse(

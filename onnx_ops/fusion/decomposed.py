@@ -9,9 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.fusion.rule import Refusal, Rule, require
-from onnx_ops.graph import patterns
 from onnx_ops.graph.builder import FLOAT, Graph, Value
-from onnx_ops.graph.patterns import producer
+from onnx_ops.graph.patterns import inputs_of, number, perm_of, producer
 from onnx_ops.ops.table import ATTENTION
 from onnx_ops.passes.shapes import same
 
@@ -44,22 +43,18 @@ def _readers(value: ir.Value) -> set[ir.Node]:
 
 def _flattened_softmax(value: ir.Value | None) -> ir.Node | None:
     """The Flatten in Flatten, Softmax, Reshape back: a Softmax from before opset 13, converted."""
-    weights, shape = patterns.inputs_of(value, "Reshape", 2)
-    flatten = producer(patterns.inputs_of(weights, "Softmax", 1)[0], "Flatten")
+    weights, shape = inputs_of(value, "Reshape", 2)
+    flatten = producer(inputs_of(weights, "Softmax", 1)[0], "Flatten")
     measure = producer(shape, "Shape")
-    is_undone = flatten and measure and measure.inputs == flatten.inputs
-    is_whole = (
-        measure and not measure.attributes.get_int("start") and "end" not in measure.attributes
-    )
-    return flatten if is_undone and is_whole else None
+    if not flatten or not measure or measure.inputs != flatten.inputs:
+        return None
+    return None if measure.attributes.get_int("start") or "end" in measure.attributes else flatten
 
 
 class Decomposed(Rule):
-    def pattern(self, op: Any, weights: Any, v: Any) -> Any:
-        return op.MatMul(weights, v)
-
     def subject(self, root: ir.Node) -> ir.Node | None:
-        return producer(self._weights(root)[-1], "Softmax")
+        is_product = (root.domain, root.op_type) == ("", "MatMul")
+        return producer(self._weights(root)[-1], "Softmax") if is_product else None
 
     def plan(self, root: ir.Node) -> _Plan:
         plan, chain = _Plan(v=root.inputs[1]), self._weights(root)
@@ -86,15 +81,11 @@ class Decomposed(Rule):
         )
         self.require_supported((plan.q, k_t, plan.v), (q[3], v[3]))
         for step in plan.steps:
-            sizes = zip(
-                reversed(self.shapes.of(step.value)), reversed([*q[:3], k[3]]), strict=False
-            )
             require(self.shapes.has_rank(step.value), "a mask's rank is not known")
-            require(
-                len(self.shapes.of(step.value)) <= 4
-                and not any(ours == 1 and isinstance(its, int) and its > 1 for its, ours in sizes),
-                "a mask is larger than the scores",
-            )
+            mask = self.shapes.of(step.value)
+            sizes = zip(reversed(mask), reversed([*q[:3], k[3]]), strict=False)
+            widens = any(ours == 1 and isinstance(its, int) and its > 1 for its, ours in sizes)
+            require(len(mask) <= 4 and not widens, "a mask is larger than the scores")
         plan.q, k_t = (self._unscaled(value, plan) for value in (plan.q, k_t))
         plan.k, plan.k_perm = self._untransposed(k_t)
         require(abs(plan.scale) < np.finfo(np.float32).max, "its scale is not finite")
@@ -103,11 +94,10 @@ class Decomposed(Rule):
     def build(self, g: Graph, plan: _Plan) -> Sequence[Value]:
         mask = bias = None
         for step in reversed(plan.steps):
-            if step.fill is None:
-                terms = step.value, bias
-                bias = (
-                    step.value if bias is None else g.op("Add", *(g.cast(x, FLOAT) for x in terms))
-                )
+            if step.fill is None and bias is None:
+                bias = step.value
+            elif step.fill is None:
+                bias = g.op("Add", g.cast(step.value, FLOAT), g.cast(bias, FLOAT))
             elif step.fill == -math.inf:
                 kept = step.value if step.keeps else g.op("Not", step.value)
                 mask = kept if mask is None else g.op("And", mask, kept)
@@ -122,17 +112,12 @@ class Decomposed(Rule):
         """The values from the product's left operand back to what might be a Softmax's result."""
         chain = [root.inputs[0]]
         while True:
-            where = producer(chain[-1], "Where")
-            is_nan = where and producer(where.inputs[0], "IsNaN")
-            if (
-                where
-                and is_nan
-                and is_nan.inputs[0] is where.inputs[2]
-                and self._number(where.inputs[1]) == 0
-            ):
-                chain += [where.inputs[0], where.inputs[2]]  # zeros for a row that sees no key
+            condition, fill, weights = inputs_of(chain[-1], "Where", 3)
+            (tested,) = inputs_of(condition, "IsNaN", 1)
+            if tested is not None and tested is weights and self._number(fill) == 0:
+                chain += [condition, weights]  # zeros for a row that sees no key
             elif _flattened_softmax(chain[-1]):
-                return [*chain, *patterns.inputs_of(chain[-1], "Reshape", 1)]
+                return [*chain, *inputs_of(chain[-1], "Reshape", 1)]
             elif (earlier := self._before_cast(chain[-1])) is not None:
                 chain.append(earlier)
             else:
@@ -191,43 +176,35 @@ class Decomposed(Rule):
         if value is None or value.is_graph_input():
             return None
         if node := producer(value, "Cast"):
-            number, to = self._number(node.inputs[0]), ir.DataType(node.attributes.get_int("to", 0))
+            given, to = self._number(node.inputs[0]), ir.DataType(node.attributes.get_int("to", 0))
             with np.errstate(all="ignore"):
-                return None if number is None else float(np.array(number).astype(to.numpy()))
+                return None if given is None else float(np.array(given).astype(to.numpy()))
         if node := producer(value, "Sqrt"):
-            number = self._number(node.inputs[0])
-            return math.sqrt(number) if number is not None and number >= 0 else None
+            given = self._number(node.inputs[0])
+            return math.sqrt(given) if given is not None and given >= 0 else None
         if node := producer(value, "Identity"):
             return self._number(node.inputs[0])
-        return patterns.number(value) if len(self.shapes.of(value)) <= 4 else None
+        return number(value) if len(self.shapes.of(value)) <= 4 else None
 
     def _unscaled(self, value: Any, plan: _Plan) -> Any:
         """Moves a constant factor into the plan's scale."""
-        node = producer(value, "Mul") or producer(value, "Div")
-        orders = (
-            [] if node is None else [node.inputs, node.inputs[::-1]][: 1 + (node.op_type == "Mul")]
-        )
-        for x, factor in orders:
-            number = self._number(factor)
-            if (
-                node
-                and number
-                and math.isfinite(number)
-                and same(self.shapes.of(x), self.shapes.of(value))
-            ):
-                plan.scale *= number if node.op_type == "Mul" else 1 / number
+        a, b = inputs_of(value, "Mul", 2)
+        for x, operand in ((a, b), (b, a), inputs_of(value, "Div", 2)):
+            factor = self._number(operand)
+            if factor and math.isfinite(factor) and same(self.shapes.of(x), self.shapes.of(value)):
+                plan.scale *= factor if producer(value, "Mul") else 1 / factor
                 return x
         return value
 
     def _untransposed(self, k_t: ir.Value) -> tuple[Any, tuple[int, ...]]:
-        if (node := producer(k_t, "Transpose")) and (perm := node.attributes.get_ints("perm")):
-            return node.inputs[0], tuple(perm[axis] for axis in _SWAP_LAST_TWO)
+        if perm := perm_of(k_t):
+            return inputs_of(k_t, "Transpose", 1)[0], tuple(perm[axis] for axis in _SWAP_LAST_TWO)
         # The dynamo exporter swaps the last two axes with the first two merged.
-        outer = producer(k_t, "Reshape")
-        swap = outer and producer(outer.inputs[0], "Transpose")
-        inner = swap and producer(swap.inputs[0], "Reshape")
-        if swap and inner and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):
-            k, flat, wanted = (self.shapes.of(x) for x in (inner.inputs[0], inner.outputs[0], k_t))
+        (swapped,) = inputs_of(k_t, "Reshape", 1)
+        (merged,) = inputs_of(swapped, "Transpose", 1)
+        (keys,) = inputs_of(merged, "Reshape", 1)
+        if keys is not None and perm_of(swapped) == (0, 2, 1):
+            k, flat, wanted = (self.shapes.of(x) for x in (keys, merged, k_t))
             if same(k, [wanted[axis] for axis in _SWAP_LAST_TWO]) and same(flat[1:], k[2:]):
-                return inner.inputs[0], (0, 1, 2, 3)
+                return keys, (0, 1, 2, 3)
         return k_t, _SWAP_LAST_TWO

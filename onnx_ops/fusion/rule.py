@@ -1,14 +1,12 @@
-"""What the rules share: the conditions of our Attention node, and a record of each refusal."""
+"""What the rules share: how one replaces a node or refuses to, and our node's conditions."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript import rewriter
 
-from onnx_ops.graph.builder import Graph, Value, ir_attribute
-from onnx_ops.ops.table import VERSION
+from onnx_ops.graph.builder import Graph, IrGraph, Value
 from onnx_ops.passes.shapes import Shapes, Size
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -24,25 +22,12 @@ def require(condition: object, reason: str) -> None:
         raise Refusal(reason)
 
 
-class RewriterGraph(Graph):
-    """Builds a rule's replacement."""
+class RewriterGraph(IrGraph):
+    """Builds a rule's replacement, knowing more types and sizes than the file declares."""
 
-    def __init__(self, op: Any, shapes: Shapes) -> None:
-        self._op, self._shapes = op, shapes
-
-    def node(
-        self,
-        op_type: str,
-        inputs: Sequence[Value],
-        attributes: Mapping[str, Any],
-        *,
-        domain: str = "",
-        outputs: int = 1,
-    ) -> Sequence[Value]:
-        assert outputs == 1
-        typed = {name: ir_attribute(name, value) for name, value in attributes.items()}
-        where = {"_domain": domain, "_version": VERSION} if domain else {}
-        return [getattr(self._op, op_type)(*inputs, **typed, **where)]
+    def __init__(self, nodes: list[ir.Node], opset: int, shapes: Shapes) -> None:
+        super().__init__(nodes, opset)
+        self._shapes = shapes
 
     def dtype(self, value: Value) -> int | None:
         return self._shapes.dtype(value)
@@ -52,16 +37,15 @@ class RewriterGraph(Graph):
         return size if isinstance(size, int) else None
 
 
-class Rule(rewriter.RewriteRuleClassBase, abc.ABC):
-    """`plan` raises a Refusal or returns what `build` needs. `reasons` gets the verdict."""
+class Rule(abc.ABC):
+    """`plan` raises a Refusal or returns what `build` needs. `root` is the node to replace."""
 
-    def __init__(self, shapes: Shapes, reasons: dict[ir.Node, str | None]) -> None:
-        super().__init__(remove_nodes=False)
-        self.shapes, self._reasons = shapes, reasons
+    def __init__(self, shapes: Shapes, opset: int) -> None:
+        self.shapes, self.opset = shapes, opset
 
     @abc.abstractmethod
     def subject(self, root: ir.Node) -> ir.Node | None:
-        """The node to report on, if this match is a candidate at all."""
+        """The node to report on, if `root` is a candidate at all."""
 
     @abc.abstractmethod
     def plan(self, root: ir.Node) -> Any: ...
@@ -69,24 +53,16 @@ class Rule(rewriter.RewriteRuleClassBase, abc.ABC):
     @abc.abstractmethod
     def build(self, g: Graph, plan: Any) -> Sequence[Value]: ...
 
-    def check(self, context: Any, /, *_: Any, **__: Any) -> rewriter.MatchResult:  # type: ignore[override]
-        self._root, result = context.root, rewriter.MatchResult()
-        if (subject := self.subject(self._root)) not in self._reasons:
-            return result.fail()
-        assert subject is not None
-        try:
-            self._plan = self.plan(self._root)
-        except Refusal as refusal:
-            self._reasons[subject] = str(refusal)
-            return result.fail(str(refusal))
-        self._reasons[subject] = None
-        return result
-
-    def rewrite(self, op: Any, *_: Any, **__: Any) -> Any:
-        results = self.build(RewriterGraph(op, self.shapes), self._plan)
-        for new, old in zip(results, self._root.outputs, strict=False):
+    def apply(self, root: ir.Node) -> None:
+        """The nodes that it replaces stay in the graph, unused."""
+        assert root.graph is not None
+        nodes: list[ir.Node] = []
+        results = self.build(RewriterGraph(nodes, self.opset, self.shapes), self.plan(root))
+        for new, old in zip(results, root.outputs, strict=True):
             self.shapes.inherit(new, old)
-        return results[0] if len(results) == 1 else tuple(results)
+        for node in nodes:
+            node.metadata_props.update(root.metadata_props)
+        ir.convenience.replace_nodes_and_values(root.graph, root, [], nodes, root.outputs, results)
 
     def require_supported(
         self, values: Sequence[ir.Value | None], head_sizes: Sequence[Size]

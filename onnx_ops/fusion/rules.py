@@ -1,8 +1,9 @@
 """Runs the rules over a model."""
 
+import itertools
+
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxscript import rewriter
 
 from onnx_ops import passes
 from onnx_ops.fusion.attention_node import AttentionNode
@@ -19,17 +20,14 @@ Reasons = dict[ir.Node, str | None]
 
 
 def apply(model: ir.Model) -> list[Outcome]:
+    """Returns what became of each Attention and Softmax node."""
     nodes = _candidates(model)
     names = {node: node.name or f"of {node.outputs[0].name}" for node in nodes}
     # Opset 15 changed the meaning of nothing in 14.
     is_old = model.opset_imports.get("", 0) < OLDEST_FUSED_OPSET - 1
     reasons = _fuse_upgraded(model) if is_old and nodes else _fuse(model)
-    return [
-        Outcome(
-            names[node], node.op_type, reasons.get(node, "it is inside a function or a subgraph")
-        )
-        for node in nodes
-    ]
+    nested = "it is inside a function or a subgraph"
+    return [Outcome(names[node], node.op_type, reasons.get(node, nested)) for node in nodes]
 
 
 def _candidates(model: ir.Model) -> list[ir.Node]:
@@ -67,14 +65,21 @@ def _fuse(model: ir.Model) -> Reasons:
     }
     if not reasons:
         return reasons
-    shared = Shapes(model, trusts_the_file=True), reasons
-    rules = [AttentionNode.rule(outputs, opset, *shared) for outputs in (1, 2, 3, 4)]
-    rewriter.RewriteRuleSet([*rules, Decomposed.rule(*shared)]).apply_to_model(model)
+    shapes = Shapes(model, trusts_the_file=True)
+    rules = AttentionNode(shapes, opset), Decomposed(shapes, opset)
+    for root, rule in itertools.product(model.graph.all_nodes(), rules):
+        if (subject := rule.subject(root)) and subject in reasons:
+            try:
+                rule.apply(root)
+                reasons[subject] = None
+            except Refusal as refusal:
+                reasons[subject] = str(refusal)
     if None in reasons.values():
         model.opset_imports.update({"": max(opset, OLDEST_FUSED_OPSET), DOMAIN: VERSION})
         for function in model.functions.values():
             function.opset_imports[""] = model.opset_imports[""]
         common.RemoveUnusedNodesPass()(model)
+        common.NameFixPass()(model)
         fold_sizes(model, Shapes(model))
         passes.absorb_transposes(model)
         functions.add_functions(model)

@@ -1,4 +1,4 @@
-"""Small steps for finding and replacing nodes."""
+"""The pattern matcher of the passes and the fusion rules: small steps from a value to a node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +26,12 @@ def inputs_of(value: ir.Value | None, op_type: str, count: int) -> list[Any]:
     """The first inputs of the node that makes `value`. All None unless it is this operator."""
     node = producer(value, op_type)
     return [*(node.inputs if node else ()), *[None] * count][:count]
+
+
+def perm_of(value: ir.Value | None) -> tuple[int, ...]:
+    """The `perm` of the Transpose that makes `value`. Empty if there is none."""
+    node = producer(value, "Transpose")
+    return tuple(node.attributes.get_ints("perm", ())) if node else ()
 
 
 def number(value: ir.Value | None) -> float | None:

@@ -20,10 +20,8 @@ def fuse_norms_and_gelus(graph: ir.Graph, shapes: Shapes) -> None:
     for node in norms:
         _fuse_skip(node, biased)
     for node in list(graph):
-        if (
-            producer(node.outputs[0], "Gelu")
-            and node.attributes.get_string("approximate") == "tanh"
-        ):
+        is_gelu = producer(node.outputs[0], "Gelu")
+        if is_gelu and node.attributes.get_string("approximate") == "tanh":
             inputs = _without_bias(node.inputs[0], "Gelu", biased)
             replace(node, ir.Node(MICROSOFT, "FastGelu", inputs), node.outputs)
 

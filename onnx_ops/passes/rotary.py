@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.graph.patterns import MICROSOFT, inputs_of, producer, replace
+from onnx_ops.graph.patterns import MICROSOFT, inputs_of, perm_of, producer, replace
 from onnx_ops.ops.attention import TOKENS_FIRST
 from onnx_ops.passes.shapes import Shapes, same
 
@@ -27,7 +27,7 @@ def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
             continue
         batch, heads, tokens, size = shapes.of(x)
         if not (
-            tuple(transpose.attributes.get_ints("perm", ())) == TOKENS_FIRST
+            perm_of(x) == TOKENS_FIRST
             and same(shapes.of(reshape.inputs[0])[:-1], [batch, tokens])
             and isinstance(heads, int)
             and all(shapes.of(value)[1::2] == [1, size] for value in (cos, sin))
@@ -38,12 +38,8 @@ def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
         if None in tables:
             continue
         inputs = [reshape.inputs[0], positions, *tables]
-        rotated = ir.node(
-            "RotaryEmbedding",
-            inputs,
-            {"num_heads": heads, "rotary_embedding_dim": size},
-            domain=MICROSOFT,
-        )
+        attributes = {"num_heads": heads, "rotary_embedding_dim": size}
+        rotated = ir.node("RotaryEmbedding", inputs, attributes, domain=MICROSOFT)
         split = ir.node("Reshape", [rotated.outputs[0], reshape.inputs[1]], reshape.attributes)
         node.prepend([rotated, split])
         replace(node, ir.node("Transpose", split.outputs, transpose.attributes), node.outputs)
@@ -64,9 +60,8 @@ def _swaps_halves(turned: ir.Value | None, x: ir.Value, shapes: Shapes) -> bool:
             and [shapes.numbers(n) for n in (start, axis, step)] == [[first], [3], [1]]
         )
 
-    return is_half(inputs_of(concat.inputs[0], "Neg", 1)[0], size // 2) and is_half(
-        concat.inputs[1], 0
-    )
+    (negated,) = inputs_of(concat.inputs[0], "Neg", 1)
+    return is_half(negated, size // 2) and is_half(concat.inputs[1], 0)
 
 
 def _table(

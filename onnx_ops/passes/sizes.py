@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.graph.patterns import producer
+from onnx_ops.graph.patterns import inputs_of, perm_of, producer
 from onnx_ops.passes.shapes import Shapes, Size, same
 
 
@@ -35,9 +35,8 @@ def fold_sizes(model: ir.Model, shapes: Shapes) -> None:
             if after and same(before, after) and not result.is_graph_output():
                 result.replace_all_uses_with(data)
             elif (target := _target(before, after)) is not None:
-                node.replace_input_with(
-                    1, _constant(node, f"{result.name}.shape", np.array(target))
-                )
+                shape = _constant(node, f"{result.name}.shape", np.array(target))
+                node.replace_input_with(1, shape)
                 node.attributes.pop("allowzero", None)
         elif (
             (numbers := shapes.numbers(result)) is not None
@@ -51,12 +50,11 @@ def fold_sizes(model: ir.Model, shapes: Shapes) -> None:
 
 def _cancel_transposes(model: ir.Model) -> None:
     for node in model.graph:
-        inner = producer(node.outputs[0], "Transpose") and producer(node.inputs[0], "Transpose")
-        if not inner or node.outputs[0].is_graph_output() or inner.inputs[0] is None:
-            continue
-        first, second = (n.attributes.get_ints("perm", ()) for n in (inner, node))
-        if first and [first[axis] for axis in second] == sorted(first):
-            node.outputs[0].replace_all_uses_with(inner.inputs[0])
+        (inner,) = inputs_of(result := node.outputs[0], "Transpose", 1)
+        first, second = perm_of(inner), perm_of(result)
+        cancel = first and [first[axis] for axis in second] == sorted(first)
+        if cancel and not result.is_graph_output():
+            result.replace_all_uses_with(inputs_of(inner, "Transpose", 1)[0])
 
 
 def tidy(model: ir.Model) -> None:
