@@ -24,12 +24,8 @@ TASKS = (
     MASKED_LM,
 )
 DTYPES = ("float32", "float16", "bfloat16")
-DTYPE_NAMES = {
-    **{name: name for name in DTYPES},
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-}
+_SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+DTYPE_NAMES = {name: name for name in DTYPES} | _SHORT_NAMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,34 +95,28 @@ class Manifest:
         return manifest
 
     def _check(self) -> None:
+        def require(name: str, is_valid: bool, expected: str) -> None:
+            if not is_valid:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, not {expected}")
+
         for name in ("layers", "kv_heads", "head_size", "max_positions", "vocab_size"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise ValueError(f"{name} is {value!r}, not a positive integer")
-        if self.dtype not in DTYPES:
-            raise ValueError(f"dtype is {self.dtype!r}, not one of {', '.join(DTYPES)}")
-        if type(self.eos_token_ids) is not list or any(
-            type(i) is not int for i in self.eos_token_ids
-        ):
-            raise ValueError(f"eos_token_ids is {self.eos_token_ids!r}, not a list of integers")
-        if self.bos_token_id is not None and type(self.bos_token_id) is not int:
-            raise ValueError(f"bos_token_id is {self.bos_token_id!r}, not an integer or null")
-        if type(self.has_tokenizer) is not bool:
-            raise ValueError(f"has_tokenizer is {self.has_tokenizer!r}, not true or false")
-        if self.task not in TASKS:
-            raise ValueError(f"task is {self.task!r}, not one of {', '.join(TASKS)}")
+            require(name, _is_count(getattr(self, name)), "a positive integer")
+        for name in ("has_tokenizer", "split_special_tokens", "clean_up_tokenization_spaces"):
+            require(name, type(getattr(self, name)) is bool, "true or false")
         for name in ("padding_side", "truncation_side"):
-            if (side := getattr(self, name)) not in ("left", "right"):
-                raise ValueError(f"{name} is {side!r}, not left or right")
-        if (limit := self.model_max_length) is not None and (type(limit) is not int or limit < 1):
-            raise ValueError(f"model_max_length is {limit!r}, not a positive integer or null")
-        kinds = {
-            "source": str | None,
-            "labels": list,
-            "special_tokens": dict,
-            "chat_template": str | None,
-            "split_special_tokens": bool,
-            "clean_up_tokenization_spaces": bool,
-        }
-        for name, kind in kinds.items():
-            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
-                raise ValueError(f"{name} is {getattr(self, name)!r}")
+            require(name, getattr(self, name) in ("left", "right"), "left or right")
+        for name in ("source", "chat_template"):
+            require(name, isinstance(getattr(self, name), str | None), "a text or null")
+        require("dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
+        require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
+        require("labels", type(self.labels) is list, "a list")
+        require("special_tokens", type(self.special_tokens) is dict, "an object")
+        require("bos_token_id", type(self.bos_token_id) in (int, type(None)), "an integer or null")
+        are_ids = type(ids := self.eos_token_ids) is list and all(type(i) is int for i in ids)
+        require("eos_token_ids", are_ids, "a list of integers")
+        limit = self.model_max_length
+        require("model_max_length", limit is None or _is_count(limit), "a positive integer or null")
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0

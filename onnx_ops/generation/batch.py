@@ -18,11 +18,6 @@ NO_GRAPH = -1
 DEFAULT_CHUNK = 1024
 # What changes from step to step is uploaded at once, as rows of one 8-byte word per sequence.
 _TOKENS, _POSITIONS, _LENGTHS, _DRAWS, _ROWS = 0, 1, 2, 3, 7
-_TYPES = {
-    "float32": ir.DataType.FLOAT,
-    "float16": ir.DataType.FLOAT16,
-    "bfloat16": ir.DataType.BFLOAT16,
-}
 
 
 class Batch:
@@ -55,10 +50,8 @@ class Batch:
         self._logits = memory.buffer("logits", (size, manifest.vocab_size), np.float32)
         self.reset(np.ones((size, 0), np.bool_))
 
-        dtype, shape = (
-            _TYPES[manifest.dtype],
-            [size, manifest.kv_heads, capacity, manifest.head_size],
-        )
+        dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
+        shape = [size, manifest.kv_heads, capacity, manifest.head_size]
         pasts, presents = manifest.cache_names("past"), manifest.cache_names("present")
         addresses = memory.caches(len(pasts), math.prod(shape) * dtype.bitwidth // 8)
         places = [(device.kind, device.index, int(dtype), shape, at) for at in addresses]
@@ -120,9 +113,8 @@ class Batch:
         self._check(tokens.ravel())
         binding = self._bind()
         binding.bind_ortvalue_input("input_ids", self._upload(tokens))
-        binding.bind_ortvalue_input(
-            "position_ids", self._upload(self._next_positions(tokens.shape[1]))
-        )
+        positions = self._next_positions(tokens.shape[1])
+        binding.bind_ortvalue_input("position_ids", self._upload(positions))
         self._run(binding, self._prompt_options, tokens.shape[1], sample)
 
     def logits(self) -> npt.NDArray[np.float32]:

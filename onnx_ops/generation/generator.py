@@ -19,7 +19,7 @@ from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
 from onnx_ops.generation.checks import whole
 from onnx_ops.generation.sampling import Sampler
-from onnx_ops.generation.workspace import Workspace
+from onnx_ops.generation.workspace import Workspace, round_up
 from onnx_ops.graph import files
 from onnx_ops.passes import decode_step
 from onnx_ops.runtime import devices, sessions
@@ -159,9 +159,8 @@ class Generator:
 
     def new_batch(self, size: int, capacity: int) -> Batch:
         """Fresh buffers for driving the model step by step."""
-        return self._batch(
-            whole("size", size, 1), whole("capacity", capacity, 1), Workspace(self.device)
-        )
+        size, capacity = whole("size", size, 1), whole("capacity", capacity, 1)
+        return self._batch(size, capacity, Workspace(self.device))
 
     def _request(
         self, prompts: Prompts, max_new_tokens: int, *sampling: Any
@@ -246,16 +245,17 @@ class Generator:
 
 def _capacity_for(slots: int) -> int:
     """Rounded up by at most a quarter, so that a few CUDA graphs serve every length."""
-    return slots + -slots % max(128, 1 << slots.bit_length() >> 3)
+    next_power_of_two = 2 ** slots.bit_length()
+    return round_up(slots, max(128, next_power_of_two // 8))
 
 
 def _check_sizes(session: ort.InferenceSession, manifest: Manifest, folder: Path) -> None:
     pasts = [arg for arg in session.get_inputs() if arg.name.startswith("past.")]
+    found = {arg.name: (arg.type, arg.shape[1::2]) for arg in pasts}
     cache = f"tensor({manifest.dtype.removesuffix('32')})", [manifest.kv_heads, manifest.head_size]
     vocabulary = session.get_outputs()[0].shape[-1]
-    if {arg.name: (arg.type, arg.shape[1::2]) for arg in pasts} != dict.fromkeys(
-        manifest.cache_names("past"), cache
-    ) or (isinstance(vocabulary, int) and vocabulary != manifest.vocab_size):
+    has_other_vocabulary = isinstance(vocabulary, int) and vocabulary != manifest.vocab_size
+    if found != dict.fromkeys(manifest.cache_names("past"), cache) or has_other_vocabulary:
         raise ValueError(
             f"{folder / MANIFEST_FILE} does not describe the {MODEL_FILE} beside it; export the "
             "model again"

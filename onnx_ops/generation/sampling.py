@@ -72,9 +72,8 @@ class Sampler:
         if self._top_p is not None and self._top_p < 1:
             tokens, weights = _nucleus(tokens, weights, self._top_p)
         totals = np.cumsum(weights)
-        return int(
-            tokens[np.searchsorted(totals, self._streams[sequence].random() * totals[-1], "right")]
-        )
+        draw = self._streams[sequence].random() * totals[-1]
+        return int(tokens[np.searchsorted(totals, draw, "right")])
 
 
 def _nucleus(

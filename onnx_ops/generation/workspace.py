@@ -13,6 +13,10 @@ from onnx_ops.runtime.devices import Device
 _ALIGNMENT = 256
 
 
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
 class Workspace:
     """Gives batches of one shape the same addresses, so that they can replay one CUDA graph.
 
@@ -46,7 +50,7 @@ class Workspace:
 
     def caches(self, count: int, size: int) -> list[int]:
         """The addresses of `count` caches of `size` bytes. Growing outdates the graphs."""
-        pitch = size + -size % _ALIGNMENT
+        pitch = round_up(size, _ALIGNMENT)
         if self._caches is None or math.prod(self._caches.shape()) < count * pitch:
             self._caches = None  # free the old memory first
             self.graph_ids.clear()
