@@ -82,14 +82,16 @@ def test_streams_and_graphs_keep_their_own_counters(queries, captured):
         assert all(pool.map(run, calls, wanted))
 
 
-def test_a_call_leaves_its_thread_without_a_context():
-    """Going back to a new thread's device would create a context on GPU 0, used or not."""
+def test_a_new_thread_gets_a_context_only_on_the_gpu_that_it_uses():
+    """It is on GPU 0 by default. Going back there from another would create a context."""
+    last = torch.cuda.device_count() - 1
 
     def context_after_a_call():
-        native.cuda_device(torch.cuda.device_count() - 1)
+        native.cuda_device(last)
         context = ctypes.c_void_p(1)
         assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
         return context.value
 
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(context_after_a_call).result() is None
+        # On GPU 0 it must stay, or cuBLAS warns after our backward pass that there is none.
+        assert (pool.submit(context_after_a_call).result() is None) == (last > 0)

@@ -77,9 +77,10 @@ CurrentDevice::CurrentDevice(int wanted) {
   require(cudaGetDevice(&previous), "looking for a GPU");
   static const auto get_context = TS_DRIVER_FUNCTION(cuCtxGetCurrent);
   get_context(&previous_context_);
-  index_ = wanted >= 0 ? wanted : previous_context_ ? previous : 0;
-  changed_ = !previous_context_ || index_ != previous;
-  if (changed_) require(cudaSetDevice(index_), "selecting the GPU");
+  if (!previous_context_) previous = 0;
+  index_ = wanted >= 0 ? wanted : previous;
+  changed_ = index_ != previous;
+  if (changed_ || !previous_context_) require(cudaSetDevice(index_), "selecting the GPU");
 }
 
 // A thread with no context says that it is on GPU 0, and selecting that would create one there. So

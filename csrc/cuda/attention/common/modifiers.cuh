@@ -11,7 +11,7 @@ namespace ts::cuda {
 
 struct Scale {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) {
-    return !p.scale_is_folded() && p.softcap == 0;
+    return !(p.softcap > 0) && !p.scale_is_folded();
   }
 
   template <class T, int kBlocks, int kWidth, class Element>
@@ -45,22 +45,23 @@ struct Bias {
                               Element element) {
     const auto add = [&](auto type) {
       scores.for_each([&](float& s, int r, int i) {
-        s = add_bias(s, *reinterpret_cast<const decltype(type)*>(element(p.bias, r, i)));
+        s = add_bias(s, __ldg(reinterpret_cast<const decltype(type)*>(element(p.bias, r, i))));
       });
     };
     kIsFloat32<T> || p.bias.dtype == TS_FLOAT32 ? add(float{}) : add(T{});
   }
 };
 
-// Any mask but a padding mask, which every kernel takes as bits (key_mask.cuh).
+// Any mask but a padding mask, which every kernel takes as bits (key_mask.cuh). That, like an
+// absent one, has no stride along the heads or the rows.
 struct DenseMask {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) {
-    return p.mask.data && !p.mask_is_per_key();
+    return (p.mask.head | p.mask.row) != 0;
   }
 
   template <class Scores, class Element>
   static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element element) {
-    scores.for_each([&](float& s, int r, int i) { s = *element(p.mask, r, i) ? s : -kInf; });
+    scores.for_each([&](float& s, int r, int i) { s = __ldg(element(p.mask, r, i)) ? s : -kInf; });
   }
 };
 

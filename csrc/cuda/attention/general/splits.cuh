@@ -75,8 +75,8 @@ struct Split {
   // New tokens are read from where they came, so no block waits for another to append them.
   TS_DEVICE const char* element(const KvCache& cache, int64_t key, int d) const {
     const int64_t old = p.cached ? keys - p.queries : keys;
-    return key < old ? cache.slot(key) + d * cache.stored.column
-                     : cache.new_token(key - old) + d * cache.fresh.column;
+    const char* const row = key < old ? cache.slot(key) : cache.new_token(key - old);
+    return row + d * (key < old ? cache.stored.column : cache.fresh.column);
   }
 
   // The block that holds a token's first query row appends that token.
