@@ -82,7 +82,7 @@ def attend(
     return product(probabilities(g, scores, mask, inputs.get("bias")), g.cast(v, FLOAT))
 
 
-def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     q, k, v = (permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
     out = attend(g, q, k, v, lambda scores: band(g, scores, attributes), inputs, attributes)
     return [g.cast_like(permuted(g, out, attributes["perm"]), inputs["q"])]
@@ -93,4 +93,6 @@ def output_shapes(shapes: Shapes) -> list[Shape]:
     return [q and [*q[:-1], v[-1] if v else None]]
 
 
-ATTENTION = Operator("Attention", (*QKV, MASK, BIAS, PERM, *BAND, *SHARED), _lower, output_shapes)
+ATTENTION = Operator(
+    "Attention", (*QKV, MASK, BIAS, PERM, *BAND, *SHARED), attention, output_shapes
+)

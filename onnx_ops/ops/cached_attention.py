@@ -16,7 +16,7 @@ _ARGUMENTS = (
 _OUTPUTS = ("out", "k_present", "v_present")
 
 
-def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def cached_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     q, k, v = (permuted(g, inputs[name], attributes["perm"]) for name in "qkv")
     zero = g.constant(0)
     lengths = g.unsqueeze(g.cast(inputs["lengths"], INT64), 1, 2, 3)  # [batch, 1, 1, 1]
@@ -51,7 +51,7 @@ def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [g.cast_like(out, inputs["q"]), k_present, v_present]
 
 
-def _lower_stacked(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def stacked_cached_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     """The caches give the heads and sizes of k and v, and q is the rest."""
     qkv = inputs["qkv"]
     batch, tokens, width = (g.length(qkv, axis) for axis in range(3))
@@ -66,7 +66,7 @@ def _lower_stacked(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Val
         "k": g.reshape(k, batch, tokens, kv_heads, size),
         "v": g.reshape(v, batch, tokens, kv_heads, v_size),
     }
-    out, *presents = _lower(g, {**inputs, **parts}, {**attributes, "perm": TOKENS_FIRST})
+    out, *presents = cached_attention(g, {**inputs, **parts}, {**attributes, "perm": TOKENS_FIRST})
     return [g.reshape(out, batch, tokens, g.op("Mul", heads, v_size)), *presents]
 
 
@@ -76,8 +76,10 @@ def _shapes(shapes: Shapes) -> list[Shape]:
     return [*output_shapes(shapes), shapes["k_cache"], shapes["v_cache"]]
 
 
-CACHED_ATTENTION = Operator("CachedAttention", (*QKV, PERM, *_ARGUMENTS), _lower, _shapes, _OUTPUTS)
+CACHED_ATTENTION = Operator(
+    "CachedAttention", (*QKV, PERM, *_ARGUMENTS), cached_attention, _shapes, _OUTPUTS
+)
 _QKV = Input("qkv", "batch queries width")
 STACKED_CACHED_ATTENTION = Operator(
-    "StackedCachedAttention", (_QKV, *_ARGUMENTS), _lower_stacked, _shapes, _OUTPUTS
+    "StackedCachedAttention", (_QKV, *_ARGUMENTS), stacked_cached_attention, _shapes, _OUTPUTS
 )

@@ -15,7 +15,7 @@ _INPUTS = (
 )
 
 
-def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def packed_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     """Pads each sequence to the longest, so the scores take batch * longest^2, not tokens^2."""
     queries, keys = (Padding(g, inputs[f"cu_seqlens_{x}"], g.length(inputs[x], 0)) for x in "qk")
     q, k, v = (
@@ -31,5 +31,5 @@ def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
 
 
 PACKED_ATTENTION = Operator(
-    "PackedAttention", (*_INPUTS, LEFT, RIGHT, *SHARED), _lower, output_shapes
+    "PackedAttention", (*_INPUTS, LEFT, RIGHT, *SHARED), packed_attention, output_shapes
 )

@@ -14,7 +14,7 @@ _ARGUMENTS = (
 )
 
 
-def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def packed_softmax(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     """Gathers the rows into one matrix as wide as the longest, and packs the result again."""
     scores, lengths = inputs["scores"], g.cast(inputs["seqlens"], INT64)
     heads, zero = g.integer(attributes["heads"]), g.constant(0)
@@ -49,4 +49,4 @@ def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [g.cast_like(result, scores)]
 
 
-PACKED_SOFTMAX = Operator("PackedSoftmax", _ARGUMENTS, _lower, SOFTMAX.shapes)
+PACKED_SOFTMAX = Operator("PackedSoftmax", _ARGUMENTS, packed_softmax, SOFTMAX.shapes)

@@ -32,7 +32,7 @@ def scaled(g: Graph, scores: Value, attributes: Attributes) -> Value:
     return scores if attributes["scale"] == 1 else g.op("Mul", scores, g.real(attributes["scale"]))
 
 
-def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+def softmax(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     scores = inputs["scores"]
     in_band = band(g, scores, attributes)
     visible = all_of(g, mask_of(g, inputs), in_band)
@@ -42,4 +42,4 @@ def _lower(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [g.cast_like(result, scores)]
 
 
-SOFTMAX = Operator("Softmax", _ARGUMENTS, _lower, lambda shapes: [shapes["scores"]])
+SOFTMAX = Operator("Softmax", _ARGUMENTS, softmax, lambda shapes: [shapes["scores"]])

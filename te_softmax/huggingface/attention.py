@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from te_softmax import functional
 from te_softmax.huggingface import keywords, masks, own_attention
+from te_softmax.huggingface.masks import make_mask
 
 NAME = "te_softmax"
 CACHED_NAME, PACKED_NAME = "te_softmax_cached", "te_softmax_packed"
@@ -201,5 +202,5 @@ def register() -> None:
     ):
         AttentionInterface.register(name, function)
         # Without a mask function under the same name, the mask would arrive as None.
-        AttentionMaskInterface.register(name, masks.make_mask)
+        AttentionMaskInterface.register(name, make_mask)
     own_attention.watch(NAME)

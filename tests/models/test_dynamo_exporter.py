@@ -40,18 +40,19 @@ def folder_of(tmp_path_factory):
 
 
 def interface(folder):
+    """Each tensor's type and named axes. TorchScript makes up names for the other axes."""
     graph = onnx.load(folder / "model.onnx").graph
-    types = [(value.name, value.type.tensor_type) for value in (*graph.input, *graph.output)]
-    return [
-        (name, t.elem_type, [d.dim_param or d.dim_value for d in t.shape.dim]) for name, t in types
-    ]
+    for value in (*graph.input, *graph.output):
+        declared = value.type.tensor_type
+        axes = ["" if "_dim_" in d.dim_param else d.dim_param for d in declared.shape.dim]
+        yield value.name, declared.elem_type, axes
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_the_model_and_has_the_same_tensors(name, folder_of):
     report = te_softmax.verify_pretrained(folder_of(name), MODELS[name](), device="cpu")
     assert report.ok, report
-    assert interface(folder_of(name)) == interface(folder_of(name, dynamo=False))
+    assert list(interface(folder_of(name))) == list(interface(folder_of(name, dynamo=False)))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

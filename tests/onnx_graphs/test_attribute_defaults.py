@@ -1,9 +1,11 @@
 """A node that lacks an attribute means the table's default, so a new one breaks no old file."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
+import onnx_ops
 from onnx_ops.ops import table
 from support.graphs import handmade
 from support.paths import open_session
@@ -26,15 +28,16 @@ def inputs_of(operator, given):
 def test_a_node_without_attributes_has_the_defaults(op_type, library, device):
     operator, given = table.VARIANTS[op_type]
     inputs = inputs_of(operator, given)
+    lacking = dict.fromkeys(operator.neutral)
 
     def run(device, library, **changes):
-        session = open_session(handmade(op_type, inputs, **changes), device, library=library)
+        model = handmade(op_type, inputs, **changes)
+        if not library:
+            model = onnx_ops.inline(onnx.load_from_string(model)).SerializeToString()
+        session = open_session(model, device, library=library)
         return session.run(None, {f"x{i}": t.numpy() for i, t in enumerate(inputs)})
 
-    bare = run(device, library, **dict.fromkeys(operator.neutral))
-    for actual, wanted in zip(bare, run(device, library), strict=True):
+    for actual, wanted in zip(run(device, library, **lacking), run(device, library), strict=True):
         np.testing.assert_array_equal(actual, wanted)
-    for actual, wanted in zip(
-        run("cpu", library, **dict.fromkeys(operator.neutral)), run("cpu", False), strict=True
-    ):
+    for actual, wanted in zip(run("cpu", library, **lacking), run("cpu", False), strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-5)
