@@ -77,7 +77,7 @@ def test_export(path, dynamo):
         return fmha(p=0.1)(qkv, offsets, 512, is_training=False)
 
     dynamic = [{0: "tokens"}, {0: "offsets"}]
-    run = path.prepare(block, batch(0, 3, 8), dynamo=dynamo, dynamic=dynamic)
+    run = path.prepare(block, batch(0, 3, 8), dynamo=dynamo, dynamic=dynamic, key="fmha")
     for inputs in (batch(0, 1), batch(0, 40, 41, 90)):
         torch.testing.assert_close(run(*inputs), block(*inputs))
 

@@ -26,7 +26,9 @@ def test_export(name, dynamo):
         if name == "megatron unfused"
         else ("standard", "fallback", "kernel")
     ):
-        run = Path(kind, "cpu").prepare(make(), dense_inputs(), dynamo=dynamo, dynamic=dynamic)
+        run = Path(kind, "cpu").prepare(
+            make(), dense_inputs(), dynamo=dynamo, dynamic=dynamic, key=("drop-in", name)
+        )
         for shape in [(1, 9, 9), (3, 4, 11), (2, 1, 6)]:
             inputs = dense_inputs(*shape)
             torch.testing.assert_close(run(*inputs), truth(*inputs))
@@ -84,7 +86,9 @@ class TwoLayers(torch.nn.Module):
 def test_one_graph_for_prompt_chunk_and_token(path, limit, dynamo, monkeypatch):
     monkeypatch.setenv(SLICE_LIMIT, str(limit))
     model, dynamic = TwoLayers(), [{2: "queries", 3: "keys"}] * 2
-    run = path.prepare(model, dense_inputs(2, 1, 3), dynamo=dynamo, dynamic=dynamic)
+    run = path.prepare(
+        model, dense_inputs(2, 1, 3), dynamo=dynamo, dynamic=dynamic, key=("two layers", limit)
+    )
     for queries, keys in [(9, 9), (4, 13), (1, 14), (1, 40), (40, 40), (1, 1)]:
         inputs = dense_inputs(2, queries, keys)
         torch.testing.assert_close(run(*inputs), model(*inputs))

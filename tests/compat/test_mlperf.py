@@ -35,8 +35,9 @@ def test_mlperf_dropout_and_mask_gradient(device):
 @pytest.mark.parametrize("name", list(PACKED)[:3])
 def test_mlperf_export(name, kind, dynamo, device):
     call, truth = PACKED[name]
+    dynamic = [{0: "scores"}, {0: "keys"}, {0: "batch"}]
     run = Path(kind, device).prepare(
-        call, packed_inputs(), dynamo=dynamo, dynamic=[{0: "scores"}, {0: "keys"}, {0: "batch"}]
+        call, packed_inputs(), dynamo=dynamo, dynamic=dynamic, key=("mlperf", name)
     )
     inputs = packed_inputs(torch.tensor([9, 1, 0, 4, 2], dtype=torch.int32))
     torch.testing.assert_close(run(*inputs), truth(*inputs))

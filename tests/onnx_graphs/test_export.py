@@ -40,9 +40,8 @@ def cache_inputs():
 @pytest.mark.parametrize("name", SOME)
 def test_both_forms(name, dynamo, dtype):
     function, inputs = PROBLEMS[name].function(te_softmax), PROBLEMS[name].inputs(dtype)
-    standard, fused = (
-        load(function, inputs, fused=fused, dynamo=dynamo) for fused in (False, True)
-    )
+    how = {"dynamo": dynamo, "key": ("both forms", name, dtype)}
+    standard, fused = (load(function, inputs, fused=fused, **how) for fused in (False, True))
     assert {node.domain for node in standard.graph.node} == {""} and not standard.functions
     (node,) = [node for node in fused.graph.node if node.domain == "te_softmax"]
     assert [(f.domain, f.name) for f in fused.functions] == [("te_softmax", node.op_type)]
@@ -50,7 +49,7 @@ def test_both_forms(name, dynamo, dtype):
 
     wanted = as_tuple(Path("torch", "cpu")(function, *inputs))
     for kind in ("standard", "fallback", "kernel"):
-        actual = as_tuple(Path(kind, "cpu").prepare(function, inputs, dynamo=dynamo)(*inputs))
+        actual = as_tuple(Path(kind, "cpu").prepare(function, inputs, **how)(*inputs))
         torch.testing.assert_close(actual, wanted, equal_nan=True)
 
 

@@ -33,8 +33,23 @@ def as_tuple(value):
     return value if isinstance(value, tuple) else (value,)
 
 
-def export(function, inputs, *, fused, dynamo=False, dynamic=None, **keywords):
-    """The model's bytes. `dynamic` gives a {axis: name} for each input."""
+_EXPORTS = {}
+
+
+def export(function, inputs, *, fused, dynamo=False, key=None, **keywords):
+    """The model's bytes. The keyword `dynamic` gives a {axis: name} for each input.
+
+    Several paths run the same file, and dynamo takes seconds to write it. So calls with the same
+    `key`, form and exporter share one export. The key must stand for all the other arguments.
+    """
+    if key is None:
+        return _export(function, inputs, fused, dynamo, **keywords)
+    if (key, fused, dynamo) not in _EXPORTS:
+        _EXPORTS[key, fused, dynamo] = _export(function, inputs, fused, dynamo, **keywords)
+    return _EXPORTS[key, fused, dynamo]
+
+
+def _export(function, inputs, fused, dynamo, dynamic=None, **keywords):
     names = [f"x{i}" for i in range(len(inputs))]
     if dynamic and dynamo:
         keywords["dynamic_shapes"] = (tuple(dynamic),)
