@@ -13,6 +13,7 @@ from harness.timing import Forward
 from onnx_ops.graph.patterns import MICROSOFT
 from onnx_ops.ops import table
 from onnx_ops.ops.attention import TOKENS_FIRST
+from onnx_ops.ops.schema import Operator
 from te_softmax._runtime.abi import ONNX_TYPES
 
 OPSETS = [
@@ -50,7 +51,7 @@ def _node(
     return lambda: (run(), out.transpose(1, 2))[1]
 
 
-def _ours(operator: table.Operator, *tensors: tuple[Tensor, ...], **changes: int) -> Forward:
+def _ours(operator: Operator, *tensors: tuple[Tensor, ...], **changes: int) -> Forward:
     attributes: dict[str, Any] = {
         **operator.neutral,
         "default_scale": 1,

@@ -50,7 +50,7 @@ def test_ort_kernel_checks_the_model(op_type, inputs, changes, message, device):
 
 @pytest.mark.parametrize("op_type", table.VARIANTS)
 def test_library_has_every_variant(op_type, device, dtype):
-    operator, masked, biased = table.VARIANTS[op_type]
+    operator, given = table.VARIANTS[op_type]
     shaped = {
         "k_cache": CACHE,
         "v_cache": CACHE,
@@ -63,7 +63,7 @@ def test_library_has_every_variant(op_type, device, dtype):
     }
     if operator is table.PACKED_ATTENTION:
         shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
-    inputs = [shaped.get(name, X + 1) for name in operator.input_names(masked, biased)]
+    inputs = [shaped.get(name, X + 1) for name in operator.input_names(given)]
     inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
     outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]
     if operator is table.STACKED_CACHED_ATTENTION:
