@@ -49,7 +49,7 @@ def softmax_backward(call: Call, run: bool) -> tuple[Tensor, Tensor]:
     grad_bias = grad_scores.new_empty(0 if bias_shape is None else bias_shape, dtype=torch.float32)
     if not run:
         return grad_scores, grad_bias
-    fields = structs.SOFTMAX_BACKWARD.blank | call
+    fields: Call = structs.SOFTMAX_BACKWARD.blank | call
     fields["grad_out"], fields["grad_scores"] = call["grad"], grad_scores
     fields["seqlens_on_host"] = seqlens is not None and seqlens.is_cpu
     if bias_shape is not None:

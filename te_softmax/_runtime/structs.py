@@ -2,7 +2,6 @@
 
 import struct
 from operator import itemgetter
-from typing import Any
 
 MAX_RANK = 8
 TENSOR_BY_RANK = [
@@ -26,7 +25,7 @@ class Layout:
             self.format += kind if isinstance(kind, str) else kind.format
             self.kinds |= {name: kind} if isinstance(kind, str) else kind.kinds
         self.format += _ALIGN
-        self.blank: dict[str, Any] = {name: _ZERO[kind] for name, kind in self.kinds.items()}
+        self.blank = {name: _ZERO[kind] for name, kind in self.kinds.items()}
         self.tensors = [(i, n) for i, n in enumerate(self.kinds) if self.kinds[n] == TENSOR]
         self.pick, self.pack = itemgetter(*self.kinds), struct.Struct(self.format).pack
 
