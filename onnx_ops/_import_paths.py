@@ -8,41 +8,38 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_PASSES = "arithmetic attention caches decode_step layers rotary shapes sizes"
+
+def _moved(old: str, new: str, modules: str) -> dict[str, str]:
+    return {f"{old}.{name}": f"{new}.{name}" for name in modules.split()}
+
+
 # A released module, and the module that it is now.
-MOVED = {
-    "onnx_ops.batch": "onnx_ops.generation.batch",
-    "onnx_ops.chat": "onnx_ops.artifact.chat",
-    "onnx_ops.checks": "onnx_ops.generation.checks",
+_MOVED = {
+    **_moved("onnx_ops", "onnx_ops.artifact", "chat staging"),
+    **_moved("onnx_ops", "onnx_ops.generation", "batch checks generator sampling workspace"),
+    **_moved("onnx_ops.lowering", "onnx_ops.ops", "masks packing"),
+    **_moved("onnx_ops.rewrites", "onnx_ops.passes", "arithmetic attention caches decode_step"),
+    **_moved("onnx_ops.rewrites", "onnx_ops.passes", "layers rotary shapes sizes"),
+    **_moved("te_softmax", "te_softmax.compat", "fmha megatron mlperf transformer_engine"),
     "onnx_ops.cli_generate": "onnx_ops.cli.generate",
     "onnx_ops.files": "onnx_ops.graph.files",
     "onnx_ops.folder": "onnx_ops.artifact.manifest",
     "onnx_ops.functions": "onnx_ops.ops.functions",
-    "onnx_ops.generator": "onnx_ops.generation.generator",
     "onnx_ops.info": "onnx_ops.cli.info",
-    "onnx_ops.lowering.attention": "onnx_ops.ops.attention",
-    "onnx_ops.lowering.masks": "onnx_ops.ops.masks",
-    "onnx_ops.lowering.packing": "onnx_ops.ops.packing",
-    "onnx_ops.lowering.softmax": "onnx_ops.ops.softmax",
     "onnx_ops.native": "onnx_ops.runtime.native",
-    "onnx_ops.operators": "onnx_ops.ops.table",
     "onnx_ops.rewrites.patterns": "onnx_ops.graph.patterns",
-    **{f"onnx_ops.rewrites.{name}": f"onnx_ops.passes.{name}" for name in _PASSES.split()},
-    "onnx_ops.sampling": "onnx_ops.generation.sampling",
-    "onnx_ops.staging": "onnx_ops.artifact.staging",
     "onnx_ops.text": "onnx_ops.artifact.tokenizer",
-    "onnx_ops.workspace": "onnx_ops.generation.workspace",
-    "te_softmax.fmha": "te_softmax.compat.fmha",
-    "te_softmax.megatron": "te_softmax.compat.megatron",
-    "te_softmax.mlperf": "te_softmax.compat.mlperf",
-    "te_softmax.transformer_engine": "te_softmax.compat.transformer_engine",
+    "te_softmax.huggingface.folder": "te_softmax.huggingface.manifest",
     "te_softmax.verification": "te_softmax.exporting.verification",
 }
-# A released module that is gone, and the modules that hold its names.
-SPLIT = {
-    "onnx_ops.lowering": [],
-    "onnx_ops.rewrites": ["onnx_ops.passes"],
-    "te_softmax.cli": ["onnx_ops.cli.program", "onnx_ops.artifact.cache"],
+# A released module that is gone, and the modules of `onnx_ops` that hold its names.
+_SPLIT = {
+    "onnx_ops.lowering": "",
+    "onnx_ops.lowering.attention": "ops.attention ops.cached_attention ops.packed_attention",
+    "onnx_ops.lowering.softmax": "ops.softmax ops.packed_softmax",
+    "onnx_ops.operators": "ops.table ops.schema",
+    "onnx_ops.rewrites": "passes",
+    "te_softmax.cli": "cli.program artifact.cache",
 }
 
 
@@ -56,7 +53,7 @@ def serve(name: str, *homes: str) -> None:
 def _attribute(module: ModuleType, homes: tuple[str, ...], name: str) -> Any:
     path, places = f"{module.__name__}.{name}", map(importlib.import_module, homes)
     if name == "__all__":
-        return [key for p in places for key in getattr(p, "__all__", vars(p)) if key[0] != "_"]
+        return sorted(key for place in places for key in vars(place) if not key.startswith("_"))
     if not name.startswith("_"):  # tools probe every module for such names
         if hasattr(module, "__path__") and importlib.util.find_spec(path):
             return importlib.import_module(path)
@@ -69,16 +66,16 @@ def _attribute(module: ModuleType, homes: tuple[str, ...], name: str) -> Any:
 class _Importer:
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if name in MOVED | SPLIT else None
+        return ModuleSpec(name, loader, is_package=True) if name in _MOVED | _SPLIT else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         """An ordinary module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        if (name := module.__name__) in MOVED:
-            sys.modules[name] = importlib.import_module(MOVED[name])
+        if (name := module.__name__) in _MOVED:
+            sys.modules[name] = importlib.import_module(_MOVED[name])
         else:
-            serve(name, *SPLIT[name])
+            serve(name, *(f"onnx_ops.{home}" for home in _SPLIT[name].split()))
 
 
 # It goes first, since an old folder's leftover __pycache__ would pass for a package.

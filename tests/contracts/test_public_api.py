@@ -10,21 +10,24 @@ import enum
 import functools
 import inspect
 import io
+import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
-import onnx_ops
-import te_softmax
-import te_softmax.cli
-from onnx_ops import fusion
-from onnx_ops.generation import batch
+from onnx_ops.cli import program
 from onnx_ops.ops import table
-from te_softmax.exporting import verification
 
 PINNED = Path(__file__).with_name("public_api.txt")
-RETURNED = [batch.Batch, fusion.Outcome, verification.Report, verification.Row]
+# Each name is pinned by the path that users import it from, wherever it is defined.
+MODULES = ["te_softmax", "te_softmax.megatron", "onnx_ops"]
+RETURNED = [
+    "onnx_ops.batch.Batch",
+    "onnx_ops.fusion.outcome.Outcome",
+    "te_softmax.verification.Report",
+    "te_softmax.verification.Row",
+]
 
 
 def parameters(function):
@@ -52,19 +55,18 @@ def entries(name, thing):
 
 def options(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, pytest.raises(SystemExit):
-        te_softmax.cli.main([command, "--help"])
+        program.main([command, "--help"])
     return sorted(set(re.findall(r"^  (--[\w-]+)", text.getvalue(), re.MULTILINE)))
 
 
 @functools.cache
 def current():
     lines = []
-    for module in (te_softmax, te_softmax.megatron, onnx_ops):
-        for name in module.__all__:
-            lines += entries(f"{module.__name__}.{name}", getattr(module, name))
-    for kind in RETURNED:
-        lines += entries(f"{kind.__module__}.{kind.__name__}", kind)
-    for command in ("export", "fuse", "generate", "info", "verify"):
+    paths = [f"{m}.{name}" for m in MODULES for name in pkgutil.resolve_name(m).__all__]
+    for path in paths + RETURNED:
+        module, _, name = path.rpartition(".")
+        lines += entries(path, pkgutil.resolve_name(f"{module}:{name}"))
+    for command in sorted(module.__name__.rpartition(".")[2] for module in program.COMMANDS):
         lines += (f"te-softmax {command} {option}" for option in options(command))
     for name, (operator, *extras) in table.VARIANTS.items():
         parts = operator.input_names(*extras), operator.outputs, sorted(operator.neutral)
