@@ -82,9 +82,8 @@ def check_encoder(
     shape, too_long = g.op("Shape", ids), f"a sequence must have at most {max_positions} tokens"
     for name in [name for name in inputs if name != "input_ids"]:
         difference = g.op("Abs", g.op("Sub", g.op("Shape", inputs[name]), shape))
-        checked[name] = g.require(
-            inputs[name], difference, f"{name} must have the shape of input_ids"
-        )
+        expected = f"{name} must have the shape of input_ids"
+        checked[name] = g.require(inputs[name], difference, expected)
     ranges = [(checked[name], count - 1, _range_of(name, count)) for name, count in counts.items()]
     if unnumbered is None:
         over = g.op("Greater", g.length(ids, 1), g.constant(max_positions))

@@ -69,9 +69,8 @@ def _follows_a_skip(node: ir.Node, shapes: Shapes) -> bool:
 
 def _adds_a_bias(node: ir.Node, shapes: Shapes) -> bool:
     """torch's exporter puts a linear layer's bias first."""
-    return bool(producer(node.outputs[0], "Add")) and same(
-        shapes.of(node.inputs[0]), shapes.of(node.inputs[1])[-1:] or [None]
-    )
+    bias, x = inputs_of(node.outputs[0], "Add", 2)
+    return same(shapes.of(bias), shapes.of(x)[-1:] or [None])
 
 
 def _without_bias(
