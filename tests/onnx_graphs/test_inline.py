@@ -46,6 +46,8 @@ def test_without_torch_or_onnxscript(exported, tmp_path):
     arguments = ["inline", exported / "model.onnx", tmp_path / "out.onnx"]
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
     assert_is_standard(tmp_path / "out.onnx")
+    arguments = ["fuse", tmp_path / "out.onnx", tmp_path / "fused.onnx"]
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
 
 
 def test_wrong_paths(exported, run, tmp_path):
