@@ -28,10 +28,10 @@ BATCHES = {
     "over a tile's edge": (4, 1, 8, 128, [57, 60, 63, 64, 1020]),
     "one key head": (32, 1, 1, 128, [40000]),
     "64 rows in rounds": (8, 1, 8, 64, [20000, 9000]),
-    "two strands a head": (24, 2, 7, 256, [3000, 100]),
+    "two items a head": (24, 2, 7, 256, [3000, 100]),
     "most parts": (1, 1, 1, 256, [100000]),
-    "teams of two": (16, 16, 3, 64, [9000, 10, 300, 2000, 0, 4000]),
-    "more strands than teams": (8, 8, 1, 128, [1400] * 53),
+    "clusters of two": (16, 16, 3, 64, [9000, 10, 300, 2000, 0, 4000]),
+    "more items than clusters": (8, 8, 1, 128, [1400] * 53),
 }
 
 
@@ -61,7 +61,7 @@ def test_lengths(name, dtype):
     check(batch(name, dtype))
 
 
-@pytest.mark.parametrize("name", ["equal", "one long", "ragged", "two strands a head"])
+@pytest.mark.parametrize("name", ["equal", "one long", "ragged", "two items a head"])
 def test_window_and_padding(name, dtype):
     check(batch(name, dtype), window=(900, None))
     inputs = batch(name, dtype)
@@ -70,7 +70,7 @@ def test_window_and_padding(name, dtype):
     check([*inputs, mask[:, None, None]])
 
 
-def test_bad_lengths_among_cut_strands():
+def test_bad_lengths_among_cut_items():
     inputs = batch("ragged")
     good = [t.clone() for t in inputs]
     bad = [0, 33, 69]
@@ -82,9 +82,9 @@ def test_bad_lengths_among_cut_strands():
     reference.assert_same_bits(inputs[3][bad], before[bad])
 
 
-def test_pieces_of_one_share_do_not_disturb_each_other(dtype):
+def test_pieces_of_one_split_do_not_disturb_each_other(dtype):
     """A thread block fetches its next piece into the memory where it joined the last."""
-    inputs = batch("more strands than teams", dtype)
+    inputs = batch("more items than clusters", dtype)
     inputs[0] = inputs[0].repeat(1, 33, 1, 1)
     first = te_softmax.cached_attention(*inputs)
     assert all(torch.equal(te_softmax.cached_attention(*inputs), first) for _ in range(300))

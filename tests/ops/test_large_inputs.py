@@ -70,7 +70,7 @@ def test_packed_sequence_too_long_for_registers(dtype):
 
 
 @pytest.mark.gpu
-def test_two_wide_sequences_meet_in_one_share():
+def test_two_wide_sequences_meet_in_one_range():
     lengths = torch.tensor([18001, 2, 18011], device="cuda")
     scores = torch.randn(int((lengths**2).sum()), dtype=torch.float16, device="cuda")
     out = te_softmax.packed_softmax(scores, lengths, 1)

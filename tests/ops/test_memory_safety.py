@@ -15,7 +15,7 @@ from support.problems import Attention, CachedAttention, PackedAttention, Packed
 
 PROBLEMS = COMMON | {
     "attention-rings-wrap": Attention(140, 2, 1, 20, 70, 72),
-    "attention-cut-strands": CachedAttention(
+    "attention-cut-items": CachedAttention(
         60, 6, 3, 2, 1300, 64, lengths=(1290, *range(0, 590, 10))
     ),
 }
