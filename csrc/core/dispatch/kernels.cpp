@@ -6,23 +6,8 @@ namespace ts {
 namespace {
 
 constexpr int kKernels = int(Kernel::kCount);
-constexpr const char* kNames[kKernels] = {"cpu_softmax",
-                                          "cpu_softmax_backward",
-                                          "cpu_attention_prefill",
-                                          "cpu_attention_decode",
-                                          "cpu_attention_backward",
-                                          "cuda_softmax",
-                                          "cuda_softmax_backward",
-                                          "cuda_attention_prefill",
-                                          "cuda_attention_decode",
-                                          "cuda_attention_general",
-                                          "cuda_attention_backward",
-                                          "cuda_attention_general_backward",
-                                          "cuda_attention_prefill_sm90",
-                                          "cuda_attention_backward_sm90",
-                                          "cuda_next_token",
-                                          "cuda_attention_prefill_float32_sm90",
-                                          "cuda_attention_backward_float32_sm90"};
+#define TS_NAME(enumerator, name) name,
+constexpr const char* kNames[] = {TS_KERNELS(TS_NAME)};
 std::atomic<int64_t> launches[kKernels];
 
 bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {

@@ -6,26 +6,28 @@
 
 namespace ts {
 
-enum class Kernel {
-  kCpuSoftmax,
-  kCpuSoftmaxBackward,
-  kCpuAttentionPrefill,
-  kCpuAttentionDecode,
-  kCpuAttentionBackward,
-  kCudaSoftmax,
-  kCudaSoftmaxBackward,
-  kCudaAttentionPrefill,
-  kCudaAttentionDecode,
-  kCudaAttentionGeneral,
-  kCudaAttentionBackward,
-  kCudaAttentionGeneralBackward,
-  kCudaAttentionPrefillSm90,
-  kCudaAttentionBackwardSm90,
-  kCudaNextToken,
-  kCudaAttentionPrefillFloat32Sm90,
-  kCudaAttentionBackwardFloat32Sm90,
-  kCount,
-};
+// X(enumerator, name). The C API numbers them in this order.
+#define TS_KERNELS(X)                                                        \
+  X(kCpuSoftmax, "cpu_softmax")                                              \
+  X(kCpuSoftmaxBackward, "cpu_softmax_backward")                             \
+  X(kCpuAttentionPrefill, "cpu_attention_prefill")                           \
+  X(kCpuAttentionDecode, "cpu_attention_decode")                             \
+  X(kCpuAttentionBackward, "cpu_attention_backward")                         \
+  X(kCudaSoftmax, "cuda_softmax")                                            \
+  X(kCudaSoftmaxBackward, "cuda_softmax_backward")                           \
+  X(kCudaAttentionPrefill, "cuda_attention_prefill")                         \
+  X(kCudaAttentionDecode, "cuda_attention_decode")                           \
+  X(kCudaAttentionGeneral, "cuda_attention_general")                         \
+  X(kCudaAttentionBackward, "cuda_attention_backward")                       \
+  X(kCudaAttentionGeneralBackward, "cuda_attention_general_backward")        \
+  X(kCudaAttentionPrefillSm90, "cuda_attention_prefill_sm90")                \
+  X(kCudaAttentionBackwardSm90, "cuda_attention_backward_sm90")              \
+  X(kCudaNextToken, "cuda_next_token")                                       \
+  X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90") \
+  X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90")
+
+#define TS_ENUMERATOR(enumerator, name) enumerator,
+enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
 
 struct Gpu {
   int multiprocessors;

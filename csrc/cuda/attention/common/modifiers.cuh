@@ -14,9 +14,8 @@ struct Scale {
     return !(p.softcap > 0) && !p.scale_is_folded();
   }
 
-  template <class T, int kBlocks, int kWidth, class Element>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores<T, kBlocks, kWidth>& scores,
-                              Element) {
+  template <class Scores, class Element>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element) {
     scores.for_each([&](float& s, int, int) { s = __fmul_rn(s, p.scale); });
   }
 };
@@ -25,9 +24,8 @@ struct Scale {
 struct Softcap {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.softcap > 0; }
 
-  template <class T, int kBlocks, int kWidth, class Element>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores<T, kBlocks, kWidth>& scores,
-                              Element) {
+  template <class Scores, class Element, class T = typename Scores::Operand>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element) {
     const float cap = p.softcap, inner = (kIsFloat32<T> ? p.scale : 2 * kLog2e * p.scale) / cap;
     scores.for_each([&](float& s, int, int) {
       // The quick form errs by a rounding of the cap, which float32 would show in a small score.
@@ -40,9 +38,8 @@ struct Softcap {
 struct Bias {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.bias.data; }
 
-  template <class T, int kBlocks, int kWidth, class Element>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores<T, kBlocks, kWidth>& scores,
-                              Element element) {
+  template <class Scores, class Element, class T = typename Scores::Operand>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element element) {
     const auto add = [&](auto type) {
       scores.for_each([&](float& s, int r, int i) {
         s = add_bias(s, __ldg(reinterpret_cast<const decltype(type)*>(element(p.bias, r, i))));

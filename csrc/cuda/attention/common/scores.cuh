@@ -33,6 +33,7 @@ struct Patch {
 template <class T, int kBlocks, int kWidth>
 struct Scores : Fragment<T, kBlocks, kWidth> {
   using Base = Fragment<T, kBlocks, kWidth>;
+  using Operand = T;
 
   // Zeroes the weights that dropout does not keep.
   TS_DEVICE void drop(const Dropout& dropout, uint64_t stream, const Patch& at) {

@@ -82,12 +82,12 @@ struct Compiled {
 // Calls body(T{}, head size, variant) for the first of the choices that serves the problem. Small
 // ones serve only if the rows are `few`.
 template <class... Choices, class Body>
-void with_float32_variant(const AttentionProblem& p, bool few, Body body) {
+void with_float32_variant(const AttentionProblem& p, Body body, bool few = false) {
   (Choices::try_with(p, few, [&](auto dim, auto variant) { body(float{}, dim, variant); }) || ...);
 }
 
 template <class... Choices, class Body>
-void with_half_variant(const AttentionProblem& p, bool few, Body body) {
+void with_half_variant(const AttentionProblem& p, Body body, bool few = false) {
   const auto with_type = [&](auto dim, auto variant) {
     p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
   };

@@ -312,10 +312,9 @@ void attention_decode(const AttentionProblem& p, const Launcher& launch) {
            plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<Compiled<Flexible, 64, 128, 256>>(p, /*few=*/false, run);
+    with_float32_variant<Compiled<Flexible, 64, 128, 256>>(p, run);
   } else {
-    with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(
-        p, /*few=*/false, run);
+    with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p, run);
   }
 }
 

@@ -249,12 +249,12 @@ void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_m
   };
   const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, few, run);
+    with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
     constexpr int kWidestSmall = kOwnsKeys ? 64 : 128;
     with_half_variant<Compiled<Small<Plain>, 64, kWidestSmall>,
                       Compiled<Small<Dropped>, 64, kWidestSmall>, Compiled<Plain, 64, 128, 256>,
-                      Compiled<Dropped, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, few, run);
+                      Compiled<Dropped, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, run, few);
   }
 }
 

@@ -136,11 +136,11 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.q.dtype == TS_FLOAT32) {
     // Its products are slow enough to hide what dropout costs in Flexible.
     with_float32_variant<Compiled<Small<Plain>, 32, 64>, Compiled<Plain, 32, 64, 128>,
-                         Compiled<Flexible, 64, 128, 256>>(p, few, run);
+                         Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
     with_half_variant<Compiled<Small<Plain>, 64, 128>, Compiled<Small<Dropped>, 64, 128>,
                       Compiled<Plain, 32, 64, 96, 128, 256>, Compiled<Dropped, 64, 128>,
-                      Compiled<Flexible, 64, 128, 256>>(p, few, run);
+                      Compiled<Flexible, 64, 128, 256>>(p, run, few);
   }
 }
 

@@ -4,122 +4,95 @@
 // A consumer warpgroup (pipeline.cuh) owns 64 queries in the first and 64 keys in the second. While
 // it turns dot products into P and dS, the tensor cores work for the others. Bound by wgmma.
 #include "cuda/attention/sm90/gradient_task.cuh"
+#include "cuda/attention/sm90/kernel.cuh"
 
 namespace ts::cuda::sm90 {
 namespace {
 
-template <int kDim, class V, bool kOwnsKeys>
-struct Shape : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kDim,
-                             /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
-                             /*kTile=*/64, /*kStages=*/2> {
+template <class T, int kDim, class V, bool kOwnsKeys>
+struct Backward : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kDim,
+                                /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
+                                /*kTile=*/64, /*kStages=*/2> {
   static constexpr bool kHoldsOwnTiles = V::kIsPlain && !kOwnsKeys;
   // Whether a tile's sums must be done before the next tile's dot products have registers.
   static constexpr bool kDrains = V::kIsPlain || (kOwnsKeys && kDim == 128);
   static constexpr bool kTakesTurns = kOwnsKeys || kDim == 128;
-};
 
-template <class T, class V, class S>
-TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
-  constexpr bool kOwnsKeys = S::kOwnsKeys;
-  GradientTask<T, V, S> task(g, work, consumer);
-  const auto own_left = left_operand<S::kHoldsOwnTiles>(consumer.own(0));
-  const auto own_right = left_operand<S::kHoldsOwnTiles>(consumer.own(1));
-  task.start(own_right);
+  template <class S>
+  static TS_DEVICE void run(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
+    GradientTask<T, V, S> task(g, work, consumer);
+    const auto own_left = left_operand<S::kHoldsOwnTiles>(consumer.own(0));
+    const auto own_right = left_operand<S::kHoldsOwnTiles>(consumer.own(1));
+    task.start(own_right);
 
-  Fragment<T, 1, S::kDim> grad_own;
-  [[maybe_unused]] Fragment<T, 1, S::kDim> grad_v;
-  const auto finish_sums = [&] {
-    if constexpr (kOwnsKeys) {
-      wait_for_products<0>(grad_own, grad_v);
-    } else {
-      wait_for_products<0>(grad_own);
-    }
-  };
-  int left = consumer.kNoSlot;
-  const auto release_summed = [&](int slot) {
-    consumer.release(slot);
-    if (kOwnsKeys) consumer.release(slot + 1);
-  };
+    Fragment<T, 1, S::kDim> grad_own;
+    [[maybe_unused]] Fragment<T, 1, S::kDim> grad_v;
+    const auto finish_sums = [&] {
+      if constexpr (kOwnsKeys) {
+        wait_for_products<0>(grad_own, grad_v);
+      } else {
+        wait_for_products<0>(grad_own);
+      }
+    };
+    int left = consumer.kNoSlot;
+    const auto release_summed = [&](int slot) {
+      consumer.release(slot);
+      if (kOwnsKeys) consumer.release(slot + 1);
+    };
 
-  consumer.begin_turn();
-  if (task.has_tiles()) {
-    do {
-      const int summed = left;
-      left = consumer.take_tile();
-      const int right = consumer.take_tile();
-      if (S::kDrains) finish_sums();
-      typename decltype(task)::Gradients tile;
-      begin_products();
-      start_dots(tile.weights, own_left, consumer.tile(left));
-      start_dots(tile.grads, own_right, consumer.tile(right));
-      commit_products();
+    consumer.begin_turn();
+    if (task.has_tiles()) {
+      do {
+        const int summed = left;
+        left = consumer.take_tile();
+        const int right = consumer.take_tile();
+        if (S::kDrains) finish_sums();
+        typename decltype(task)::Gradients tile;
+        begin_products();
+        start_dots(tile.weights, own_left, consumer.tile(left));
+        start_dots(tile.grads, own_right, consumer.tile(right));
+        commit_products();
+        consumer.end_turn();
+
+        if (!S::kDrains) wait_for_products<1>();
+        if (summed != consumer.kNoSlot) release_summed(summed);
+        const auto place = task.advance(left);
+        wait_for_products<0>(tile.weights, tile.grads);
+        if (!kOwnsKeys) consumer.release(right);
+        task.to_gradients(tile, place);
+
+        Packed<S::kTile> grads;
+        [[maybe_unused]] Packed<S::kTile> weights;
+        grads.round(tile.grads);
+        if constexpr (kOwnsKeys) weights.round(tile.weights);
+        consumer.begin_turn();
+        begin_products();
+        start_weighted(grad_own, grads, consumer.tile(left));
+        if constexpr (kOwnsKeys) start_weighted(grad_v, weights, consumer.tile(right));
+        commit_products();
+      } while (task.has_tiles());
       consumer.end_turn();
-
-      if (!S::kDrains) wait_for_products<1>();
-      if (summed != consumer.kNoSlot) release_summed(summed);
-      const auto place = task.advance(left);
-      wait_for_products<0>(tile.weights, tile.grads);
-      if (!kOwnsKeys) consumer.release(right);
-      task.to_gradients(tile, place);
-
-      Packed<S::kTile> grads;
-      [[maybe_unused]] Packed<S::kTile> weights;
-      grads.round(tile.grads);
-      if constexpr (kOwnsKeys) weights.round(tile.weights);
-      consumer.begin_turn();
-      begin_products();
-      start_weighted(grad_own, grads, consumer.tile(left));
-      if constexpr (kOwnsKeys) start_weighted(grad_v, weights, consumer.tile(right));
-      commit_products();
-    } while (task.has_tiles());
-    consumer.end_turn();
-    finish_sums();
-    release_summed(left);
-    keep_to_here(own_left, work);
-    keep_to_here(own_right, work);
-  } else {
-    consumer.end_turn();
+      finish_sums();
+      release_summed(left);
+      keep_to_here(own_left, work);
+      keep_to_here(own_right, work);
+    } else {
+      consumer.end_turn();
+    }
+    task.finish(grad_own, grad_v);
   }
-  task.finish(grad_own, grad_v);
-}
-
-template <class T, int kDim, class V, bool kOwnsKeys>
-__global__ __launch_bounds__(Shape<kDim, V, kOwnsKeys>::kThreads,
-                             1) void backward(const __grid_constant__ GradientProblem g,
-                                              const __grid_constant__ Work work) {
-  run_pipeline<Shape<kDim, V, kOwnsKeys>>(
-      g.forward, work, [&](auto& consumer) { differentiate<T, V>(g, work, consumer); });
-}
-
-template <bool kOwnsKeys>
-void launch_backward(const GradientProblem& g, Heads heads, const Work& work,
-                     const Launcher& launch) {
-  with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>,
-                    Compiled<Flexible, 64, 128>>(
-      g.forward, /*few=*/false, [&](auto element, auto dim, auto variant) {
-        launch_pipeline<Shape<dim(), decltype(variant), kOwnsKeys>>(
-            backward<decltype(element), dim(), decltype(variant), kOwnsKeys>, g, g.forward, heads,
-            work, launch);
-      });
-}
+};
 
 }  // namespace
 
 void attention_backward(const GradientProblem& g, const Launcher& launch) {
-  const AttentionProblem& p = g.forward;
-  const int64_t heads = p.batch * p.q_heads();
-  Work work{};
-  work.own[0] = Operand(p.q, p.batch, p.q_heads(), p.queries, p.dim);
-  work.own[1] = Operand(g.grad_out, p.batch, p.q_heads(), p.queries, p.v_dim);
-  work.streamed[0] = Operand(p.k, p.batch, p.kv_heads, p.capacity, p.dim);
-  work.streamed[1] = Operand(p.v, p.batch, p.kv_heads, p.capacity, p.v_dim);
-  work.out = Operand(p.out, p.batch, p.q_heads(), p.queries, p.v_dim);
-  work.key_mask = pack_key_mask(p, launch);
-  work.terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-  launch_backward<false>(g, {0, 1, heads}, work, launch);
-  std::swap(work.own, work.streamed);
-  for (int64_t turn = 0; turn < g.turns(); ++turn)
-    launch_backward<true>(g, g.heads_of_turn(turn), work, launch);
+  const auto run = [&](auto element, auto dim, auto variant) {
+    using T = decltype(element);
+    using V = decltype(variant);
+    launch_backward<Backward<T, dim(), V, false>, Backward<T, dim(), V, true>>(g, launch);
+  };
+  with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>,
+                    Compiled<Flexible, 64, 128>>(g.forward, run);
 }
 
 }  // namespace ts::cuda::sm90

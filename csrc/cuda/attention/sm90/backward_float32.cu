@@ -5,97 +5,70 @@
 // is done with first, and each is fetched again while the tensor cores work on the other. Bound by
 // wgmma and by shared memory's bandwidth.
 #include "cuda/attention/sm90/gradient_task.cuh"
+#include "cuda/attention/sm90/kernel.cuh"
 
 namespace ts::cuda::sm90 {
 namespace {
 
 template <int kHead, class V, bool kOwnsKeys>
-struct Shape : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kParts * kHead,
-                             /*kConsumers=*/kHead == 64 ? 2 : 1, /*kTile=*/kBox, /*kStages=*/1> {
+struct BackwardFloat32
+    : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kParts * kHead,
+                    /*kConsumers=*/kHead == 64 ? 2 : 1, /*kTile=*/kBox, /*kStages=*/1> {
   static constexpr bool kHoldsHigh = V::kIsPlain && kHead == 64;
   static constexpr bool kTakesTurns = false;
-};
 
-template <class V, int kHead, class S>
-TS_DEVICE void differentiate(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
-  constexpr bool kOwnsKeys = S::kOwnsKeys;
-  GradientTask<float, V, S> task(g, work, consumer);
-  const LeftParts<kHead, S::kHoldsHigh> own_left(consumer.own(0)), own_right(consumer.own(1));
-  task.start(own_right);
+  template <class S>
+  static TS_DEVICE void run(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
+    GradientTask<float, V, S> task(g, work, consumer);
+    const LeftParts<kHead, S::kHoldsHigh> own_left(consumer.own(0)), own_right(consumer.own(1));
+    task.start(own_right);
 
-  Fragment<float, 1, kHead> grad_own;
-  [[maybe_unused]] Fragment<float, 1, kHead> grad_v;
-  while (task.has_tiles()) {
-    // q then grad_out for an owner of keys, and v then k for an owner of queries.
-    typename decltype(task)::Gradients tile;
-    const int first = consumer.take_tile();
-    begin_products();
-    start_dots<kOwnsKeys>(kOwnsKeys ? tile.weights : tile.grads, kOwnsKeys ? own_left : own_right,
-                          consumer.tile(first));
-    commit_products();
-    const int second = consumer.take_tile();
-    begin_products();
-    start_dots<kOwnsKeys>(kOwnsKeys ? tile.grads : tile.weights, kOwnsKeys ? own_right : own_left,
-                          consumer.tile(second));
-    commit_products();
-    if constexpr (!kOwnsKeys) {
-      wait_for_products<1>();
-      consumer.release(first);
+    Fragment<float, 1, kHead> grad_own;
+    [[maybe_unused]] Fragment<float, 1, kHead> grad_v;
+    while (task.has_tiles()) {
+      // q then grad_out for an owner of keys, and v then k for an owner of queries.
+      typename decltype(task)::Gradients tile;
+      const int first = consumer.take_tile();
+      begin_products();
+      start_dots<kOwnsKeys>(kOwnsKeys ? tile.weights : tile.grads, kOwnsKeys ? own_left : own_right,
+                            consumer.tile(first));
+      commit_products();
+      const int second = consumer.take_tile();
+      begin_products();
+      start_dots<kOwnsKeys>(kOwnsKeys ? tile.grads : tile.weights, kOwnsKeys ? own_right : own_left,
+                            consumer.tile(second));
+      commit_products();
+      if constexpr (!kOwnsKeys) {
+        wait_for_products<1>();
+        consumer.release(first);
+      }
+      const auto place = task.advance(first);
+      wait_for_products<0>(tile.weights, tile.grads);
+      task.to_gradients(tile, place);
+
+      if constexpr (kOwnsKeys) {
+        add_weighted(grad_own, tile.grads, consumer.tile(first));
+        consumer.release(first);
+        add_weighted(grad_v, tile.weights, consumer.tile(second));
+      } else {
+        add_weighted(grad_own, tile.grads, consumer.tile(second));
+      }
+      consumer.release(second);
     }
-    const auto place = task.advance(first);
-    wait_for_products<0>(tile.weights, tile.grads);
-    task.to_gradients(tile, place);
-
-    if constexpr (kOwnsKeys) {
-      add_weighted(grad_own, tile.grads, consumer.tile(first));
-      consumer.release(first);
-      add_weighted(grad_v, tile.weights, consumer.tile(second));
-    } else {
-      add_weighted(grad_own, tile.grads, consumer.tile(second));
-    }
-    consumer.release(second);
+    keep_to_here(own_left, work);
+    keep_to_here(own_right, work);
+    task.finish(grad_own, grad_v);
   }
-  keep_to_here(own_left, work);
-  keep_to_here(own_right, work);
-  task.finish(grad_own, grad_v);
-}
-
-template <int kHead, class V, bool kOwnsKeys>
-__global__ __launch_bounds__(Shape<kHead, V, kOwnsKeys>::kThreads,
-                             1) void backward_float32(const __grid_constant__ GradientProblem g,
-                                                      const __grid_constant__ Work work) {
-  run_pipeline<Shape<kHead, V, kOwnsKeys>>(
-      g.forward, work, [&](auto& consumer) { differentiate<V, kHead>(g, work, consumer); });
-}
+};
 
 }  // namespace
 
 void attention_backward_float32(const GradientProblem& g, const Launcher& launch) {
-  const AttentionProblem& p = g.forward;
-  const int64_t heads = p.batch * p.q_heads();
-  with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128>>(
-      p, /*few=*/false, [&](float, auto head, auto variant) {
-        Operand q, k, v, grad_out, out;
-        split_into_parts(p, head(),
-                         {{q, p.q, Rowwise::kQueries, p.dim},
-                          {k, p.k, Rowwise::kKeys, p.dim},
-                          {v, p.v, Rowwise::kKeys, p.v_dim},
-                          {grad_out, g.grad_out, Rowwise::kQueries, p.v_dim},
-                          {out, p.out, Rowwise::kQueries, p.v_dim}},
-                         launch);
-        Work work{{q, grad_out}, {v, k}, out};
-        work.key_mask = pack_key_mask(p, launch);
-        work.terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-        launch_pipeline<Shape<head(), decltype(variant), false>>(
-            backward_float32<head(), decltype(variant), false>, g, p, {0, 1, heads}, work, launch);
-        work.own[0] = k, work.own[1] = v;
-        work.streamed[0] = q, work.streamed[1] = grad_out;
-        for (int64_t turn = 0; turn < g.turns(); ++turn) {
-          launch_pipeline<Shape<head(), decltype(variant), true>>(
-              backward_float32<head(), decltype(variant), true>, g, p, g.heads_of_turn(turn), work,
-              launch);
-        }
-      });
+  const auto run = [&](float, auto head, auto variant) {
+    using V = decltype(variant);
+    launch_backward<BackwardFloat32<head(), V, false>, BackwardFloat32<head(), V, true>>(g, launch);
+  };
+  with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128>>(g.forward, run);
 }
 
 }  // namespace ts::cuda::sm90

@@ -1,4 +1,4 @@
-// A consumer warpgroup's side of the pipeline, and the body of a kernel that has one.
+// A consumer warpgroup's side of the pipeline.
 #pragma once
 
 #include "cuda/attention/sm90/producer.cuh"
@@ -120,61 +120,6 @@ TS_DEVICE void keep_to_here(const Left& left, const Work& work) {
 template <int kDim, bool kHoldsHigh>
 TS_DEVICE void keep_to_here(const LeftParts<kDim, kHoldsHigh>& left, const Work& work) {
   if constexpr (kHoldsHigh) keep_to_here(left.high, work);
-}
-
-// Gives each warpgroup its role. Consumers call do_task(consumer) for each task.
-template <class S, class DoTask>
-TS_DEVICE void run_pipeline(const AttentionProblem& p, const Work& work, DoTask do_task) {
-  static_assert(sizeof(Shared<S>) <= kSharedLimit);
-  extern __shared__ __align__(1024) char memory[];
-  // Otherwise the compiler works the address out again before each use, from a slow register.
-  auto& shared =
-      *static_cast<Shared<S>*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp == 1 && is_elected()) {
-    for (int i = 0; i < S::kOwnTiles; ++i) work.own[i].prefetch();
-    for (const Operand& operand : work.streamed) operand.prefetch();
-  }
-  if (warp == 0 && is_elected()) {
-    shared.own_ring.set_up(4 * S::kConsumers);
-    shared.ring.set_up(4 * S::kConsumers);
-    publish_barriers();
-  }
-  __syncthreads();
-
-  if (warp < 4) {
-    if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();
-    if (warp == 0) Producer<S>(p, work, shared).run();
-  } else {
-    if constexpr (S::kConsumers > 1) grow_registers<S::kConsumerRegisters>();
-    Consumer<S> consumer(shared, warp / 4 - 1);
-    for (; consumer.take_task(); consumer.release_task()) do_task(consumer);
-    if (consumer.index == 0) consumer.begin_turn();
-  }
-}
-
-// Plans a launch over `heads`: items as small as they can be without taking more rounds.
-template <class S, class Problem>
-void launch_pipeline(void (*kernel)(Problem, Work), const Problem& problem,
-                     const AttentionProblem& p, Heads heads, Work work, const Launcher& launch) {
-  const int blocks = launch.gpu().multiprocessors;
-  const auto items = [&](int units) {
-    return heads.count * p.row_blocks(S::kRowwise, units * kBox);
-  };
-  // Under a causal mask, a long item and a short one take as long as the longest alone.
-  const bool is_triangular =
-      p.band.right == 0 && p.band.left >= p.capacity && 2 * p.queries > p.capacity;
-  const auto room = [&](int units) {
-    return is_triangular ? greater<int64_t>(2 * blocks, items(units))
-                         : round_up(items(units), blocks);
-  };
-  work.units = S::kConsumers;
-  while (work.units > 1 && items(work.units - 1) <= room(work.units)) --work.units;
-  work.schedule = Schedule(p, S::kRowwise, heads, work.units * kBox, launch.gpu());
-  work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
-  const int64_t count = work.schedule.blocks();
-  work.tickets = count > 2 * blocks ? launch.counters() : nullptr;
-  launch(kernel, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>), problem, work);
 }
 
 }  // namespace ts::cuda::sm90

@@ -76,28 +76,32 @@ __global__ __launch_bounds__(kThreads) void split_rows(const __grid_constant__ A
 
 }  // namespace
 
-void split_into_parts(const AttentionProblem& p, int dim, std::initializer_list<ToSplit> wanted,
-                      const Launcher& launch) {
+void describe_operands(const AttentionProblem& p, int width,
+                       std::initializer_list<Described> wanted, const Launcher& launch) {
   Tensors tensors{};
-  tensors.dim = dim;
+  const int dim = tensors.dim = width / kParts;
   int64_t blocks = 0;
-  for (const ToSplit& one : wanted) {
+  for (const Described& one : wanted) {
     const bool has_keys = one.rows == Rowwise::kKeys, is_cache = has_keys && p.cached;
     const int64_t heads = has_keys ? p.kv_heads : p.q_heads(),
                   rows = has_keys ? p.capacity : p.queries;
+    if (is_half(one.view.dtype)) {
+      one.operand = Operand(one.view, p.batch, heads, rows, one.size);
+      continue;
+    }
     // What a tensor repeats is split once. Each sequence of a cache has a length of its own.
-    const int64_t own_batch = one.floats.batch || is_cache ? p.batch : 1,
-                  own_heads = one.floats.head ? heads : 1;
-    const int64_t row_bytes = kParts * dim * 2, head_bytes = rows * row_bytes;
+    const int64_t own_batch = one.view.batch || is_cache ? p.batch : 1,
+                  own_heads = one.view.head ? heads : 1;
+    const int64_t row_bytes = width * 2, head_bytes = rows * row_bytes;
     const View parts{launch.allocate_array<char>(own_batch * own_heads * head_bytes),
                      own_batch > 1 ? own_heads * head_bytes : 0,
                      own_heads > 1 ? head_bytes : 0,
                      row_bytes,
                      2,
                      TS_BFLOAT16};
-    one.parts = Operand(parts, p.batch, heads, rows, kParts * dim);
+    one.operand = Operand(parts, p.batch, heads, rows, width);
     const int64_t row_blocks = ceil_div(rows, kThreads / (dim / 8) * kRowsPerThread);
-    tensors.all[tensors.count++] = {one.floats,         parts,       Divisor(row_blocks),
+    tensors.all[tensors.count++] = {one.view,           parts,       Divisor(row_blocks),
                                     Divisor(own_heads), int(blocks), int(rows),
                                     one.size,           is_cache};
     blocks += own_batch * own_heads * row_blocks;

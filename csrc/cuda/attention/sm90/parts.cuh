@@ -10,17 +10,17 @@ namespace ts::cuda::sm90 {
 
 constexpr int kParts = 3;
 
-// A float32 tensor of the problem, and the operand that is to describe its parts.
-struct ToSplit {
-  Operand& parts;
-  const View& floats;
+// A tensor of the problem, and the operand that is to describe it.
+struct Described {
+  Operand& operand;
+  const View& view;
   Rowwise rows;  // kQueries or kKeys
   int size;
 };
 
-// Writes the parts of up to five tensors to scratch memory, in one launch. A row there is `dim`
-// high parts, then the middle ones, then the low ones, each with zeros after the tensor's own size.
-void split_into_parts(const AttentionProblem& p, int dim, std::initializer_list<ToSplit> tensors,
-                      const Launcher& launch);
+// Halves are read where they lie. Up to five float32 tensors are split into scratch memory, in one
+// launch. A row there is `width` wide: high parts, then middle, then low, each padded with zeros.
+void describe_operands(const AttentionProblem& p, int width,
+                       std::initializer_list<Described> tensors, const Launcher& launch);
 
 }  // namespace ts::cuda::sm90

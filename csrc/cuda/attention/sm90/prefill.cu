@@ -3,111 +3,97 @@
 // A consumer warpgroup (pipeline.cuh) owns 64 queries of one head. It starts the weighted values of
 // one tile and the scores of the next together, and makes the weights while the tensor cores work
 // for the other consumers. Bound by wgmma, and at head size 64 by exponentials just as much.
-#include "cuda/attention/sm90/consumer.cuh"
+#include "cuda/attention/sm90/kernel.cuh"
 #include "cuda/attention/sm90/online_softmax.cuh"
 
 namespace ts::cuda::sm90 {
 namespace {
 
 // A third stage lets short items start their fetches while two are still in hand.
-template <int kDim, class V>
-struct Shape : PipelineShape<Pass::kForward, kDim,
-                             /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
-                             /*kTile=*/kDim == 256 ? 64 : 128,
-                             /*kStages=*/kDim == 256 ? 1
-                             : kDim == 64            ? 3
-                                                     : 2> {
+template <class T, int kDim, class V>
+struct Prefill : PipelineShape<Pass::kForward, kDim,
+                               /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
+                               /*kTile=*/kDim == 256 ? 64 : 128,
+                               /*kStages=*/kDim == 256 ? 1
+                               : kDim == 64            ? 3
+                                                       : 2> {
   static constexpr bool kHoldsQueries = V::kIsPlain && kDim == 128;
   static constexpr bool kTakesTurns = kDim > 64;
-};
 
-template <class T, class V, class S>
-TS_DEVICE void attend(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
-  using Softmax = OnlineSoftmax<T, S::kDim, S::kTile>;
-  using Dots = typename Softmax::Dots;
-  const Task& task = consumer.task();
-  const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
-            all_end = uniform(task.all_end);
-  const float to_log2 = score_to_log2(p);
-  Walk<S> walk(p, work, uniform(task.b), uniform(task.begin), uniform(task.end));
-  consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
+  template <class S>
+  static TS_DEVICE void run(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
+    using Softmax = OnlineSoftmax<T, S::kDim, S::kTile>;
+    using Dots = typename Softmax::Dots;
+    const Task& task = consumer.task();
+    const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
+              all_end = uniform(task.all_end);
+    const float to_log2 = score_to_log2(p);
+    Walk<S> walk(p, work, uniform(task.b), uniform(task.begin), uniform(task.end));
+    consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
 
-  Softmax softmax;
-  const auto queries = left_operand<S::kHoldsQueries>(consumer.own(0));
-  const uint64_t stream =
-      V::template uses<Dropping>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
-  consumer.begin_turn();
-  if (walk.column < any_end) {
-    int v = consumer.kNoSlot;
-    do {
-      const int key = walk.column;
-      const bool is_cut = key < all_begin || key + S::kTile > all_end;
-      const int k = consumer.take_tile();
-      Dots scores;
-      begin_products();
-      start_dots(scores, queries, consumer.tile(k));
-      commit_products();
+    Softmax softmax;
+    const auto queries = left_operand<S::kHoldsQueries>(consumer.own(0));
+    const uint64_t stream =
+        V::template uses<Dropping>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
+    consumer.begin_turn();
+    if (walk.column < any_end) {
+      int v = consumer.kNoSlot;
+      do {
+        const int key = walk.column;
+        const bool is_cut = key < all_begin || key + S::kTile > all_end;
+        const int k = consumer.take_tile();
+        Dots scores;
+        begin_products();
+        start_dots(scores, queries, consumer.tile(k));
+        commit_products();
+        consumer.end_turn();
+
+        const int summed = v;
+        v = consumer.take_tile();
+        walk.advance();
+        wait_for_products<0>(scores, softmax.values);
+        if (summed != consumer.kNoSlot) consumer.release(summed);
+        consumer.release(k);
+
+        V::modify(p, scores, consumer.patch(task.head, key).template elements<Dots>());
+        walk.kept.hide(scores, key);
+        if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
+        Packed<S::kTile> weights;
+        softmax.weigh(scores, weights, to_log2);
+        if (V::template uses<Dropping>(p)) {
+          Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
+                                              key, [&](int r, int i, bool keep) {
+                                                if (!keep)
+                                                  weights(r, i) &= i % 2 ? 0x0000FFFF : 0xFFFF0000;
+                                              });
+        }
+
+        consumer.begin_turn();
+        begin_products();
+        start_weighted(softmax.values, weights, consumer.tile(v));
+        commit_products();
+      } while (walk.column < any_end);
       consumer.end_turn();
+      wait_for_products<0>(softmax.values);
+      consumer.release(v);
+      keep_to_here(queries, work);
+    } else {
+      consumer.end_turn();
+    }
 
-      const int summed = v;
-      v = consumer.take_tile();
-      walk.advance();
-      wait_for_products<0>(scores, softmax.values);
-      if (summed != consumer.kNoSlot) consumer.release(summed);
-      consumer.release(k);
-
-      V::modify(p, scores, consumer.patch(task.head, key).template elements<Dots>());
-      walk.kept.hide(scores, key);
-      if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
-      Packed<S::kTile> weights;
-      softmax.weigh(scores, weights, to_log2);
-      if (V::template uses<Dropping>(p)) {
-        Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
-                                            key, [&](int r, int i, bool keep) {
-                                              if (!keep)
-                                                weights(r, i) &= i % 2 ? 0x0000FFFF : 0xFFFF0000;
-                                            });
-      }
-
-      consumer.begin_turn();
-      begin_products();
-      start_weighted(softmax.values, weights, consumer.tile(v));
-      commit_products();
-    } while (walk.column < any_end);
-    consumer.end_turn();
-    wait_for_products<0>(softmax.values);
-    consumer.release(v);
-    keep_to_here(queries, work);
-  } else {
-    consumer.end_turn();
+    consumer.store_result(p, softmax);
+    consumer.pass(walk, walk.end);
   }
-
-  consumer.store_result(p, softmax);
-  consumer.pass(walk, walk.end);
-}
-
-template <class T, int kDim, class V>
-__global__ __launch_bounds__(Shape<kDim, V>::kThreads,
-                             1) void prefill(const __grid_constant__ AttentionProblem p,
-                                             const __grid_constant__ Work work) {
-  run_pipeline<Shape<kDim, V>>(p, work, [&](auto& consumer) { attend<T, V>(p, work, consumer); });
-}
+};
 
 }  // namespace
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
-  Work work{};
-  work.own[0] = Operand(p.q, p.batch, p.q_heads(), p.queries, p.dim);
-  work.streamed[0] = Operand(p.k, p.batch, p.kv_heads, p.capacity, p.dim);
-  work.streamed[1] = Operand(p.v, p.batch, p.kv_heads, p.capacity, p.v_dim);
-  work.key_mask = pack_key_mask(p, launch);
+  const auto run = [&](auto element, auto dim, auto variant) {
+    launch_forward<Prefill<decltype(element), dim(), decltype(variant)>>(p, launch);
+  };
   with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Dropped, 64, 128>,
-                    Compiled<Flexible, 64, 128, 256>>(
-      p, /*few=*/false, [&](auto element, auto dim, auto variant) {
-        launch_pipeline<Shape<dim(), decltype(variant)>>(
-            prefill<decltype(element), dim(), decltype(variant)>, p, p,
-            {0, 1, p.batch * p.q_heads()}, work, launch);
-      });
+                    Compiled<Flexible, 64, 128, 256>>(p, run);
 }
 
 }  // namespace ts::cuda::sm90
