@@ -78,7 +78,20 @@ def entry(
                 yield folder
                 return
     progress(f"Exporting {model} to {folder}")
-    _make(folder, origin, export, progress)
+    with (
+        contextlib.suppress(_AlreadyMadeError),
+        staging.staged_folder(
+            folder,
+            last=_RECORD_FILE,
+            outdated=(DATA_FILE, TOKENIZER_FILE),
+            waiting=lambda: progress(f"Waiting for another process that uses {folder}"),
+        ) as new,
+    ):
+        export(new)
+        sizes = {path.name: path.stat().st_size for path in new.iterdir()}
+        (new / _RECORD_FILE).write_text(json.dumps({"origin": origin, "sizes": sizes}, indent=2))
+        if _is_current(folder, origin):
+            raise _AlreadyMadeError
     _remove_unrecorded(folder, source)
     with staging.locked(folder, shared=True):
         yield folder
@@ -104,28 +117,6 @@ def _is_current(folder: Path, origin: dict[str, Any]) -> bool:
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False
-
-
-def _make(
-    folder: Path,
-    origin: dict[str, Any],
-    export: Callable[[Path], object],
-    progress: Callable[[str], None],
-) -> None:
-    with (
-        contextlib.suppress(_AlreadyMadeError),
-        staging.staged_folder(
-            folder,
-            last=_RECORD_FILE,
-            outdated=(DATA_FILE, TOKENIZER_FILE),
-            waiting=lambda: progress(f"Waiting for another process that uses {folder}"),
-        ) as new,
-    ):
-        export(new)
-        sizes = {path.name: path.stat().st_size for path in new.iterdir()}
-        (new / _RECORD_FILE).write_text(json.dumps({"origin": origin, "sizes": sizes}, indent=2))
-        if _is_current(folder, origin):
-            raise _AlreadyMadeError
 
 
 def _remove_unrecorded(folder: Path, source: str) -> None:

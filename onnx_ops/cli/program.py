@@ -95,15 +95,9 @@ def _message(error: Exception) -> str:
 def _unwinding() -> Iterator[None]:
     """Lets a command clean up after `kill` or a closed terminal, as it does after Ctrl-C."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        number
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if is_main and signal.getsignal(number) == signal.SIG_DFL
-    ]
-    for number in numbers:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
+    with contextlib.ExitStack() as afterwards:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                afterwards.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
         yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

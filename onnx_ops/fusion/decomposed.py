@@ -37,10 +37,6 @@ class _Plan:
     steps: list[_Step] = field(default_factory=list)
 
 
-def _readers(value: ir.Value) -> set[ir.Node]:
-    return {node for node in value.consumers() if node.op_type != "Shape"}
-
-
 def _flattened_softmax(value: ir.Value | None) -> ir.Node | None:
     """The Flatten in Flatten, Softmax, Reshape back: a Softmax from before opset 13, converted."""
     weights, shape = inputs_of(value, "Reshape", 2)
@@ -67,10 +63,9 @@ class Decomposed(Rule):
         require(axis in (3, -1), "it is not over the last axis")
         scores = self._unwind(logits, plan, chain)
         inside = {root, *(value.producer() for value in chain)}
-        require(
-            all(not value.is_graph_output() and _readers(value) <= inside for value in chain),
-            "its scores or weights are also used elsewhere",
-        )
+        readers = {node for value in chain for node in value.consumers() if node.op_type != "Shape"}
+        is_private = readers <= inside and not any(value.is_graph_output() for value in chain)
+        require(is_private, "its scores or weights are also used elsewhere")
         plan.q, k_t = scores.inputs
         q, k, v = (self.shapes.of(value) for value in (plan.q, k_t, plan.v))
         require(q and k and v, "the shapes of q, k and v are not known")

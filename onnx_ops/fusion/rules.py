@@ -25,7 +25,7 @@ def apply(model: ir.Model) -> list[Outcome]:
     names = {node: node.name or f"of {node.outputs[0].name}" for node in nodes}
     # Opset 15 changed the meaning of nothing in 14.
     is_old = model.opset_imports.get("", 0) < OLDEST_FUSED_OPSET - 1
-    reasons = _fuse_upgraded(model) if is_old and nodes else _fuse(model)
+    reasons = _fuse_upgraded(model, nodes) if is_old and nodes else _fuse(model)
     nested = "it is inside a function or a subgraph"
     return [Outcome(names[node], node.op_type, reasons.get(node, nested)) for node in nodes]
 
@@ -40,9 +40,8 @@ def _candidates(model: ir.Model) -> list[ir.Node]:
     ]
 
 
-def _fuse_upgraded(model: ir.Model) -> Reasons:
+def _fuse_upgraded(model: ir.Model, nodes: list[ir.Node]) -> Reasons:
     """The file keeps its opset unless something is fused."""
-    nodes = _candidates(model)
     try:
         copy = upgraded(model)
     except Refusal as refusal:

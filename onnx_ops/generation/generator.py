@@ -1,6 +1,5 @@
 """`Generator`, which turns prompts into tokens and text."""
 
-import contextlib
 import gc
 import itertools
 import os
@@ -179,17 +178,6 @@ class Generator:
         model = self.session, self.manifest, self.device
         return Batch(*model, size, capacity, graph_id, self.prompt_chunk, workspace)
 
-    @contextlib.contextmanager
-    def _workspace(self) -> Iterator[Workspace]:
-        """A request owns one until it ends, so streams can be interleaved."""
-        with self._running:
-            workspace = self._idle.pop() if self._idle else Workspace(self.device)
-        try:
-            yield workspace
-        finally:
-            if self.device.kind == "cuda":
-                self._idle.append(workspace)
-
     def _tokens(
         self, prompts: list[list[int]], limit: int, sample: Sampler
     ) -> Iterator[tuple[int, int, bool]]:
@@ -205,7 +193,9 @@ class Generator:
     ) -> Iterator[tuple[int, int, bool]]:
         capacity = self.capacity or _capacity_for(max(map(len, prompts)) + limit - 1)
         tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
-        with self._workspace() as workspace:
+        with self._running:  # a request owns a workspace until it ends, so streams can interleave
+            workspace = self._idle.pop() if self._idle else Workspace(self.device)
+        try:
             for count in range(1, limit + 1):
                 with self._running:
                     if count == 1:
@@ -222,6 +212,9 @@ class Generator:
                     yield index, token, last
                 if not unfinished:
                     return
+        finally:
+            if self.device.kind == "cuda":
+                self._idle.append(workspace)
 
     def _require_room(self, lengths: list[int], max_new_tokens: int) -> None:
         longest = max(lengths, default=0)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.graph.patterns import consumer, perm_of, producer, replace
+from onnx_ops.graph.patterns import consumer, inputs_of, perm_of, producer, replace
 from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
 from onnx_ops.ops.functions import fused_nodes
 from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
@@ -66,12 +66,11 @@ def absorb_splits(model: ir.Model) -> None:
 
 def _stacked(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value] | None:
     """What q, k and v are cut from, and the result with its heads merged."""
-    reshapes = [producer(value, "Reshape") for value in node.inputs[:3]]
     merge = consumer(node.outputs[0], "Reshape")
     if tuple(node.attributes.get_ints("perm", ())) != TOKENS_FIRST or merge is None:
         return None
-    parts = [reshape.inputs[0] for reshape in reshapes if reshape is not None]
-    split = producer(parts[0], "Split") if len(parts) == 3 else None
+    parts = [inputs_of(value, "Reshape", 1)[0] for value in node.inputs[:3]]
+    split = producer(parts[0], "Split")
     if split is None or list(split.outputs) != parts or (qkv := split.inputs[0]) is None:
         return None
     merged, rows = merge.outputs[0], shapes.of(qkv)[:2]

@@ -29,10 +29,8 @@ def tune(model: ir.Model, max_positions: int) -> None:
 
 
 def _pick_next_token(graph: ir.Graph) -> None:
-    def tensor(name: str, dtype: ir.DataType, *shape: int) -> ir.Value:
-        return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(["batch", *shape]))
-
-    draws, token = tensor(DRAWS, ir.DataType.DOUBLE, 4), tensor(NEXT_TOKEN, ir.DataType.INT64)
+    draws = ir.val(DRAWS, ir.DataType.DOUBLE, ["batch", 4])
+    token = ir.val(NEXT_TOKEN, ir.DataType.INT64, ["batch"])
     graph.inputs.append(draws)
     graph.append(ir.Node(DOMAIN, "NextToken", [graph.outputs[0], draws], outputs=[token]))
     graph.outputs.append(token)

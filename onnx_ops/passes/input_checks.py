@@ -19,8 +19,7 @@ class _Checks(IrGraph):
     """Adds nodes to a finished graph."""
 
     def __init__(self, model: ir.Model, prefix: str) -> None:
-        self._added: list[ir.Node] = []
-        super().__init__(self._added, model.opset_imports[""])
+        super().__init__([], model.opset_imports[""])
         self._graph, self._prefix = model.graph, prefix
 
     def require(self, value: Value, excess: Value, expected: str) -> Value:
@@ -41,9 +40,9 @@ class _Checks(IrGraph):
                 node.replace_input_with(index, new)
 
     def finish(self) -> None:
-        for number, node in enumerate(self._added):
+        for number, node in enumerate(self._nodes):
             node.outputs[0].name = f"{self._prefix}.{number}"
-        self._graph.extend(self._added)
+        self._graph.extend(self._nodes)
         self._graph.sort()
 
 
