@@ -6,29 +6,17 @@ import warnings
 from typing import Any
 
 import torch
+from onnx_ir import DataType
+from onnx_ir.tensor_adapters import to_torch_dtype
 
 from onnx_ops.runtime import native
 from te_softmax._runtime import private
 from te_softmax._runtime.registry import Call
 from te_softmax._runtime.structs import CONTEXT, MAX_RANK, TENSOR_BY_RANK, Layout
 
-ONNX_TYPES = {
-    torch.float32: 1,
-    torch.uint8: 2,
-    torch.int8: 3,
-    torch.uint16: 4,
-    torch.int16: 5,
-    torch.int32: 6,
-    torch.int64: 7,
-    torch.bool: 9,
-    torch.float16: 10,
-    torch.float64: 11,
-    torch.uint32: 12,
-    torch.uint64: 13,
-    torch.complex64: 14,
-    torch.complex128: 15,
-    torch.bfloat16: 16,
-}
+# The element types that the core can name, which end with bfloat16.
+_NAMED = [t for t in DataType if DataType.FLOAT <= t <= DataType.BFLOAT16 and t != DataType.STRING]
+ONNX_TYPES = {to_torch_dtype(t): t.value for t in _NAMED}
 _CPU, _CUDA = 1, 2
 
 # One call's device, then its scratch tensors, which the caching allocator frees in stream order.
