@@ -1,10 +1,9 @@
 """ONNX export. Importing this teaches both of torch's exporters our operators."""
 
-import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,26 +32,28 @@ def export(
     The file also holds each node's meaning in standard operators, so it runs without our library.
     It warns if the model reaches none of our operators.
     """
-    path, is_fused = keywords.pop("f", path), False
+    destination: Any = keywords.pop("f", path)
+    is_fused = False
     if _UNREGISTERED:
         own = keywords.get("custom_translation_table") or {}
         keywords["custom_translation_table"] = _UNREGISTERED | own
-    with _staged(path) as target:
+    # The exporter writes elsewhere, so that a failed export leaves `path` as it was.
+    is_file = isinstance(destination, str | os.PathLike)
+    with staging.staged_file(Path(destination)) if is_file else nullcontext() as staged:
+        target: Any = str(staged) if is_file else None if destination is None else io.BytesIO()
         token = FUSED.set(True)
         try:
             program = torch.onnx.export(model, args, target, **keywords)
         finally:
             FUSED.reset(token)
-        if isinstance(target, io.BytesIO):
-            target.seek(0)
-            finished, is_fused = _finished(onnx.load(target))
-            target.seek(0)
-            target.truncate()
-            onnx.save(finished, target)
-        elif target is not None:
-            written = onnx.load(target, "protobuf", load_external_data=False)
-            finished, is_fused = _finished(written)
-            onnx.save(finished, target, "protobuf")
+        if target is not None:
+            source = target if is_file else io.BytesIO(target.getvalue())
+            written = ir.from_proto(onnx.load(source, "protobuf", load_external_data=False))
+            is_fused = _finish(written)
+            if is_file:
+                onnx.save(ir.to_proto(written), target, "protobuf")
+            else:
+                destination.write(ir.to_proto(written).SerializeToString())
     if program is not None:
         is_fused = _finish(program.model)
     if not is_fused:
@@ -73,23 +74,3 @@ def _finish(model: ir.Model) -> bool:
     passes.absorb_splits(model)
     functions.add_functions(model)
     return bool(functions.fused_nodes(model))
-
-
-def _finished(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, bool]:
-    model = ir.from_proto(proto)
-    is_fused = _finish(model)
-    return ir.to_proto(model), is_fused
-
-
-@contextlib.contextmanager
-def _staged(path: Any) -> Iterator[Any]:
-    """Where to write so that a failed export leaves `path` as it was."""
-    if path is None:
-        yield None
-    elif isinstance(path, str | os.PathLike):
-        with staging.staged_file(Path(path)) as staged:
-            yield str(staged)
-    else:
-        buffer = io.BytesIO()
-        yield buffer
-        path.write(buffer.getvalue())

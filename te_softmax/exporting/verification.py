@@ -112,9 +112,7 @@ def compare(
 def _run_bound(
     session: ort.InferenceSession, inputs: Mapping[str, Tensor], like: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    outputs = {
-        name: torch.zeros(t.shape, dtype=t.dtype, device=t.device) for name, t in like.items()
-    }
+    outputs = {name: t.new_zeros(t.shape) for name, t in like.items()}
     inputs = {name: t.clone(memory_format=torch.contiguous_format) for name, t in inputs.items()}
     binding = bind(session, inputs, outputs)
     session.run_with_iobinding(binding)
