@@ -3,6 +3,7 @@
 Where a release's fused and unfused paths disagree, this is the unfused one, which takes any shape.
 """
 
+import contextlib
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -23,13 +24,10 @@ def release(version: str) -> tuple[int, int]:
     expected = "expected a release of Transformer Engine from 1.0 on, as text such as '1.10'"
     if not isinstance(version, str):  # as a number, 1.10 is 1.1
         raise TypeError(f"version is {version!r}; {expected}")
-    try:
-        parsed = Version(version)
-    except InvalidVersion:
-        raise ValueError(f"version is {version!r}; {expected}") from None
-    if parsed.major < 1:
-        raise ValueError(f"version is {version!r}; {expected}")
-    return parsed.major, parsed.minor
+    with contextlib.suppress(InvalidVersion):
+        if (parsed := Version(version)).major >= 1:
+            return parsed.major, parsed.minor
+    raise ValueError(f"version is {version!r}; {expected}")
 
 
 def mask_types(release: tuple[int, int]) -> dict[str, Meaning]:

@@ -32,17 +32,6 @@ _triangles: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = (
 )
 
 
-def _shared_triangle(size: int, device: torch.device) -> Tensor:
-    """One tensor for all layers, so that an export holds one constant."""
-    triangle = _triangles.get((size, device))
-    if triangle is None:
-        with torch.inference_mode(False):
-            triangle = _triangles[size, device] = torch.ones(
-                size, size, dtype=torch.bool, device=device
-            ).triu(1)
-    return triangle
-
-
 def _integer_variable(name: str, default: int) -> int:
     text = os.environ.get(name, "").strip()
     try:
@@ -74,7 +63,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         self.attn_mask_type = "no_mask"
         self.scaled_masked_softmax_fusion = bool(_integer_variable("NVTE_MASKED_SOFTMAX_FUSION", 1))
         self.kvcache_max_seq = _integer_variable(_SLICE_LIMIT, -1) if release < (2, 0) else -1
-        self._share_triangle(torch.get_default_device())
+        self._share_triangle()
 
     def forward(
         self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None
@@ -153,22 +142,26 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             return (keys > queries[:, None]) & (queries.sum() > 0)
         return None
 
-    def _share_triangle(self, device: torch.device) -> None:
-        if self.kvcache_max_seq > 0:
-            self.register_buffer(
-                "onnx_causal_mask", _shared_triangle(self.kvcache_max_seq, device), persistent=False
-            )
+    def _share_triangle(self) -> None:
+        """One tensor for all layers, so that an export holds one constant."""
+        if (size := self.kvcache_max_seq) <= 0:
+            return
+        own = getattr(self, "onnx_causal_mask", None)
+        device = torch.get_default_device() if own is None else own.device
+        if (triangle := _triangles.get((size, device))) is None:
+            with torch.inference_mode(False):
+                triangle = torch.ones(size, size, dtype=torch.bool, device=device).triu(1)
+            _triangles[size, device] = triangle
+        self.register_buffer("onnx_causal_mask", triangle, persistent=False)
 
     # Moving or copying a module would otherwise give it a triangle of its own.
     def _apply(
         self, fn: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> "FusedScaleMaskSoftmax":
         super()._apply(fn, recurse)
-        if self.kvcache_max_seq > 0:
-            self._share_triangle(self.onnx_causal_mask.device)
+        self._share_triangle()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self.kvcache_max_seq > 0:
-            self._share_triangle(self.onnx_causal_mask.device)
+        self._share_triangle()
