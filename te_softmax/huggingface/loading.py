@@ -32,8 +32,7 @@ def dtype(given: torch.dtype | str | None) -> torch.dtype:
     name = "float32" if given is None else str(given).removeprefix("torch.")
     if name not in DTYPE_NAMES:
         raise ValueError(f"dtype is {given!r}; expected float32, float16 or bfloat16")
-    chosen: torch.dtype = getattr(torch, DTYPE_NAMES[name])
-    return chosen
+    return getattr(torch, DTYPE_NAMES[name])
 
 
 def _obstacle(config: Any) -> str | None:
@@ -187,17 +186,15 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
 
 
 def _lacks_a_tokenizer(checkpoint: str) -> bool:
-    if not os.path.isdir(checkpoint):
-        return checkpoint.startswith((".", "/"))  # a loaded model may outlive its folder
+    if not os.path.isdir(checkpoint):  # a loaded model may have no name, or outlive its folder
+        return not checkpoint or checkpoint.startswith((".", "/"))
     return not any(name.startswith(("tokenizer", "vocab")) for name in os.listdir(checkpoint))
 
 
 def tokenizer(given: Any, model_name: str, trust_remote_code: bool) -> Any:
     """None only if none was given and the model has none."""
-    if given is None and not model_name:
-        return None
     if given is None or isinstance(given, str | os.PathLike):
-        name = os.path.expanduser(given or model_name)
+        name = os.path.expanduser(given or model_name or "")
         if given is None and _lacks_a_tokenizer(name):
             return None
         with _reading(f"the tokenizer of {name}"):

@@ -15,8 +15,10 @@ from typing import Any
 from transformers import AttentionInterface, PreTrainedModel
 
 
-def _extend_tables(model: Any, name: str) -> None:
+def _extend_tables(model: Any, chosen: str, name: str) -> None:
     """Some models, such as GPT-Neo, look their attention's class up by the name."""
+    if chosen != name:
+        return
     for base in type(model).__mro__:
         if issubclass(base, PreTrainedModel) and (source := sys.modules.get(base.__module__)):
             for table in list(vars(source).values()):
@@ -112,11 +114,6 @@ def _after(method: str, action: Callable[[Any, Any], None]) -> None:
 @functools.cache
 def watch(name: str) -> None:
     """Looks after every model that takes this name from now on. Other models are left alone."""
-
-    def prepare(model: Any, chosen: str) -> None:
-        if chosen == name:
-            _extend_tables(model, name)
-
-    _after("get_correct_attn_implementation", prepare)
+    _after("get_correct_attn_implementation", functools.partial(_extend_tables, name=name))
     for method in ("post_init", "set_attn_implementation"):
         _after(method, lambda model, _: _warn_of_own_attention(model, name))

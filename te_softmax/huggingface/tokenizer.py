@@ -23,6 +23,7 @@ def settings(tokenizer: Any, max_positions: int) -> dict[str, Any]:
     if tokenizer is backend(tokenizer):
         return {"split_special_tokens": tokenizer.encode_special_tokens}
     template, special = tokenizer.chat_template, tokenizer.special_tokens_map
+    limit = tokenizer.model_max_length  # a huge number, if it has no limit
     return {
         "special_tokens": {name: text for name, text in special.items() if isinstance(text, str)},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
@@ -30,14 +31,8 @@ def settings(tokenizer: Any, max_positions: int) -> dict[str, Any]:
         "clean_up_tokenization_spaces": _cleans_up(tokenizer),
         "padding_side": tokenizer.padding_side,
         "truncation_side": tokenizer.truncation_side,
-        "model_max_length": _limit(tokenizer, max_positions),
+        "model_max_length": int(limit) if 0 < limit < max_positions else None,
     }
-
-
-def _limit(tokenizer: Any, max_positions: int) -> int | None:
-    """A tokenizer without a limit has a huge number there."""
-    limit = tokenizer.model_max_length
-    return int(limit) if 0 < limit < max_positions else None
 
 
 def _cleans_up(tokenizer: Any) -> bool:
