@@ -134,7 +134,9 @@ def test_a_missing_package_is_named(package, checkpoint, exported, run, tmp_path
 
 def test_ctrl_c_while_torch_is_imported(exported):
     interrupt = (
-        "import signal; sys.addaudithook(lambda event, about: event == 'import' "
+        # A job in the background inherits an ignored Ctrl-C.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "sys.addaudithook(lambda event, about: event == 'import' "
         "and about[0] == 'torch' and signal.raise_signal(signal.SIGINT))"
     )
     result, _ = in_new_process(["verify", exported], before=interrupt)
