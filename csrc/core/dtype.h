@@ -50,6 +50,9 @@ struct View {
   TS_INLINE char* at(int64_t b, int64_t h, int64_t r) const {
     return data + b * batch + h * head + r * row;
   }
+  TS_INLINE float& float_at(int64_t b, int64_t h, int64_t r) const {
+    return *reinterpret_cast<float*>(at(b, h, r));
+  }
 };
 
 // A vector of int32 or int64.

@@ -12,15 +12,54 @@ TS_INLINE bool has_aligned_rows(const View& v, int size) {
   return v.column == size_of(v.dtype) && all % 16 == 0;
 }
 
-// The keys, or the values, of one K/V head of one sequence.
+constexpr int kLeastPageSize = 16;
+
+// Which page holds each run of 2^shift keys of each sequence.
+struct PageTable {
+  Integers first_row;
+  int64_t row_bytes, pages;
+  int shift;  // 0 if there are no pages
+
+  TS_INLINE int64_t page_size() const { return int64_t{1} << shift; }
+  TS_INLINE int64_t place_in_page(int64_t key) const { return key & (page_size() - 1); }
+
+  TS_INLINE Integers row(int64_t sequence) const {
+    Integers entries = first_row;
+    entries.data = static_cast<const char*>(entries.data) + sequence * row_bytes;
+    return entries;
+  }
+
+  // -1 if the entry names no page.
+  TS_INLINE int64_t page_of(int64_t sequence, int64_t key) const {
+    const int64_t page = row(sequence)[key >> shift];
+    return uint64_t(page) < uint64_t(pages) ? page : -1;
+  }
+};
+
+// The keys, or the values, of one K/V head of one sequence. Slots follow each other at the stride
+// `stored.row`, but with pages only to the end of a page.
 struct KvCache {
   const View &stored, &fresh;  // the cache, and the tokens to append to it
+  const PageTable& table;
   int size;
   int64_t b, head;
-  int64_t first_key;  // where the sequence starts in `stored`
+  int64_t sequence;
+  int64_t first_key, first_token;  // where the sequence starts in `stored`, and in `fresh`
 
-  TS_INLINE char* slot(int64_t key) const { return stored.at(b, head, first_key + key); }
-  TS_INLINE const char* new_token(int64_t i) const { return fresh.at(b, head, i); }
+  TS_INLINE bool is_paged() const { return table.shift; }
+  TS_INLINE bool has_slot(int64_t key) const {
+    return !is_paged() || table.page_of(sequence, key) >= 0;
+  }
+
+  // Only for a key that has one.
+  TS_INLINE char* slot(int64_t key) const {
+    return is_paged() ? slot_in(table.row(sequence)[key >> table.shift], key)
+                      : stored.at(b, head, first_key + key);
+  }
+  TS_INLINE char* slot_in(int64_t page, int64_t key) const {
+    return stored.at(page, head, table.place_in_page(key));
+  }
+  TS_INLINE const char* new_token(int64_t i) const { return fresh.at(b, head, first_token + i); }
 
   // Threads 0 to threads - 1 together copy new token i into the slot of `key`.
   TS_INLINE void append(int64_t i, int64_t key, int thread = 0, int threads = 1) const {

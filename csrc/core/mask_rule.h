@@ -20,11 +20,16 @@ struct Band {
   int64_t left = kUnbounded, right = kUnbounded;
   bool top_left = false;
 
+  template <class Index = int64_t>
+  TS_INLINE Index position_of(int64_t query, int64_t queries, int64_t keys) const {
+    return Index(query) + (top_left ? 0 : Index(keys) - Index(queries));
+  }
+
   // Both ends grow with the query, so a run of queries sees no more than its two ends span.
   template <class Index = int64_t>
   TS_INLINE SpanOf<Index> keys_of(int64_t query, int64_t queries, int64_t keys) const {
     constexpr int64_t kFarthest = sizeof(Index) == 4 ? 2 * kShortLength : kUnbounded;
-    const Index position = Index(query) + (top_left ? 0 : Index(keys) - Index(queries));
+    const Index position = position_of<Index>(query, queries, keys);
     return {clamp<Index>(position - Index(lesser(left, kFarthest)), 0, keys),
             clamp<Index>(position + Index(lesser(right, kFarthest)) + 1, 0, keys)};
   }

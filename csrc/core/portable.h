@@ -25,6 +25,22 @@ TS_INLINE float quick_quotient(float a, float b) {
 #endif
 }
 
+TS_INLINE float quick_log(float x) {
+#ifdef __CUDA_ARCH__
+  return __logf(x);
+#else
+  return __builtin_logf(x);
+#endif
+}
+
+TS_INLINE float quick_exp(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return __builtin_expf(x);
+#endif
+}
+
 template <class T>
 TS_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

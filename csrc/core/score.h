@@ -18,6 +18,26 @@ TS_INLINE float normaliser(float row_sum) { return row_sum == 0.f ? 0.f : 1.f / 
 // score near its largest, and the sum of weights if that one weighs 1.
 struct alignas(8) LogSumExp {
   float reference, sum;
+
+  // Below, `unit` turns the reference into a logit. Fused multiply-adds are spelt out, so that
+  // every kernel rounds alike.
+
+  // Adds a logit that has no value. Returns what the weights so far must be multiplied by.
+  TS_INLINE float add_sink(float sink, float unit) {
+    const float in_units = quick_quotient(sink, unit), top = greater(reference, in_units);
+    const float decay = quick_exp((reference - pivot(top)) * unit);
+    reference = top;
+    sum = __builtin_fmaf(sum, decay, quick_exp((in_units - pivot(top)) * unit));
+    return decay;
+  }
+
+  TS_INLINE float weight_of(float sink, float unit) const {
+    return quick_exp((quick_quotient(sink, unit) - pivot(reference)) * unit) * normaliser(sum);
+  }
+
+  TS_INLINE float value(float unit) const {
+    return __builtin_fmaf(reference, unit, quick_log(sum));
+  }
 };
 
 }  // namespace ts

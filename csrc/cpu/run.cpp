@@ -149,7 +149,7 @@ void run(const TsAttention& call, const TsContext& context) {
   if (p.cached && p.queries * sizes > 0) {
     run_tasks(context, heads, heads * p.queries * sizes, [&](int64_t i) {
       for (int64_t token = 0; token < p.queries; ++token)
-        p.append(i / p.kv_heads, i % p.kv_heads, token);
+        p.append(p.extent(i / p.kv_heads), i % p.kv_heads, token);
     });
   }
   if (heads == 0 || p.shared_rows() == 0 || (p.v_dim == 0 && !p.log_sum_exp)) return;

@@ -99,7 +99,8 @@ typedef struct {
 } TsSoftmaxBackward;
 
 // With `lengths`, k and v are first written into the caches, which are then attended. With offsets
-// the layout is packed: q, k, v, out and their gradients are [tokens, heads, size].
+// the layout is packed: q, k, v, out and their gradients are [tokens, heads, size]. With
+// `page_table` too, the caches are [pages, heads, page size, size], and cu_seqlens_k is absent.
 typedef struct {
   TsTensor q, k, v, k_cache, v_cache, lengths, cu_seqlens_q, cu_seqlens_k, mask, bias;
   TsTensor seed;  // one int64 on the device; needed when dropout_p > 0
@@ -111,7 +112,12 @@ typedef struct {
   float scale;
   float softcap;  // 0 for none
   float dropout_p;
-  int32_t default_scale;  // non-zero: use 1/sqrt(head size) in place of `scale`
+  int32_t default_scale;         // non-zero: use 1/sqrt(head size) in place of `scale`
+  TsTensor sinks, alibi_slopes;  // optional, floating point, one for each query head
+  TsTensor page_table;           // optional, [sequences, pages of each]
+  // Optional, float32, shaped as `out` without its last axis: the natural log of each denominator.
+  TsTensor lse;
+  int64_t invariant;  // non-zero: a row's bits do not depend on the rest of the call
 } TsAttention;
 
 typedef struct {
@@ -119,6 +125,8 @@ typedef struct {
   TsTensor grad_bias;   // optional, float32, one column per key; broadcast like a bias and added to
   TsAttention forward;  // as it was run on this device, with `out` and `log_sum_exp`
   int64_t deterministic;  // non-zero: add to grad_bias in a fixed order, as the CPU always does
+  TsTensor grad_lse;      // optional, like `lse`
+  TsTensor grad_sinks;    // optional, like `lse`: each query's term of its head's sum
 } TsAttentionBackward;
 
 // Picks each sequence's next token: temperature, then top-k, then top-p. CUDA only.

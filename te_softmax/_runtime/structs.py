@@ -58,7 +58,12 @@ ATTENTION = Layout(
     softcap=FLOAT,
     dropout_p=FLOAT,
     default_scale=INT32,
+    **_tensors("sinks alibi_slopes page_table lse"),
+    invariant=INT64,
 )
 ATTENTION_BACKWARD = Layout(
-    **_tensors("grad_out grad_q grad_k grad_v grad_bias"), forward=ATTENTION, deterministic=INT64
+    **_tensors("grad_out grad_q grad_k grad_v grad_bias"),
+    forward=ATTENTION,
+    deterministic=INT64,
+    **_tensors("grad_lse grad_sinks"),
 )

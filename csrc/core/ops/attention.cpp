@@ -10,6 +10,8 @@ namespace {
 
 bool is_packed(const TsAttention& c) { return present(c.cu_seqlens_q) || present(c.cu_seqlens_k); }
 
+bool is_paged(const TsAttention& c) { return present(c.page_table); }
+
 // [tokens, heads, size] as [1, heads, tokens, size].
 TsTensor with_four_axes(const TsTensor& t) {
   if (t.rank != 3) return t;
@@ -22,7 +24,8 @@ TsTensor with_four_axes(const TsTensor& t) {
 
 TsTensor scores_of(const TsAttention& c) {
   const TsTensor q = with_four_axes(c.q), k = with_four_axes(present(c.lengths) ? c.k_cache : c.k);
-  return shaped(TS_FLOAT32, {q.shape[0], q.shape[1], q.shape[2], k.shape[2]});
+  const int64_t keys = is_paged(c) ? c.page_table.shape[1] * k.shape[2] : k.shape[2];
+  return shaped(TS_FLOAT32, {q.shape[0], q.shape[1], q.shape[2], keys});
 }
 
 // `t` with another size along its last axis.
@@ -38,6 +41,21 @@ View view(const TsTensor& tensor) {
   const int64_t bytes = size_of(t.dtype);
   return {static_cast<char*>(t.data), t.strides[0] * bytes, t.strides[1] * bytes,
           t.strides[2] * bytes,       t.strides[3] * bytes, t.dtype};
+}
+
+// Of a tensor with one number for each row of the result.
+View view_of_rows(TsTensor t) {
+  if (present(t)) t.shape[t.rank] = 1, t.strides[t.rank++] = 0;
+  return view(t);
+}
+
+PageTable page_table_of(const TsAttention& c) {
+  const TsTensor& t = c.page_table;
+  if (!present(t)) return {};
+  return {{t.data, t.shape[1], t.strides[1], t.dtype == TS_INT64},
+          t.strides[0] * size_of(t.dtype),
+          c.k_cache.shape[0],
+          __builtin_ctzll(c.k_cache.shape[2])};
 }
 
 void check_operands(const TsAttention& c) {
@@ -120,8 +138,9 @@ void check_cache(const TsAttention& c, TsDevice device) {
 
 void check_inputs(const TsAttention& c, TsDevice device) {
   check_operands(c);
-  if (is_packed(c)) check_packing(c, device);
-  if (present(c.lengths) || present(c.k_cache) || present(c.v_cache)) check_cache(c, device);
+  if (!is_paged(c) && is_packed(c)) check_packing(c, device);
+  if (!is_paged(c) && (present(c.lengths) || present(c.k_cache) || present(c.v_cache)))
+    check_cache(c, device);
   check_mask_and_bias(c.mask, c.bias, scores_of(c));
   checked_band(c.band);
   check_scale(c.scale);
@@ -188,6 +207,11 @@ AttentionProblem describe(const TsAttention& c) {
   p.mask = view(broadcast(c.mask, scores));
   p.bias = view(broadcast(c.bias, scores));
   p.log_sum_exp = static_cast<LogSumExp*>(c.log_sum_exp.data);
+  p.lse = view_of_rows(c.lse);
+  p.sinks = static_cast<const float*>(c.sinks.data);
+  p.alibi_slopes = static_cast<const float*>(c.alibi_slopes.data);
+  p.table = page_table_of(c);
+  p.invariant = c.invariant != 0;
   p.lengths = integers(c.lengths);
   p.packed = is_packed(c);
   p.query_offsets = integers(c.cu_seqlens_q);
@@ -203,13 +227,27 @@ AttentionProblem describe(const TsAttention& c) {
   p.v_dim = int(head_size(c.v));
   p.scale = c.default_scale ? float(1 / std::sqrt(double(greater(p.dim, 1)))) : c.scale;
   p.softcap = c.softcap;
+  // Sinks and slopes are divided by a folded scale, and must not overflow.
+  const float least_folded = p.sinks || p.alibi_slopes ? 1e-6f : 0.f;
+  p.scale_is_folded = !p.bias.data && p.softcap == 0 && p.scale > least_folded;
+  p.score_unit = p.scale_is_folded ? p.scale : 1.f;
   return p;
 }
 
 GradientProblem describe(const TsAttentionBackward& c) {
-  return {describe(c.forward), view(c.grad_out), view(c.grad_q),
-          view(c.grad_k),      view(c.grad_v),   view(broadcast(c.grad_bias, scores_of(c.forward))),
-          c.deterministic != 0};
+  GradientProblem g{};
+  g.forward = describe(c.forward);
+  // Even if every weight is dropped, the log-sum-exp has a gradient.
+  if (present(c.grad_lse) && g.forward.dropout.gain == 0) g.forward.dropout.gain = 1;
+  g.grad_out = view(c.grad_out);
+  g.grad_q = view(c.grad_q);
+  g.grad_k = view(c.grad_k);
+  g.grad_v = view(c.grad_v);
+  g.grad_bias = view(broadcast(c.grad_bias, scores_of(c.forward)));
+  g.grad_lse = view_of_rows(c.grad_lse);
+  g.grad_sinks = view_of_rows(c.grad_sinks);
+  g.deterministic = c.deterministic != 0;
+  return g;
 }
 
 }  // namespace ts

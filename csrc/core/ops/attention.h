@@ -12,7 +12,7 @@ constexpr int kMaxHeadSize = 512;
 
 // Where one sequence lies along the query and key axes.
 struct Extent {
-  int64_t sequence;
+  int64_t sequence, b;                            // b is 0 in a packed batch
   int64_t first_query, queries, first_key, keys;  // keys < 0: a cache's length is out of range
   bool is_tail;                                   // the rows after the last offset
 
@@ -30,59 +30,72 @@ struct RowBlock {
 };
 
 // A packed batch is a batch of one, whose query and key axes the offsets divide into sequences.
+// A paged batch is both packed and cached, and its capacity is what a row of the table can name.
 struct AttentionProblem {
-  View q, k, v, out;       // with a cache, k and v are the caches
-  View new_k, new_v;       // what to append to them
-  View mask, bias;         // broadcast to the scores; null when absent
-  LogSumExp* log_sum_exp;  // optional, by flat_row; its reference is in score_unit()
+  View q, k, v, out;                  // with a cache, k and v are the caches
+  View new_k, new_v;                  // what to append to them
+  View mask, bias;                    // broadcast to the scores; null when absent
+  View lse;                           // optional, float32, one column
+  const float *sinks, *alibi_slopes;  // optional, by query head
+  LogSumExp* log_sum_exp;             // optional, by flat_row; its reference is in score_unit
   Integers lengths, query_offsets, key_offsets;
+  PageTable table;
   Band band;
   Dropout dropout;
   int64_t batch, kv_heads, group, queries, capacity;
   int dim, v_dim;
   float scale, softcap;
-  bool cached, packed;
+  bool cached, packed, invariant;
+  // A positive scale commutes with the maximum. So without a bias or a cap, kernels leave a score
+  // as the bare dot product, and the scale joins the exponent as its unit.
+  bool scale_is_folded;
+  float score_unit;  // the scale if that is folded, or 1
 
+  TS_INLINE bool is_paged() const { return table.shift; }
   TS_INLINE int64_t q_heads() const { return kv_heads * group; }
   TS_INLINE int64_t shared_rows() const { return queries * group; }
   TS_INLINE int64_t flat_row(int64_t b, int64_t head, int64_t query) const {
     return (b * q_heads() + head) * queries + query;
   }
 
-  // How many keys sequence b has once the new ones are in, or -1 if its length is out of range.
-  TS_INLINE int64_t keys(int64_t b) const {
+  // How many keys a sequence has once its new ones are in, or -1 if its length is out of range.
+  TS_INLINE int64_t keys(int64_t sequence, int64_t new_tokens) const {
     if (!cached) return capacity;
-    const int64_t length = lengths[b];
-    return length < 0 || length > capacity - queries ? -1 : length + queries;
+    const int64_t length = lengths[sequence];
+    return length < 0 || length > capacity - new_tokens ? -1 : length + new_tokens;
   }
 
-  TS_INLINE KvCache keys_of(int64_t b, int64_t kv_head, int64_t first_key = 0) const {
-    return {k, new_k, dim, b, kv_head, first_key};
+  TS_INLINE KvCache keys_of(const Extent& e, int64_t kv_head) const {
+    return {k, new_k, table, dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
   }
-  TS_INLINE KvCache values_of(int64_t b, int64_t kv_head, int64_t first_key = 0) const {
-    return {v, new_v, v_dim, b, kv_head, first_key};
+  TS_INLINE KvCache values_of(const Extent& e, int64_t kv_head) const {
+    return {v, new_v, table, v_dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
   }
 
-  // Threads 0 to threads - 1 together write new token i of one K/V head into both caches.
-  TS_INLINE void append(int64_t b, int64_t kv_head, int64_t i, int thread = 0,
+  // Threads 0 to threads - 1 together write a sequence's new token i of one K/V head into both
+  // caches, if it has a slot there.
+  TS_INLINE void append(const Extent& e, int64_t kv_head, int64_t i, int thread = 0,
                         int threads = 1) const {
-    const int64_t key = lengths[b] + i;
-    keys_of(b, kv_head).append(i, key, thread, threads);
-    values_of(b, kv_head).append(i, key, thread, threads);
+    const int64_t key = e.keys - e.queries + i;
+    if (e.seen_keys() <= 0 || !keys_of(e, kv_head).has_slot(key)) return;
+    keys_of(e, kv_head).append(i, key, thread, threads);
+    values_of(e, kv_head).append(i, key, thread, threads);
   }
 
-  // A positive scale commutes with the maximum. So when nothing else changes a score, kernels leave
-  // it as the bare dot product, and the scale joins the exponent as its unit.
-  TS_INLINE bool scale_is_folded() const { return !bias.data && softcap == 0 && scale > 0; }
-  TS_INLINE float score_unit() const { return scale_is_folded() ? scale : 1.f; }
+  // What a score loses, in its unit, for each step between its key and its query's position.
+  TS_INLINE float slope(int64_t head) const {
+    return scale_is_folded ? quick_quotient(alibi_slopes[head], scale) : alibi_slopes[head];
+  }
 
   // The epilogue of every forward kernel. Saves a query's log-sum-exp if this thread `saves` it,
   // and returns the factor of its weighted values. Where that is 0, they must become zeros.
   TS_INLINE float finish_row(int64_t b, int64_t head, int64_t query, LogSumExp total,
                              bool is_out_of_range, bool saves) const {
     if (is_out_of_range) total.sum = kNaN;
+    const float decay = sinks ? total.add_sink(sinks[head], score_unit) : 1.f;
     if (saves && log_sum_exp) log_sum_exp[flat_row(b, head, query)] = total;
-    return total.sum == 0.f ? 0.f : quick_quotient(dropout.gain, total.sum);
+    if (saves && lse.data) lse.float_at(b, head, query) = total.value(score_unit);
+    return total.sum == 0.f ? 0.f : quick_quotient(dropout.gain * decay, total.sum);
   }
 
   // True when one mask row serves all heads and queries of a sequence, as a padding mask does.
@@ -97,18 +110,17 @@ struct AttentionProblem {
 
   // Lies within the tensors whatever the offsets hold.
   TS_INLINE Extent extent(int64_t sequence) const {
-    if (!packed) return {sequence, 0, queries, 0, keys(sequence), false};
+    if (!packed) return {sequence, sequence, 0, queries, 0, keys(sequence, queries), false};
     const bool is_tail = sequence == sequences() - 1;
     const int64_t next = sequence + !is_tail;
     const int64_t first_query = clamp<int64_t>(query_offsets[sequence], 0, queries),
                   end_query = clamp(query_offsets[next], first_query, queries),
-                  first_key = clamp<int64_t>(key_offsets[sequence], 0, capacity),
+                  count = (is_tail ? queries : end_query) - first_query;
+    if (cached)
+      return {sequence, 0, first_query, count, 0, is_tail ? 0 : keys(sequence, count), is_tail};
+    const int64_t first_key = clamp<int64_t>(key_offsets[sequence], 0, capacity),
                   end_key = clamp(key_offsets[next], first_key, capacity);
-    return {sequence,
-            first_query,
-            (is_tail ? queries : end_query) - first_query,
-            first_key,
-            (is_tail ? capacity : end_key) - first_key,
+    return {sequence, 0, first_query, count, first_key, (is_tail ? capacity : end_key) - first_key,
             is_tail};
   }
 
@@ -154,8 +166,21 @@ struct Heads {
 struct GradientProblem {
   AttentionProblem forward;
   View grad_out, grad_q, grad_k, grad_v;
-  View grad_bias;  // float32, broadcast to the scores and added to; null when absent
+  View grad_bias;             // float32, broadcast to the scores and added to; null when absent
+  View grad_lse, grad_sinks;  // optional, like forward.lse
   bool deterministic;
+
+  // What the gradients of a query's weights are measured from: dS = P * (grad_out . v - mean).
+  // `dot` is grad_out . out. Also saves the query's term of its sink's gradient, if this `saves`.
+  TS_INLINE float start_row(int64_t b, int64_t head, int64_t query, LogSumExp total, float dot,
+                            bool saves) const {
+    const float mean = grad_lse.data ? dot - grad_lse.float_at(b, head, query) : dot;
+    if (saves && grad_sinks.data) {
+      grad_sinks.float_at(b, head, query) =
+          -mean * total.weight_of(forward.sinks[head], forward.score_unit);
+    }
+    return mean;
+  }
 
   // Heads that add to the same elements of grad_bias take turns, if their order is to be fixed.
   TS_INLINE int64_t turns() const { return batch_turns() * head_turns(); }
@@ -177,6 +202,7 @@ struct GradientProblem {
 
 void check(const TsAttention& call, TsDevice device);
 void check(const TsAttentionBackward& call, TsDevice device);
+// The call's sinks and slopes must by now be contiguous float32, if the problem is to read them.
 AttentionProblem describe(const TsAttention& call);
 GradientProblem describe(const TsAttentionBackward& call);
 

@@ -149,7 +149,7 @@ class KeyPanel {
     const LogSumExp total = row.log_sum_exp(p);
     for (int h = 0; h < 2; ++h) {
       const Vec weight =
-          exp((scores.half[h] - pivot(total.reference)) * p.score_unit()) * normaliser(total.sum);
+          exp((scores.half[h] - pivot(total.reference)) * p.score_unit) * normaliser(total.sum);
       const Vec gain = kept.half[h] * p.dropout.gain;
       scores.half[h] = weight * gain;
       grads.half[h] = weight * (grads.half[h] * gain - mean);

@@ -79,8 +79,8 @@ inline void attention_decode(const AttentionProblem& p, const KeyHead& head) {
       row.keep_band(p, scores, first, n, kDecodeKeys);
 
       const float most = greater(maxima[r], row_max(scores, kDecodeKeys));
-      const float decay = exp(splat((maxima[r] - pivot(most)) * p.score_unit()))[0];
-      sums[r] = sums[r] * decay + exponentiate(scores, kDecodeKeys, pivot(most), p.score_unit());
+      const float decay = exp(splat((maxima[r] - pivot(most)) * p.score_unit))[0];
+      sums[r] = sums[r] * decay + exponentiate(scores, kDecodeKeys, pivot(most), p.score_unit);
       maxima[r] = most;
       add_values(out + r * v_dim, decay, scores, v, n, 0, v_dim);
     }

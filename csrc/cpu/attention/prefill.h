@@ -94,7 +94,7 @@ class Panel {
 
   // One online softmax step. Returns the factor by which all earlier weights shrink.
   PanelRow to_weights(PanelRow* scores, int n) {
-    const float unit = p_->score_unit();
+    const float unit = p_->score_unit;
     PanelRow decay;
     for (int h = 0; h < 2; ++h) {
       Vec most = max_.half[h], sum{};

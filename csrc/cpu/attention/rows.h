@@ -86,7 +86,7 @@ inline void read_tile(float* tile, int pitch, const View& view, const char* firs
 }
 
 TS_INLINE Vec scaled_score(const AttentionProblem& p, Vec dot) {
-  if (p.scale_is_folded()) return dot;
+  if (p.scale_is_folded) return dot;
   return p.softcap > 0 ? soft_cap(dot * p.scale, p.softcap) : dot * p.scale;
 }
 

@@ -12,12 +12,8 @@ struct KeyHead {
   int64_t b, kv_head;
   Extent extent;
 
-  TS_INLINE KvCache keys(const AttentionProblem& p) const {
-    return p.keys_of(b, kv_head, extent.first_key);
-  }
-  TS_INLINE KvCache values(const AttentionProblem& p) const {
-    return p.values_of(b, kv_head, extent.first_key);
-  }
+  TS_INLINE KvCache keys(const AttentionProblem& p) const { return p.keys_of(extent, kv_head); }
+  TS_INLINE KvCache values(const AttentionProblem& p) const { return p.values_of(extent, kv_head); }
 };
 
 }  // namespace ts::cpu

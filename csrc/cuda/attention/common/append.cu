@@ -9,8 +9,8 @@ constexpr int kThreads = 256, kThreadsPerToken = 8;
 __global__ void append_tokens(const __grid_constant__ AttentionProblem p) {
   const int64_t token = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kThreadsPerToken;
   const int64_t head = token / p.queries, b = head / p.kv_heads;
-  if (b >= p.batch || p.keys(b) < 0) return;
-  p.append(b, head % p.kv_heads, token % p.queries, threadIdx.x % kThreadsPerToken,
+  if (b >= p.batch) return;
+  p.append(p.extent(b), head % p.kv_heads, token % p.queries, threadIdx.x % kThreadsPerToken,
            kThreadsPerToken);
 }
 

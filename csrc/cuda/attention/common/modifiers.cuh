@@ -11,7 +11,7 @@ namespace ts::cuda {
 
 struct Scale {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) {
-    return !(p.softcap > 0) && !p.scale_is_folded();
+    return !(p.softcap > 0) && !p.scale_is_folded;
   }
 
   template <class Scores, class Element>

@@ -113,8 +113,8 @@ class Piece {
   static TS_DEVICE int chunk() { return threadIdx.x % Layout::kChunks; }
   static TS_DEVICE int column() { return Layout::kChunkElements * chunk(); }
 
-  TS_DEVICE KvCache keys() const { return p_.keys_of(split_.b, split_.kv_head); }
-  TS_DEVICE KvCache values() const { return p_.values_of(split_.b, split_.kv_head); }
+  TS_DEVICE KvCache keys() const { return p_.keys_of(p_.extent(split_.b), split_.kv_head); }
+  TS_DEVICE KvCache values() const { return p_.values_of(p_.extent(split_.b), split_.kv_head); }
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }

@@ -91,7 +91,7 @@ class LookAhead {
     const unsigned run = heads_.quotient(int(blockIdx.x)),
                    flat = blockIdx.x - run * unsigned(heads_.value),
                    b = kv_heads_.quotient(int(flat)), head = flat - b * unsigned(kv_heads_.value);
-    for (const KvCache& cache : {p.keys_of(b, head), p.values_of(b, head)})
+    for (const KvCache& cache : {p.keys_of({b, b}, head), p.values_of({b, b}, head)})
       prefetch(cache.slot(run * rows_), rows_ * unsigned(cache.stored.row));
   }
 

@@ -103,7 +103,7 @@ class DecodeSplit {
 
   // One that sees nothing has a tile all the same, since its result must be written.
   TS_DEVICE Sequence read(unsigned index) const {
-    const int count = p_.keys(index), queries = p_.queries;
+    const int count = p_.keys(index, p_.queries), queries = p_.queries;
     const auto seen = p_.band.keys_of<int>(0, queries - 1, queries, max(count, 0));
     const int first = unsigned(seen.begin) / kKeys * kKeys;
     return {count, first, seen.end, max(int(ceil_div(unsigned(seen.end - first), kKeys)), 1)};

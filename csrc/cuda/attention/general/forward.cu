@@ -24,8 +24,8 @@ __global__ __launch_bounds__(kGeneralThreads, kValueTiles <= 2 ? 3 : 2) void gen
   work.append();
   __syncthreads();
 
-  const KvCache keys = p.keys_of(work.b, work.kv_head, work.extent.first_key),
-                value_rows = p.values_of(work.b, work.kv_head, work.extent.first_key);
+  const KvCache keys = p.keys_of(work.extent, work.kv_head),
+                value_rows = p.values_of(work.extent, work.kv_head);
   const auto load_keys = [&](const KvCache& cache, int64_t key, int first) {
     const bool as_float4 = fp32 && has_aligned_rows(cache.stored, cache.size) &&
                            has_aligned_rows(cache.fresh, cache.size);

@@ -25,7 +25,7 @@ struct QueryRow {
 
   // Writes column d of the result, given its weighted sum.
   TS_DEVICE void finish(const AttentionProblem& p, int d, float value, LogSumExp total) const {
-    const float factor = p.finish_row(b, head, query, total, p.keys(b) < 0, d == 0);
+    const float factor = p.finish_row(b, head, query, total, p.keys(b, p.queries) < 0, d == 0);
     store_float(in(p.out) + d * p.out.column, p.out.dtype, factor == 0.f ? 0.f : value * factor);
   }
 };
@@ -85,7 +85,7 @@ struct Split {
     const int64_t group = p.group;
     for (int64_t i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
          i += blockDim.x / 16) {
-      p.append(b, kv_head, i, threadIdx.x % 16, 16);
+      p.append(extent, kv_head, i, threadIdx.x % 16, 16);
     }
   }
 

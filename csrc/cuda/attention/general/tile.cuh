@@ -103,7 +103,7 @@ TS_DEVICE void emit_tile(const Square& sums, TileRow* staging, int rows, int col
 }
 
 TS_DEVICE float scaled_score(const AttentionProblem& p, float dot) {
-  if (p.scale_is_folded()) return dot;
+  if (p.scale_is_folded) return dot;
   const float score = __fmul_rn(dot, p.scale);
   return p.softcap > 0 ? __fmul_rn(p.softcap, tanhf(score / p.softcap)) : score;
 }

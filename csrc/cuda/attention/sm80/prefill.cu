@@ -58,8 +58,8 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   const int all_begin = bottom.begin, all_end = top.end;
 
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
-  const KvCache k = p.keys_of(b, place.kv_head, extent.first_key),
-                v = p.values_of(b, place.kv_head, extent.first_key);
+  const KvCache k = p.keys_of(extent, place.kv_head),
+                v = p.values_of(extent, place.kv_head);
   const auto fetch_k = [&](int key, int stage) {
     if (key >= end_key) return;
     Layout::template load<S::kKeys>(kv_tiles + stage, end_key - key, p.dim, k.slot(key), p.k.row);

@@ -43,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void split_rows(const __grid_constant__ A
   const int column = threadIdx.x % row_threads * 8;
   const int first = (block - flat_head * int(t.row_blocks.value)) * step * kRowsPerThread +
                     threadIdx.x / row_threads;
-  const int rows = t.is_cache ? p.keys(b) : t.rows;
+  const int rows = t.is_cache ? p.keys(b, p.queries) : t.rows;
 
   float4 floats[kRowsPerThread][2] = {};
 #pragma unroll
