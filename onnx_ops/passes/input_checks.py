@@ -13,6 +13,7 @@ from onnx_ops.graph.builder import BOOL, FLOAT, INT64, IrGraph, Value
 from onnx_ops.graph.patterns import inputs_of, producer
 
 _LOOKUP = "lookup_check"  # starts the names of the values that `check_lookups` adds
+_UNBOUNDED = 2**31 - 1
 
 
 class _Checks(IrGraph):
@@ -22,12 +23,11 @@ class _Checks(IrGraph):
         super().__init__([], model.opset_imports[""])
         self._graph, self._prefix = model.graph, prefix
 
-    def require(self, value: Value, excess: Value, expected: str) -> Value:
-        """`value`, unless `excess` is positive.
+    def require(self, value: Value, shape: Value, expected: str) -> Value:
+        """`value`, unless `shape` has another number of elements.
 
         That must come from shapes alone, which stay on the host. A Reshape moves no data.
         """
-        shape = self.op("Add", self.op("Shape", value), excess)
         checked = self.op("Reshape", value, shape, allowzero=1)
         checked.producer().name = expected
         return checked
@@ -50,6 +50,11 @@ def _range_of(name: str, count: int) -> str:
     return f"{name} must be from 0 to {count - 1}"
 
 
+def _table_of(node: ir.Node) -> Value:
+    table = inputs_of(node.outputs[0], "Gather", 1)[0]
+    return table if table is not None and table.is_initializer() else None
+
+
 def _name_lookups(index: Value) -> list[ir.Node]:
     """The nodes that look an input up in a table. On the CPU they refuse too large an index.
 
@@ -58,8 +63,7 @@ def _name_lookups(index: Value) -> list[ir.Node]:
     """
     lookups = []
     for node in index.consumers():
-        table = inputs_of(node.outputs[0], "Gather", 1)[0]
-        if table is not None and table.is_initializer():
+        if (table := _table_of(node)) is not None:
             node.name = f"{_range_of(index.name, table.shape[0])} (rows of {table.name})"
             lookups.append(node)
     return lookups
@@ -70,7 +74,9 @@ def check_encoder(
 ) -> None:
     """Checks the shapes, and the values of the tokens that the graph keeps.
 
-    The graph's first NonZero must be the one that finds those tokens, in the flattened batch.
+    The graph's first NonZero must be the one that finds those tokens, in the flattened batch. The
+    embeddings do not wait for it, so on CUDA the checks are launched while they run. CUDA's Gather
+    reads zeros for an index that is out of range.
 
     Args:
         counts: how many values `input_ids`, and `token_type_ids` if it is an input, may take.
@@ -80,40 +86,42 @@ def check_encoder(
     ids, checked = inputs["input_ids"], dict(inputs)
     shape, too_long = g.op("Shape", ids), f"a sequence must have at most {max_positions} tokens"
     for name in [name for name in inputs if name != "input_ids"]:
-        difference = g.op("Abs", g.op("Sub", g.op("Shape", inputs[name]), shape))
-        expected = f"{name} must have the shape of input_ids"
-        checked[name] = g.require(inputs[name], difference, expected)
+        own = g.op("Shape", inputs[name])
+        grown = g.op("Add", own, g.op("Abs", g.op("Sub", own, shape)))
+        checked[name] = g.require(inputs[name], grown, f"{name} must have the shape of input_ids")
     ranges = [(checked[name], count - 1, _range_of(name, count)) for name, count in counts.items()]
     if unnumbered is None:
-        over = g.op("Greater", g.length(ids, 1), g.constant(max_positions))
-        checked["input_ids"] = g.require(ids, g.cast(over, INT64), f"{too_long}, padding included")
+        cut = g.op("Min", shape, g.constant([_UNBOUNDED, max_positions]))
+        checked["input_ids"] = g.require(ids, cut, f"{too_long}, padding included")
     else:
         numbered = g.op("Not", g.op("Equal", ids, g.constant(unnumbered)))
         positions = g.op("CumSum", g.cast(numbered, INT64), g.constant(1))
         ranges.append((positions, max_positions, too_long))
+        for node in model.graph:
+            if (table := _table_of(node)) is not None and "position" in str(table.name):
+                node.name = f"{too_long} (rows of {table.name})"
 
-    search = next(node for node in model.graph if node.op_type == "NonZero")
-    for excess, expected in _search_for_faults_too(g, search, ranges):
-        checked["input_ids"] = g.require(checked["input_ids"], excess, expected)
+    _search_for_faults_too(g, next(n for n in model.graph if n.op_type == "NonZero"), ranges)
     for name, value in inputs.items():
         lookups = _name_lookups(value)
         g.redirect(value, checked[name], keeping=lookups)
-        for rows in (node.outputs[0] for node in lookups):
-            # This changes nothing, but makes the checks fail before a sum of embeddings can.
-            width = g.op("Shape", rows, start=2)
-            after_checks = g.op("Concat", g.op("Shape", checked[name]), width, axis=0)
-            g.redirect(rows, g.op("Reshape", rows, after_checks, allowzero=1))
+        for rows in (node.outputs[0] for node in lookups if value is not ids):
+            # This changes nothing, but makes the check fail before a sum of embeddings can.
+            width = g.constant(rows.shape[2:])
+            after_check = g.op("Concat", g.op("Shape", checked[name]), width, axis=0)
+            g.redirect(rows, g.op("Reshape", rows, after_check, allowzero=1))
     g.finish()
 
 
 def _search_for_faults_too(
     g: _Checks, search: ir.Node, ranges: Sequence[tuple[Value, int, str]]
-) -> list[tuple[Value, str]]:
-    """For each range in turn, a number on the host that is positive if it is the first one broken.
+) -> None:
+    """Makes the run fail after the NonZero, with the message of the first range that is broken.
 
     Only a shape can fail a run on CUDA, and the one shape that depends on values is that of the
     NonZero's result. So a block of flags for each range joins its input, all set from the first
-    broken range on. A block is longer than the batch, so the count tells how many are set.
+    broken range on. A block is as long as the batch, and a fault is in a kept token, so the count
+    tells how many blocks are set.
     """
     kept, rows = search.inputs[0], len(ranges)
     tensors, limits, messages = zip(*ranges, strict=True)
@@ -123,14 +131,14 @@ def _search_for_faults_too(
     faults = g.op("ReduceSum", g.cast(is_bad, FLOAT), g.constant([1]))
     if rows > 1:
         faults = g.op("CumSum", faults, g.constant(0))
-    block = g.op("Add", g.op("Shape", kept), g.constant(1))
+    block = g.op("Shape", kept)
     flags = g.op("Reshape", g.op("Expand", g.cast(faults, BOOL), block), g.constant([-1]))
     search.replace_input_with(0, g.op("Concat", kept, flags, axis=0))
-    blocks = g.op("Div", g.length(search.outputs[0], 1), block)
-    return [
-        (g.cast(g.op("Greater", blocks, g.constant(rows - 1 - row)), INT64), message)
-        for row, message in enumerate(messages)
-    ]
+    found, count = search.outputs[0], g.op("Shape", search.outputs[0])
+    for row, message in enumerate(messages):
+        most = block if row == rows - 1 else g.op("Mul", block, g.constant(rows - row))
+        found = g.require(found, g.op("Min", count, most), message)
+    g.redirect(search.outputs[0], found)
 
 
 def check_lookups(model: ir.Model) -> None:
@@ -143,7 +151,7 @@ def check_lookups(model: ir.Model) -> None:
     g = _Checks(model, _LOOKUP)
     for index in model.graph.inputs:
         for node in _name_lookups(index):
-            rows, table = node.outputs[0], inputs_of(node.outputs[0], "Gather", 1)[0]
+            rows, table = node.outputs[0], node.inputs[0]
             is_bad = g.op("Greater", index, g.constant(table.shape[0] - 1))
             if index.name == "input_ids":  # counting positions from a mask gives padding a -1
                 is_bad = g.op("Or", is_bad, g.op("Less", index, g.constant(0)))

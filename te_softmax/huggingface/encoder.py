@@ -48,8 +48,9 @@ class _Packing:
         self.places = self.kept.reshape(-1).nonzero().reshape(-1)
         counts = self.kept.long().sum(1)
         ends = queries = keys = counts.cumsum(0)
+        self.starts = starts = ends - counts
         if keeps_first:
-            starts, is_hidden = ends - counts, ~real[:, 0]
+            is_hidden = ~real[:, 0]
             used = torch.stack([is_hidden, torch.ones_like(is_hidden)], 1).reshape(-1).nonzero()
             queries, keys = (
                 torch.stack([first, ends], 1).reshape(-1).index_select(0, used.reshape(-1))
@@ -62,7 +63,8 @@ class _Packing:
 
     def pad(self, packed: Tensor, width: int) -> Tensor:
         kept = self.kept.long()
-        rows = kept.reshape(-1).cumsum(0).reshape(kept.shape) * kept
+        # On CUDA, ONNX Runtime's CumSum is quadratic in the length of its axis.
+        rows = (kept.cumsum(1) + self.starts[:, None]) * kept
         return torch.cat([packed.new_zeros(1, width), packed.reshape(-1, width)])[rows]
 
 
@@ -105,6 +107,9 @@ class _Unpadded(torch.nn.Module):
         self.packing = _Packing(real, self.pools)
         # transformers hands a mask of four axes to the attention untouched, where ours ignores it.
         inputs["attention_mask"] = real[:, None, None, :]
+        if self.model.config.model_type == "roberta" and "token_type_ids" not in inputs:
+            # Its own default is a lookup by position, which CUDA would not check.
+            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
         token = attention.OFFSETS.set(self.packing.offsets)
         try:
             results = dict(self.model(**inputs, return_dict=True))
