@@ -88,6 +88,12 @@ typedef struct {
   TsTensor probabilities;  // optional, contiguous: `out` before dropout
   TsSoftmaxOptions options;
   int64_t mask_hides;  // non-zero: true in the mask means hidden, not attended
+  // Optional, dense, floating point: for each head (axis -3), one more logit that is not scaled and
+  // has no column.
+  TsTensor sinks;
+  // Optional, contiguous, float32, shaped as `scores` without its last axis: the weight that each
+  // row gives its sink. The backward pass needs it. Rows of no keys are not written.
+  TsTensor sink_weights;
 } TsSoftmax;
 
 typedef struct {
@@ -96,6 +102,8 @@ typedef struct {
   TsTensor grad_logits;    // optional, contiguous, float32: the gradient before `scale`
   TsTensor grad_key_bias;  // optional, packed, float32: grad_logits summed per key
   TsSoftmaxOptions options;
+  TsTensor sink_weights;  // from the forward pass, if that had sinks
+  TsTensor grad_sinks;    // optional, like `sink_weights`: each row's term of its head's sum
 } TsSoftmaxBackward;
 
 // With `lengths`, k and v are first written into the caches, which are then attended. With offsets

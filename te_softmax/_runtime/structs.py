@@ -29,6 +29,10 @@ class Layout:
         self.tensors = [(i, n) for i, n in enumerate(self.kinds) if self.kinds[n] == TENSOR]
         self.pick, self.pack = itemgetter(*self.kinds), struct.Struct(self.format).pack
 
+    def renamed(self, **names: str) -> "Layout":
+        """The same struct, for calls that have other names for some fields."""
+        return Layout(**{names.get(name, name): kind for name, kind in self.fields.items()})
+
 
 def _tensors(names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), TENSOR)
@@ -44,11 +48,15 @@ _SOFTMAX_OPTIONS = Layout(
     seqlens_on_host=INT64,
 )
 SOFTMAX = Layout(
-    **_tensors("scores mask bias out probabilities"), options=_SOFTMAX_OPTIONS, mask_hides=INT64
+    **_tensors("scores mask bias out probabilities"),
+    options=_SOFTMAX_OPTIONS,
+    mask_hides=INT64,
+    **_tensors("sinks sink_weights"),
 )
 SOFTMAX_BACKWARD = Layout(
     **_tensors("probabilities grad_out grad_scores grad_logits grad_key_bias"),
     options=_SOFTMAX_OPTIONS,
+    **_tensors("sink_weights grad_sinks"),
 )
 ATTENTION = Layout(
     **_tensors("q k v k_cache v_cache lengths cu_seqlens_q cu_seqlens_k mask bias"),
@@ -61,6 +69,7 @@ ATTENTION = Layout(
     **_tensors("sinks alibi_slopes page_table lse"),
     invariant=INT64,
 )
+PAGED_ATTENTION = ATTENTION.renamed(k_cache="k_pages", v_cache="v_pages", cu_seqlens_q="cu_seqlens")
 ATTENTION_BACKWARD = Layout(
     **_tensors("grad_out grad_q grad_k grad_v grad_bias"),
     forward=ATTENTION,

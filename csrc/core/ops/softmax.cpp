@@ -41,6 +41,25 @@ void check_output(const char* name, const TsTensor& t, TsTensor like, int dtype)
   check_contiguous(name, t, like, "like the input");
 }
 
+void check_sinks(const TsTensor& sinks, const TsSoftmaxOptions& o, const TsTensor& scores) {
+  if (present(o.seqlens)) fail(TS_BAD_VALUE, "a packed softmax takes no sinks; pad the batch");
+  if (!is_floating(sinks.dtype))
+    fail(TS_BAD_TYPE, "sinks is ", dtype_name(sinks.dtype), "; cast it to floating point");
+  if (scores.rank < 3) {
+    fail(TS_BAD_VALUE, "scores has shape ", shape_text(scores),
+         "; with sinks, expected [..., heads, queries, keys]");
+  }
+  check_like("sinks", sinks, shaped(sinks.dtype, {scores.shape[scores.rank - 3]}),
+             "one for each head");
+}
+
+void check_per_row(const char* name, const TsTensor& t, TsTensor scores) {
+  if (!present(t)) return;
+  --scores.rank;
+  scores.dtype = TS_FLOAT32;
+  check_contiguous(name, t, scores, "one value for each row");
+}
+
 // Lengths on the GPU cannot be read without synchronising, so there the kernel guards itself.
 void check_packed_sizes(const TsSoftmaxOptions& o, const TsTensor& scores,
                         const TsTensor& per_key) {
@@ -119,7 +138,10 @@ void check(const TsSoftmax& c, TsDevice device) {
   } else if (present(c.mask)) {
     fail(TS_BAD_VALUE, "a packed softmax takes no mask; hide keys with -inf in key_bias");
   }
+  if (present(c.sinks)) check_sinks(c.sinks, c.options, c.scores);
   if (device == TS_CHECK_ONLY) return;
+  if (present(c.sink_weights) && !present(c.sinks)) fail(TS_BAD_VALUE, "sink_weights needs sinks");
+  check_per_row("sink_weights", c.sink_weights, c.scores);
   check_output("out", c.out, c.scores, c.scores.dtype);
   if (present(c.probabilities))
     check_output("probabilities", c.probabilities, c.scores, c.scores.dtype);
@@ -128,7 +150,13 @@ void check(const TsSoftmax& c, TsDevice device) {
 void check(const TsSoftmaxBackward& c, TsDevice device) {
   check_options(c.options, c.probabilities, c.grad_key_bias, device);
   check_like("grad_out", c.grad_out, c.probabilities, "like the probabilities");
+  if (present(c.sink_weights) && present(c.options.seqlens))
+    fail(TS_BAD_VALUE, "a packed softmax takes no sink_weights");
+  check_per_row("sink_weights", c.sink_weights, c.probabilities);
   if (device == TS_CHECK_ONLY) return;
+  if (present(c.grad_sinks) && !present(c.sink_weights))
+    fail(TS_BAD_VALUE, "grad_sinks needs sink_weights");
+  check_per_row("grad_sinks", c.grad_sinks, c.probabilities);
   check_output("grad_scores", c.grad_scores, c.probabilities, c.probabilities.dtype);
   if (present(c.grad_logits) || present(c.grad_key_bias)) {
     check_output("grad_logits", c.grad_logits, c.probabilities, TS_FLOAT32);
@@ -146,6 +174,13 @@ SoftmaxProblem describe(const TsSoftmax& c) {
   p.addend = rows_of(c.bias, p.packed ? c.bias : c.scores);
   p.out = static_cast<char*>(c.out.data);
   p.extra = static_cast<char*>(c.probabilities.data);
+  if (present(c.sinks)) {
+    TsTensor per_head = c.sinks;  // as [heads, 1, 1]
+    per_head.rank = 3;
+    per_head.shape[1] = per_head.shape[2] = 1;
+    p.sinks = rows_of(per_head, c.scores);
+    p.sink_weights = static_cast<float*>(c.sink_weights.data);
+  }
   return p;
 }
 
@@ -156,6 +191,8 @@ SoftmaxProblem describe(const TsSoftmaxBackward& c) {
   p.out = static_cast<char*>(c.grad_scores.data);
   p.extra = static_cast<char*>(c.grad_logits.data);
   p.grad_key_bias = static_cast<float*>(c.grad_key_bias.data);
+  p.sink_weights = static_cast<float*>(c.sink_weights.data);
+  p.grad_sinks = static_cast<float*>(c.grad_sinks.data);
   return p;
 }
 

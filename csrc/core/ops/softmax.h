@@ -67,6 +67,9 @@ struct SoftmaxProblem {
   int64_t rows, width;
   Divisor queries;
   Band band;
+  Rows sinks;           // forward only
+  float* sink_weights;  // one for each row. forward: optional, written; backward: read
+  float* grad_sinks;
 
   // The packed layout. `key_count` is the key bias's size, or -1 without one.
   Integers seqlens;
@@ -84,6 +87,11 @@ struct SoftmaxProblem {
     return {int64_t{r} * Index(width),        width,
             {visible.begin, visible.end},     input.at(r),
             mask.data ? mask.at(r) : nullptr, addend.data ? addend.at(r) : nullptr};
+  }
+
+  // A row's term of its sink's gradient. `mean` is the weighted mean of the incoming gradient.
+  static TS_INLINE float sink_gradient(float weight, float mean) {
+    return weight == 0.f ? 0.f : -weight * mean;
   }
 
   TS_INLINE Row packed_row(const Sequence& s, int64_t r) const {

@@ -36,7 +36,12 @@ inline void softmax_row(const SoftmaxProblem& p, const Row& row) {
     apply_mask(x, n, row.mask + begin * p.mask.column, p.mask.dtype, p.mask.column, p.mask_hides);
   fill(x, n, padded, -kInf);
 
-  const float factor = normaliser(exponentiate(x, padded, pivot(row_max(x, padded))));
+  float sink = -kInf;
+  if (p.sinks.data) read_row(&sink, p.sinks.at(row.start / row.width), p.sinks.dtype, 0, 1);
+  const float top = pivot(greater(row_max(x, padded), sink));
+  const float sink_weight = p.sinks.data ? quick_exp(sink - top) : 0.f;
+  const float factor = normaliser(exponentiate(x, padded, top) + sink_weight);
+  if (p.sink_weights) p.sink_weights[row.start / row.width] = sink_weight * factor;
   multiply(x, n, factor);
   fill(whole, 0, begin, 0.f * factor);
   fill(whole, end, row.width, 0.f * factor);
@@ -64,7 +69,9 @@ inline void softmax_backward_row(const SoftmaxProblem& p, const Row& row) {
     return weight == 0.f ? Vec{} : weight * load(grad + i);
   });
   // The weights sum to 1 but for their rounding. Dividing keeps the gradient summing to 0.
-  const float mean = weighted / row_sum(padded, [=](int64_t i) { return load(y + i); });
+  const float sink = p.sink_weights ? p.sink_weights[row.start / row.width] : 0.f;
+  const float mean = weighted / (row_sum(padded, [=](int64_t i) { return load(y + i); }) + sink);
+  if (p.grad_sinks) p.grad_sinks[row.start / row.width] = p.sink_gradient(sink, mean);
   for (int64_t i = 0; i < n; ++i) grad[i] = y[i] == 0.f ? 0.f : y[i] * (grad[i] - mean);
   fill(whole, 0, begin, 0.f);
   fill(whole, end, row.width, 0.f);

@@ -10,8 +10,8 @@
 namespace ts::cuda {
 namespace {
 
-// Statistics are the sum of y * g, x, and the sum of y, y. The second is 1 but for the rounding of
-// the probabilities; dividing by it keeps each row's gradient summing to 0.
+// Statistics are the sum of y * g, x, and the sum of y, y. With the sink's weight the second is 1
+// but for rounding; dividing by it keeps each row's gradient summing to 0.
 template <class T, bool kPlain>
 struct Backward {
   using Element = T;
@@ -24,6 +24,18 @@ struct Backward {
   static TS_DEVICE float2 join(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
   static TS_DEVICE float2 across_lanes(float2 stats, int lanes) {
     return {sum_over_lanes(stats.x, lanes), sum_over_lanes(stats.y, lanes)};
+  }
+
+  static TS_DEVICE float2 of_sink(float weight) { return {0.f, weight}; }
+
+  static TS_DEVICE Sink load_sink(const SoftmaxProblem& p, int64_t row) {
+    return !kPlain && p.sink_weights ? Sink{true, p.sink_weights[row]} : Sink{};
+  }
+
+  static TS_DEVICE void store_sink(const SoftmaxProblem& p, int64_t row, float weight,
+                                   float2 total) {
+    if (p.grad_sinks)
+      p.grad_sinks[row] = p.sink_gradient(weight, total.x / total.y * p.dropout.gain);
   }
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
@@ -119,8 +131,8 @@ void softmax_backward(const SoftmaxProblem& p, const Launcher& launch) {
     if (p.grad_key_bias)
       launch(sum_per_key, ceil_div(p.key_count, 32), kPackedThreads, 0, p, lengths);
   };
-  const bool plain =
-      !p.dropout.seed && !p.extra && is_on_grid(p.input, p) && is_on_grid(p.addend, p);
+  const bool plain = !p.sink_weights && !p.dropout.seed && !p.extra && is_on_grid(p.input, p) &&
+                     is_on_grid(p.addend, p);
   with_element_type(p.input.dtype, [&](auto element) {
     using T = decltype(element);
     plain ? run(Backward<T, true>{}) : run(Backward<T, false>{});

@@ -20,15 +20,21 @@ __global__ __launch_bounds__(Pass::kIsPlain ? 1024 : kWidestGroup) void dense_so
                                   : p.dense_row(lesser(index, p.rows - 1));
   // A group past the last row still takes part in its warp's shuffles.
   if (index >= p.rows) row.start = row.width = row.visible.begin = row.visible.end = 0;
-  resident_row<Pass>(
-      p, row, RowGroup<true>{int(threadIdx.x & ((1 << shift) - 1)), group_size, 0, exchange});
+  const RowGroup<true> group{int(threadIdx.x & ((1 << shift) - 1)), group_size, 0, exchange};
+  const Sink sink = Pass::load_sink(p, lesser(index, p.rows - 1));
+  const float2 total = resident_row<Pass>(p, row, group, sink);
+  if (!sink.is_there) return;
+  if (group.rank == 0 && index < p.rows) Pass::store_sink(p, index, sink.value, total);
 }
 
 template <class Pass>
 __global__ __launch_bounds__(kWidestGroup) void wide_softmax(
     const __grid_constant__ SoftmaxProblem p) {
   __shared__ float2 exchange[kWidestGroup / 32];
-  streamed_row<Pass>(p, p.dense_row(blockIdx.x), {int(threadIdx.x), kWidestGroup, 0, exchange});
+  const RowGroup<false> group{int(threadIdx.x), kWidestGroup, 0, exchange};
+  const Sink sink = Pass::load_sink(p, blockIdx.x);
+  const float2 total = streamed_row<Pass>(p, p.dense_row(blockIdx.x), group, sink);
+  if (sink.is_there && threadIdx.x == 0) Pass::store_sink(p, blockIdx.x, sink.value, total);
 }
 
 template <class Pass>

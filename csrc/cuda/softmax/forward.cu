@@ -34,6 +34,21 @@ struct Forward {
     return {most, sum_over_lanes(sum_against(stats, most), lanes)};
   }
 
+  static TS_DEVICE float2 of_sink(float logit) { return {logit, 1.f}; }
+
+  static TS_DEVICE Sink load_sink(const SoftmaxProblem& p, int64_t row) {
+    if (kPlain || !p.sinks.data) return {};
+    const char* const at = p.rows < kShortLength ? p.sinks.at(int(row)) : p.sinks.at(row);
+    if (p.sinks.dtype == TS_FLOAT64) return {true, float(*reinterpret_cast<const double*>(at))};
+    return {true, load_float(at, p.sinks.dtype)};
+  }
+
+  static TS_DEVICE void store_sink(const SoftmaxProblem& p, int64_t row, float logit,
+                                   float2 total) {
+    if (p.sink_weights)
+      p.sink_weights[row] = sum_against(of_sink(logit), total.x) * normaliser(total.y);
+  }
+
   template <class E>
   TS_DEVICE void apply_bias(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch,
                             int c) {
@@ -112,7 +127,8 @@ void softmax_forward(const SoftmaxProblem& p, const Launcher& launch) {
     using Pass = decltype(pass);
     p.packed ? launch_packed<Pass>(p, Lengths(p, launch), launch) : launch_dense<Pass>(p, launch);
   };
-  const bool plain = !p.addend.data && !p.dropout.seed && !p.extra && is_on_grid(p.input, p);
+  const bool plain =
+      !p.addend.data && !p.sinks.data && !p.dropout.seed && !p.extra && is_on_grid(p.input, p);
   with_element_type(p.input.dtype, [&](auto element) {
     using T = decltype(element);
     plain ? run(Forward<T, true>{}) : run(Forward<T, false>{});

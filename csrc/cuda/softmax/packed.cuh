@@ -96,7 +96,7 @@ TS_DEVICE void planned_rows(const SoftmaxProblem& p, const Plan& plan, const Fet
     resident_row<Pass>(p, row,
                        RowGroup<false>{int(threadIdx.x) - leader, plan.group_size, 1 + group,
                                        exchange[turn] + leader / 32},
-                       staged);
+                       {}, staged);
   }
   if (plan.group_size > 32) __syncthreads();  // the next plan deals out barriers and slots anew
 }

@@ -37,14 +37,14 @@ struct RowGroup {
   int rank, size, barrier;
   float2* exchange;  // one slot per warp; a group must not use the same slots for two rows running
 
-  // combine(value, lanes) reduces over lanes of a warp. Every thread gets the result.
-  template <class Combine>
-  TS_DEVICE float2 reduce(float2 value, float2 neutral, Combine combine) const {
-    value = combine(value, size);
+  // Joins the threads' statistics. Every thread gets the result.
+  template <class Pass>
+  TS_DEVICE float2 reduce(float2 value) const {
+    value = Pass::across_lanes(value, size);
     if (size <= 32) return value;
     if (lane_id() == 0) exchange[rank / 32] = value;
     kWholeBlock ? __syncthreads() : sync_group(barrier, size);
-    return combine(lane_id() < size / 32 ? exchange[lane_id()] : neutral, 32);
+    return Pass::across_lanes(lane_id() < size / 32 ? exchange[lane_id()] : Pass::neutral(), 32);
   }
 };
 
@@ -177,19 +177,27 @@ inline bool is_on_grid(const Rows& t, const SoftmaxProblem& p) {
          reinterpret_cast<uintptr_t>(t.data) % 16 == 0;
 }
 
+// A row's sink: its logit in the forward pass, its weight in the backward pass.
+struct Sink {
+  bool is_there = false;
+  float value = 0.f;
+};
+
 // A Pass loads a stretch and returns its statistics, reduces statistics, and stores the stretch.
-// Each has a kPlain form, with no bias, no dropout and inputs on the grid, that needs fewer
-// instructions and registers. Both forms give the same bits.
+// Each has a kPlain form, with no bias, sink or dropout and inputs on the grid, that needs fewer
+// instructions and registers. Both forms give the same bits. These return the row's statistics.
 template <class Pass, bool kWholeBlock>
-TS_DEVICE void resident_row(const SoftmaxProblem& p, const Row& row,
-                            const RowGroup<kWholeBlock>& group, const Staged& staged = {}) {
+TS_DEVICE float2 resident_row(const SoftmaxProblem& p, const Row& row,
+                              const RowGroup<kWholeBlock>& group, Sink sink = {},
+                              const Staged& staged = {}) {
   Stretch<typename Pass::Element> stretch(row, group.rank, group.size);
   stretch.staged = staged;
   Pass pass;
   const float2 own = pass.load(p, row, stretch);
-  pass.store(p, stretch, own, group.reduce(own, Pass::neutral(), [](float2 x, int lanes) {
-    return Pass::across_lanes(x, lanes);
-  }));
+  float2 total = group.template reduce<Pass>(own);
+  if (sink.is_there) total = Pass::join(total, Pass::of_sink(sink.value));
+  pass.store(p, stretch, own, total);
+  return total;
 }
 
 // Columns [begin, end) of a row, as a row of their own.
@@ -206,11 +214,12 @@ TS_DEVICE Row piece_of(const SoftmaxProblem& p, const Row& row, int64_t begin, i
 // A row too wide for the group's registers is walked forwards for its statistics, then backwards,
 // most recently cached piece first, for its results.
 template <class Pass>
-__device__ __noinline__ void streamed_row(const SoftmaxProblem& p, Row row, RowGroup<false> group) {
+__device__ __noinline__ float2 streamed_row(const SoftmaxProblem& p, Row row, RowGroup<false> group,
+                                            Sink sink = {}) {
   using T = typename Pass::Element;
   const int held = group.size * kChunk * kChunksPerThread<T>, lead = row.start & (kSector<T> - 1);
   const int64_t last = (lead + row.width - 1) / held;
-  float2 total = Pass::neutral();
+  float2 total = sink.is_there && group.rank == 0 ? Pass::of_sink(sink.value) : Pass::neutral();
   for (int64_t turn = -last; turn <= last; ++turn) {
     const int64_t begin = (last - (turn < 0 ? -turn : turn)) * held - lead;
     const Row piece = piece_of(p, row, greater<int64_t>(begin, 0), lesser(begin + held, row.width));
@@ -218,11 +227,10 @@ __device__ __noinline__ void streamed_row(const SoftmaxProblem& p, Row row, RowG
     Pass pass;
     const float2 own = pass.load(p, piece, stretch);
     if (turn <= 0) total = Pass::join(total, own);
-    if (turn == 0)
-      total = group.reduce(total, Pass::neutral(),
-                           [](float2 x, int lanes) { return Pass::across_lanes(x, lanes); });
+    if (turn == 0) total = group.template reduce<Pass>(total);
     if (turn >= 0) pass.store(p, stretch, own, total);
   }
+  return total;
 }
 
 }  // namespace ts::cuda
