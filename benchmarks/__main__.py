@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 ALL = {
     "attention": "ops.attention",
     "training": "ops.training",
+    "variants": "ops.variants",
     "float32": "ops.float32",
     "softmax": "ops.softmax",
     "decode_step": "models.decode_step",
@@ -22,15 +23,18 @@ ALL = {
     "endurance": "models.endurance",
     "plot": "harness.plot",
 }
-ON_THE_GPU = ("attention", "training", "float32", "softmax", "decode_step", "llama_step", "encoder")
+IN_ROWS = ("attention", "training", "variants")
+ON_THE_GPU = (*IN_ROWS, "float32", "softmax", "decode_step", "llama_step", "encoder")
 
 
-def run(name: str, results: Path) -> bool:
+def run(name: str, results: Path, only: str | None) -> bool:
     """In a process of its own, since the profiler leaves every later launch slower."""
-    target = [results] if name == "plot" else ["--csv", results / f"{name}.csv"]
+    target = [str(results)] if name == "plot" else ["--csv", str(results / f"{name}.csv")]
+    if only:
+        target = [f"--only={only}"]
     path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     # -P keeps the working folder off the path, so that the installed packages are measured.
-    command = [sys.executable, "-P", "-m", ALL[name], *map(str, target)]
+    command = [sys.executable, "-P", "-m", ALL[name], *target]
     return subprocess.run(command, env=os.environ | {"PYTHONPATH": path}).returncode == 0
 
 
@@ -39,11 +43,19 @@ def main() -> int:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(ALL)}; default: all"
     )
-    parser.add_argument("--results", type=Path, default=HERE / "results", help="the folder to fill")
+    kept = parser.add_mutually_exclusive_group()
+    kept.add_argument("--results", type=Path, default=HERE / "results", help="the folder to fill")
+    kept.add_argument(
+        "--only",
+        metavar="PATTERN",
+        help=f"for {', '.join(IN_ROWS)}: print the rows that match this regular expression",
+    )
     arguments = parser.parse_args()
     names = arguments.names or ALL
     if unknown := [name for name in names if name not in ALL]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(ALL)}")
+    if arguments.only and (whole := [name for name in names if name not in IN_ROWS]):
+        parser.error(f"{whole[0]} has no rows to choose; give --only with {', '.join(IN_ROWS)}")
     if need_a_gpu := [name for name in names if name in ON_THE_GPU]:
         from onnx_ops.runtime import devices
 
@@ -54,7 +66,7 @@ def main() -> int:
     failed = []
     for name in names:
         print(f"== {name}", flush=True)
-        if not run(name, arguments.results):
+        if not run(name, arguments.results, arguments.only):
             failed.append(name)
     if failed:
         print(f"failed: {', '.join(failed)}", file=sys.stderr)

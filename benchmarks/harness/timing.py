@@ -45,6 +45,10 @@ def device_us(calls: Mapping[str, Call], repeats: int = 10) -> dict[str, float]:
     return {name: statistics.median(times[i :: len(calls)]) for i, name in enumerate(calls)}
 
 
+def with_fastest(times: dict[str, float]) -> dict[str, float]:
+    return times | {"fastest": min(us for name, us in times.items() if name != "ours")}
+
+
 def wall_us(calls: Mapping[str, Call], repeats: int) -> dict[str, float]:
     """Each call's median wall-clock time, over five turns. A call must finish its own work."""
     times: dict[str, list[float]] = {name: [] for name in calls}

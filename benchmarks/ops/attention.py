@@ -1,20 +1,22 @@
 """Prefill and decode attention beside PyTorch's and ONNX Runtime's own, in microseconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
 import te_softmax
+from harness import tables
 from harness.checks import checked_us
-from harness.report import Report
+from harness.tables import Table
 from harness.tensors import HALVES, normal
 from harness.timing import Forward
 from ops.shapes import DECODE, MORE_DECODE, MORE_PREFILL, PREFILL
-from peers import ort_nodes
+from peers import flash_4, ort_nodes
 from peers.pytorch import flash_and_cudnn
 
 RATIOS = [
-    *[("ours", peer) for peer in ("flash", "cudnn")],
+    *[("ours", peer) for peer in ("flash", "cudnn", "flash-4")],
     *[("ort-ours", peer) for peer in ("ort-attention-23", "ort-mha")],
     ("ort-ours-cached", "ort-gqa"),
 ]
@@ -27,6 +29,7 @@ def prefill(
     calls = {
         "ours": lambda: te_softmax.attention(q, k, v, causal=causal),
         **flash_and_cudnn(q, k, v, is_causal=causal),
+        **flash_4.calls(q, k, v, causal=causal),
         **ort_nodes.plain(q, k, v, causal),
     }
     if causal:
@@ -66,32 +69,34 @@ def decode(
     return checked_us(calls)
 
 
-def run(report: Report, name: str, dtype: torch.dtype) -> None:
+def tables_in(name: str, dtype: torch.dtype) -> Iterator[Table]:
     for group, shapes in (("prefill", PREFILL), ("more prefill", MORE_PREFILL)):
-        rows = {f"{group} {name} {shape}": prefill(*shape, dtype) for shape in shapes}
-        report.compare(rows, RATIOS)
+        rows = {f"{group} {name} {shape}": partial(prefill, *shape, dtype) for shape in shapes}
+        yield Table(rows, RATIOS)
     for group, steps in (("decode", DECODE), ("more decode", MORE_DECODE)):
         rows = {
-            f"{group} {name} {(b, h, kv, cached, d)}": decode([cached] * b, h, kv, d, dtype)
-            for b, h, kv, cached, d in steps
+            f"{group} {name} {(b, h, kv, n, d)}": partial(decode, [n] * b, h, kv, d, dtype)
+            for b, h, kv, n, d in steps
         }
-        report.compare(rows, RATIOS)
+        yield Table(rows, RATIOS)
+    rows = {}
     for b, h, kv, cached, d in DECODE[1:3]:
         for tokens in (2, 4, 8):
-            times = decode([cached] * b, h, kv, d, dtype, tokens)
-            report.add(f"{tokens} tokens {name} {(b, h, kv, cached, d)}", times)
-    report.add(f"ragged {name}", decode([16000] + [500] * 31, 32, 8, 128, dtype))
+            row = partial(decode, [cached] * b, h, kv, d, dtype, tokens)
+            rows[f"{tokens} tokens {name} {(b, h, kv, cached, d)}"] = row
+    rows[f"ragged {name}"] = partial(decode, [16000] + [500] * 31, 32, 8, 128, dtype)
     for b, h, kv, _, d in DECODE:
         for capacity in (1024, 32768):
-            times = decode([1000] * b, h, kv, d, dtype, capacity=capacity)
-            report.add(f"1000 of {capacity} {name} {(b, h, kv, d)}", times)
+            row = partial(decode, [1000] * b, h, kv, d, dtype, capacity=capacity)
+            rows[f"1000 of {capacity} {name} {(b, h, kv, d)}"] = row
+    yield Table(rows)
 
 
-def main() -> None:
-    report = Report(__doc__, torch.cuda.get_device_name())
+def all_tables() -> Iterator[Table]:
     for name, dtype in HALVES.items():
-        run(report, name, dtype)
+        yield from tables_in(name, dtype)
 
 
 if __name__ == "__main__":
-    main()
+    flash_4.say_if_missing()
+    tables.main(__doc__, list(all_tables()))

@@ -11,7 +11,7 @@ import te_softmax
 from harness.checks import assert_close
 from harness.report import Report
 from harness.tensors import normal
-from harness.timing import Forward, device_us
+from harness.timing import Forward, device_us, with_fastest
 from ops.shapes import DECODE, MORE_PREFILL, PREFILL
 from peers.pytorch import sdpa
 
@@ -77,10 +77,6 @@ def decode(batch: int, heads: int, kv_heads: int, cached: int, size: int) -> dic
     for name, call in calls.items():
         assert_close(name, call(), wanted, UNITS)
     return device_us(calls) | {"limit": 2 * caches[0].nbytes / bytes_per_microsecond()}
-
-
-def with_fastest(times: dict[str, float]) -> dict[str, float]:
-    return times | {"fastest": min(us for name, us in times.items() if name != "ours")}
 
 
 def main() -> None:
