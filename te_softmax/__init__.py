@@ -28,6 +28,7 @@ from te_softmax.functional import (
     cached_attention,
     packed_attention,
     packed_softmax,
+    paged_attention,
     softmax,
 )
 from te_softmax.huggingface import export_pretrained, register_transformers, verify_pretrained
@@ -58,6 +59,7 @@ __all__ = [
     "onnx_export",
     "packed_attention",
     "packed_softmax",
+    "paged_attention",
     "register_transformers",
     "softmax",
     "verify",

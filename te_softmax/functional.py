@@ -1,6 +1,7 @@
 """The operators. docs/operators.md gives their exact meaning."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,12 @@ from te_softmax._ops import attention as attention_ops
 from te_softmax._ops import cached_attention as cache_ops
 from te_softmax._ops import softmax as softmax_ops
 from te_softmax._ops.arguments import Window
+from te_softmax._ops.softmax_with_sinks import call_softmax_with_sinks
 from te_softmax._runtime import private
 from te_softmax._runtime.eager import refuse_unsupported
 from te_softmax._runtime.registry import Call, draw_seed, has_kernels
+
+Result = Tensor | Any  # the output, or with `return_lse` the pair of it and the lse
 
 
 def softmax(
@@ -83,6 +87,8 @@ def fused_softmax(call: Call, shard: int = 0) -> Tensor:
         softmax_ops.softmax(arguments.on_meta(call))
         out = plain.packed_softmax(call) if is_packed else plain.softmax(call)
         return torch.nn.functional.dropout(out, dropout_p)
+    if call["sinks"] is not None:  # only Megatron's class has them, and it has no dropout
+        return call_softmax_with_sinks(call)[0]
     if dropout_p == 0:
         return softmax_ops.call_softmax(call)
     call["seed"] = draw_seed(scores.device, shard)
@@ -102,7 +108,11 @@ def attention(
     align: str = "bottom_right",
     softcap: float | None = None,
     dropout_p: float = 0.0,
-) -> Tensor:
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    invariant: bool = False,
+) -> Result:
     """`softmax(scale * q @ k.mT, ...) @ v` without storing the scores. See `softmax` for masking.
 
     Args:
@@ -112,10 +122,16 @@ def attention(
         scale: defaults to `1 / sqrt(head size)`.
         softcap: replaces a score by `softcap * tanh(score / softcap)` before the bias is added.
         dropout_p: the probability of dropping a weight. Pass 0 in eval mode.
+        sinks: `[heads]`, one more logit for each head, which takes weight but has no value.
+        alibi_slopes: `[heads]`; adds `-slope * abs(position - key)` to the scores. No gradient.
+        return_lse: also returns the log of each row's denominator, float32 `[batch, heads,
+            queries]`, by which results over parts of the keys can be merged.
+        invariant: a row's bits depend only on its query and the keys that it sees, so that a decode
+            step gives the bits of the training pass.
     """
     band = arguments.band(causal, window, align)
     call = arguments.named(attention_ops.DEFAULTS, band, q=q, k=k, v=v, mask=mask, bias=bias)
-    _check(table.ATTENTION, call, scale=scale, softcap=softcap)
+    _check(table.ATTENTION, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
     call["dropout_p"] = arguments.dropout(dropout_p)
     return _attend(call)
 
@@ -132,7 +148,11 @@ def packed_attention(
     window: Window | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
-) -> Tensor:
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    invariant: bool = False,
+) -> Result:
     """`attention` within each sequence of a batch that has no padding.
 
     Sequences may be empty. Rows after the last offset give zeros and zero gradients.
@@ -147,19 +167,32 @@ def packed_attention(
     call = arguments.named(attention_ops.DEFAULTS, arguments.band(causal, window), q=q, k=k, v=v)
     call["cu_seqlens_q"] = cu_seqlens_q
     call["cu_seqlens_k"] = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    _check(table.PACKED_ATTENTION, call, scale=scale, softcap=softcap)
+    _check(table.PACKED_ATTENTION, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
     call["dropout_p"] = arguments.dropout(dropout_p)
     return _attend(call)
 
 
-def _check(operator: Operator, call: Call, *, scale: float | None, softcap: float | None) -> None:
+def _check(
+    operator: Operator,
+    call: Call,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    invariant: bool,
+) -> None:
     """Adds the arguments that every attention takes to `call`, and checks the types of all."""
     call["scale"] = None if scale is None else arguments.number("scale", scale)
     call["softcap"] = arguments.softcap(softcap)
+    call["sinks"], call["alibi_slopes"] = sinks, alibi_slopes
+    call["return_lse"], call["invariant"] = bool(return_lse), bool(invariant)
     arguments.tensors(call, operator.inputs, operator.optional)
+    if alibi_slopes is not None and alibi_slopes.requires_grad and torch.is_grad_enabled():
+        raise arguments.slopes_cannot_learn()
 
 
-def _attend(call: Call, shard: int = 0) -> Tensor:
+def _attend(call: Call, shard: int = 0) -> Result:
     q, is_packed = call["q"], call["cu_seqlens_q"] is not None
     if sharding.is_sharded(q):
         operator = table.PACKED_ATTENTION if is_packed else table.ATTENTION
@@ -167,9 +200,11 @@ def _attend(call: Call, shard: int = 0) -> Tensor:
     arguments.autocast(call, ("q", "k", "v"))
     if not has_kernels(q):
         attention_ops.attention(arguments.on_meta(call))
-        return plain.packed_attention(call) if is_packed else plain.attention(call)
+        return plain.run(plain.packed_attention if is_packed else plain.attention, call)
     if call["dropout_p"] > 0:
         call["seed"] = draw_seed(q.device, shard)
+    if call["return_lse"]:
+        return attention_ops.call_attention_with_lse(call)[:2]
     return attention_ops.call_attention(call)[0]
 
 
@@ -186,7 +221,11 @@ def cached_attention(
     bias: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
-) -> Tensor:
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    invariant: bool = False,
+) -> Result:
     """Writes k and v into the caches at `lengths`, then attends causally. For inference only.
 
     It does not advance `lengths`. A length out of range is an error on the CPU; on CUDA nothing
@@ -199,32 +238,77 @@ def cached_attention(
         lengths: `[batch]`, int32 or int64, on the same device: how many slots are already filled.
         mask, bias: broadcast to `[batch, heads, queries, capacity]`.
     """
-    band = arguments.band(True, window)
-    call = arguments.named(cache_ops.DEFAULTS, band, q=q, k=k, v=v, mask=mask, bias=bias)
+    band, defaults = arguments.band(True, window), cache_ops.CACHED[0].defaults
+    call = arguments.named(defaults, band, q=q, k=k, v=v, mask=mask, bias=bias)
     call["k_cache"], call["v_cache"], call["lengths"] = k_cache, v_cache, lengths
-    _check(table.CACHED_ATTENTION, call, scale=scale, softcap=softcap)
+    _check(table.CACHED_ATTENTION, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
     return _attend_cached(call)
 
 
-def _attend_cached(call: Call, shard: int = 0) -> Tensor:
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    invariant: bool = False,
+) -> Result:
+    """`cached_attention` for a packed batch whose cache lies in pages.
+
+    A sequence may bring any number of new tokens, so one call serves prompts, chunks and single
+    tokens together. Rows after the last offset give zeros, and are not written. A bad page number
+    is treated as a length out of range is.
+
+    Args:
+        q, k, v: the new tokens, `[tokens, heads, size]`, one sequence after another.
+        k_pages, v_pages: `[pages, key heads, page size, size]`, updated in place. The page size is
+            a power of two from 16; on CUDA, prefer 64 or more.
+        page_table: `[batch, pages of each]`, int32 or int64. Token `t` of sequence `b` lies in page
+            `page_table[b, t // page_size]`. An entry that holds no visible key may be anything.
+            Sequences may share full pages, but not a page that this call writes.
+        lengths: `[batch]`: how many tokens each sequence already has in its pages.
+        cu_seqlens: `[batch + 1]`: 0, then where each sequence's new tokens end.
+    """
+    call = arguments.named(cache_ops.PAGED[0].defaults, arguments.band(True, window), q=q, k=k, v=v)
+    call["k_pages"], call["v_pages"], call["page_table"] = k_pages, v_pages, page_table
+    call["lengths"], call["cu_seqlens"] = lengths, cu_seqlens
+    _check(table.PAGED_ATTENTION, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
+    return _attend_cached(call)
+
+
+def _attend_cached(call: Call, shard: int = 0) -> Result:
+    is_paged = call["page_table"] is not None
+    family = (cache_ops.PAGED if is_paged else cache_ops.CACHED)[call["return_lse"]]
     if sharding.is_sharded(call["q"]):
-        return sharding.run_locally(table.CACHED_ATTENTION, call, _attend_cached)
-    given = [name for name in cache_ops.kernel.tensors if call[name] is not None]
+        return sharding.run_locally(family.declared, call, _attend_cached)
+    given = [name for name in family.kernel.tensors if call[name] is not None]
     refuse_unsupported([call[name] for name in given])
-    arguments.autocast(call, ("q", "k", "v"), call["k_cache"].dtype)
+    arguments.autocast(call, ("q", "k", "v"), call[family.caches[0]].dtype)
     if private.is_tracing() and torch.onnx.is_in_onnx_export():
-        return cache_ops.exported(call)
+        return family.exported(call)
 
     learned = []
     for name in given:
-        if call[name].requires_grad and name not in cache_ops.CACHES:
+        if call[name].requires_grad and name not in family.caches:
             learned.append(call[name])
             call[name] = call[name].detach()
     if has_kernels(call["q"]):
-        out = cache_ops.call_cached_attention(call)
+        result = family.run(call)
     else:
-        cache_ops.call_cached_attention(arguments.on_meta(call))
-        out = plain.cached_attention(call)
+        family.run(arguments.on_meta(call))
+        result = plain.run(plain.paged_attention if is_paged else plain.cached_attention, call)
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        out = cache_ops.InferenceOnly.apply(out, *learned)
-    return out
+        if family.has_lse:
+            return tuple(cache_ops.InferenceOnly.apply(t, *learned) for t in result)
+        return cache_ops.InferenceOnly.apply(result, *learned)
+    return result

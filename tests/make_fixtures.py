@@ -16,10 +16,18 @@ import te_softmax
 from support import reference
 from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
 from support.paths import as_tuple, export
-from support.problems import Attention, CachedAttention, PackedAttention, PackedSoftmax, Softmax
+from support.problems import (
+    Attention,
+    CachedAttention,
+    PackedAttention,
+    PackedSoftmax,
+    PagedAttention,
+    Softmax,
+)
 
 EXTRAS = {"mask": (2, 1, 1, 9), "bias": (4, 3, 9)}
 BAND = {"scale": 0.7, "window": (4, 1), "align": "top_left"}
+OPTIONS = {"sinks": True, "slopes": 0.3, "return_lse": True}
 PROBLEMS = {
     "softmax": Softmax(2, 4, 3, 9, causal=True),
     "softmax-full": Softmax(2, 4, 3, 9, **BAND, **EXTRAS),
@@ -28,6 +36,11 @@ PROBLEMS = {
     "attention-full": Attention(2, 4, 2, 3, 9, 8, softcap=2.0, **BAND, **EXTRAS),
     "cached": CachedAttention(2, 4, 2, 3, 9, 8, lengths=(0, 6), window=(3, 0), **EXTRAS),
     "packed": PackedAttention(4, 2, 8, sequences=((2, 5), (4, 4)), tail=1, causal=True),
+    "attention-options": Attention(2, 4, 2, 3, 9, 8, invariant=True, **BAND, **EXTRAS, **OPTIONS),
+    "cached-options": CachedAttention(2, 4, 2, 3, 9, 8, lengths=(0, 6), **OPTIONS),
+    "packed-options": PackedAttention(4, 2, 8, sequences=((2, 5), (4, 4)), tail=1, **OPTIONS),
+    "paged": PagedAttention(2, 1, 8, sequences=((15, 3), (4, 0), (35, 1)), tail=1, window=(9, 0)),
+    "paged-options": PagedAttention(2, 1, 8, sequences=((15, 3), (0, 2)), **OPTIONS),
 }
 
 

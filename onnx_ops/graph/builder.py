@@ -30,6 +30,8 @@ Attributes = Mapping[str, Attribute]
 
 
 class Graph(abc.ABC):
+    opset: int
+
     @abc.abstractmethod
     def node(
         self,
@@ -89,6 +91,15 @@ class Graph(abc.ABC):
     def unsqueeze(self, value: Value, *axes: int) -> Value:
         return self.op("Unsqueeze", value, self.constant(axes))
 
+    def squeeze(self, value: Value, *axes: int) -> Value:
+        return self.op("Squeeze", value, self.constant(axes))
+
+    def row_max(self, value: Value) -> Value:
+        """Along the last axis, which is kept. Opset 18 made the axes an input."""
+        if self.opset < 18:
+            return self.op("ReduceMax", value, axes=(-1,))
+        return self.op("ReduceMax", value, self.constant([-1]))
+
     def count_to(self, end: Value) -> Value:
         return self.op("Range", self.constant(0), end, self.constant(1))
 
@@ -98,7 +109,7 @@ class IrGraph(Graph):
 
     def __init__(self, nodes: list[ir.Node], opset: int) -> None:
         self._nodes = nodes
-        self._opset = opset
+        self.opset = opset
 
     def node(
         self,
@@ -115,7 +126,7 @@ class IrGraph(Graph):
             inputs,
             [ir_attribute(name, value) for name, value in attributes.items()],
             num_outputs=outputs,
-            version=1 if domain else self._opset,
+            version=1 if domain else self.opset,
         )
         self._nodes.append(node)
         return list(node.outputs)

@@ -46,9 +46,12 @@ def cached_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[V
     values = g.op("Where", filled, g.cast(v_present, FLOAT), g.real(0.0))
 
     visible = band_around(g, positions, slots, attributes["window_left"], 0)
-    out = attend(g, q, k_present, values, lambda _: visible, inputs, attributes)
-    out = permuted(g, g.op("Where", fits, out, g.real(math.nan)), attributes["perm"])
-    return [g.cast_like(out, inputs["q"]), k_present, v_present]
+    results = attend(
+        g, q, k_present, values, lambda _: visible, lambda: positions, inputs, attributes
+    )
+    out, *lse = (g.op("Where", fits, result, g.real(math.nan)) for result in results)
+    out = g.cast_like(permuted(g, out, attributes["perm"]), inputs["q"])
+    return [out, k_present, v_present, *(g.squeeze(column, 3) for column in lse)]
 
 
 def stacked_cached_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:

@@ -9,6 +9,7 @@ from onnx_ir.passes import common
 
 from onnx_ops.graph import files
 from onnx_ops.graph.builder import Attribute, IrGraph, Ref
+from onnx_ops.ops.schema import warn_that_invariance_is_lost
 from onnx_ops.ops.table import DOMAIN, OLDEST_FUSED_OPSET, VARIANTS, VERSION
 
 _FUNCTIONS_IR_VERSION = 8
@@ -26,6 +27,11 @@ def _function(op_type: str, callers: Sequence[ir.Node], opset: int) -> ir.Functi
             f"the model uses {DOMAIN}.{op_type}, which this version lacks; upgrade te-softmax"
         )
     operator, given = VARIANTS[op_type]
+    if foreign := {name for node in callers for name in node.attributes} - set(operator.neutral):
+        raise ValueError(
+            f"{DOMAIN}.{op_type} has no attribute {min(foreign)!r}; remove it from the node, or "
+            "upgrade te-softmax if a later version wrote the model"
+        )
     attributes: dict[str, Attribute] = {}
     declared = []
     for name, neutral in operator.neutral.items():
@@ -65,6 +71,8 @@ def add_functions(model: ir.Model) -> None:
 
 def inline_in_place(model: ir.Model) -> None:
     add_functions(model)
+    if any(node.attributes.get_int("invariant", 0) for node in fused_nodes(model)):
+        warn_that_invariance_is_lost()
     common.InlinePass()(model)
     common.RemoveUnusedOpsetsPass()(model)
 

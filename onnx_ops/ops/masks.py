@@ -27,6 +27,14 @@ def reach(g: Graph, side: Attribute) -> Value:
     return value
 
 
+def diagonal_of(g: Graph, queries: Value, keys: Value, top_left: Attribute) -> Value:
+    """The first query's position."""
+    diagonal = g.op("Sub", keys, queries)
+    if top_left == 0:
+        return diagonal
+    return g.op("Mul", diagonal, g.op("Sub", g.constant(1), g.integer(top_left)))
+
+
 def band(g: Graph, scores: Value, attributes: Attributes) -> Value | None:
     """`[queries, keys]`, cut from ones by Trilu along computed diagonals. None for no band."""
     left, right, top_left = (attributes[key] for key in ("window_left", "window_right", "top_left"))
@@ -35,9 +43,7 @@ def band(g: Graph, scores: Value, attributes: Attributes) -> Value | None:
     # With a leading 1, scores of a single axis are one query.
     shape = g.op("Concat", g.constant([1]), g.op("Shape", scores), axis=0)
     queries, keys = (g.op("Gather", shape, g.constant(axis)) for axis in (-2, -1))
-    diagonal = g.op("Sub", keys, queries)
-    if top_left != 0:
-        diagonal = g.op("Mul", diagonal, g.op("Sub", g.constant(1), g.integer(top_left)))
+    diagonal = diagonal_of(g, queries, keys, top_left)
 
     visible = g.op("ConstantOfShape", g.shape(queries, keys), value=np.array([True]))
     if right != UNBOUNDED:

@@ -1,5 +1,7 @@
 """Attention within each sequence of a batch that has no padding."""
 
+import math
+
 from onnx_ops.graph.builder import FLOAT, Attributes, Graph, Value
 from onnx_ops.ops.attention import SHARED, attend, output_shapes
 from onnx_ops.ops.masks import LEFT, RIGHT, all_of, band_around
@@ -15,6 +17,16 @@ _INPUTS = (
 )
 
 
+def packed_results(g: Graph, queries: Padding, results: list[Value], inputs: Inputs) -> list[Value]:
+    """What `attend` gave, with the tokens end to end. The rows after them see no key."""
+    packed = [g.cast_like(queries.pack(results[0]), inputs["q"])]
+    for lse in results[1:]:
+        has_sinks = "sinks" in inputs
+        empty = g.unsqueeze(g.cast(inputs["sinks"], FLOAT), 1) if has_sinks else g.real(-math.inf)
+        packed.append(g.squeeze(queries.pack(lse, empty), 2))
+    return packed
+
+
 def packed_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     """Pads each sequence to the longest, so the scores take batch * longest^2, not tokens^2."""
     queries, keys = (Padding(g, inputs[f"cu_seqlens_{x}"], g.length(inputs[x], 0)) for x in "qk")
@@ -23,11 +35,12 @@ def packed_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[V
         for grid, name in ((queries, "q"), (keys, "k"), (keys, "v"))
     )
     positions = g.op("Add", queries.positions, g.op("Sub", keys.lengths, queries.lengths))
+    positions = g.unsqueeze(positions, 1, 3)
     left, right = attributes["window_left"], attributes["window_right"]
-    in_band = band_around(g, g.unsqueeze(positions, 1, 3), keys.positions, left, right)
+    in_band = band_around(g, positions, keys.positions, left, right)
     visible = all_of(g, g.unsqueeze(keys.is_real, 1, 2), in_band)
-    out = attend(g, q, k, v, lambda _: visible, inputs, attributes)
-    return [g.cast_like(queries.pack(out), inputs["q"])]
+    results = attend(g, q, k, v, lambda _: visible, lambda: positions, inputs, attributes)
+    return packed_results(g, queries, results, inputs)
 
 
 PACKED_ATTENTION = Operator(

@@ -1,5 +1,6 @@
 """How an operator declares its inputs and attributes, and the node types that follow from them."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,15 @@ MASK = Input("mask", BROADCAST, prefix="Masked", cast=BOOL)
 BIAS = Input("bias", BROADCAST, prefix="Biased")
 
 
+def warn_that_invariance_is_lost() -> None:
+    warnings.warn(
+        "standard ONNX operators cannot keep invariant=True: the results are right to rounding, "
+        "but a row's bits may depend on the rest of its call. To keep it, write the file with "
+        "te_softmax.export, and run it with our library",
+        stacklevel=3,
+    )
+
+
 class Operator:
     """New `arguments` go last: nodes and torch operators take them in this order."""
 
@@ -54,6 +64,7 @@ class Operator:
         self.tensors = [a for a in arguments if isinstance(a, Input)]
         self.inputs = tuple(a.name for a in self.tensors if not a.prefix)
         self.optional = tuple(a.name for a in self.tensors if a.prefix)
+        self.caches = tuple(a.name for a in self.tensors if a.written)  # outputs 1 and 2
         self.neutral: dict[str, Any] = {
             a.name: int(a.default) if isinstance(a.default, bool) else a.default
             for a in arguments
@@ -74,6 +85,8 @@ class Operator:
         given = {name: value for name, value in inputs.items() if value is not None}
         attributes = {**self.neutral, **attributes}
         if not fused:
+            if attributes.get("invariant"):
+                warn_that_invariance_is_lost()
             return self.lower(g, given, attributes)
         for a in self.tensors:
             if a.cast and a.name in given:

@@ -116,8 +116,11 @@ class Shapes:
     def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         operator, given = VARIANTS[node.op_type]
         shapes = dict(zip(operator.input_names(given), map(self._shapes.get, inputs), strict=False))
-        for output, shape in zip(node.outputs, operator.shapes(shapes), strict=False):
-            self._note(output, self._types[inputs[0]], shape)
+        results = zip(operator.outputs, node.outputs, operator.shapes(shapes), strict=False)
+        for name, output, shape in results:
+            self._note(
+                output, ir.DataType.FLOAT if name == "lse" else self._types[inputs[0]], shape
+            )
 
     def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
         before, after = self._shapes.get(inputs[0]), list(self._contents[inputs[1]])

@@ -105,11 +105,23 @@ def dropout_cannot_be_exported() -> ValueError:
     )
 
 
+def slopes_cannot_learn() -> ValueError:
+    return ValueError(
+        "alibi_slopes requires grad, but has no gradient; detach it, or pass learned slopes as bias"
+    )
+
+
 def tensors(call: Call, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
-    for name in required + optional:
-        value = call[name]
-        if (value is not None or name in required) and not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+    for name in required:
+        if not isinstance(call[name], Tensor):
+            raise _not_a_tensor(name, call[name])
+    for name in optional:
+        if call[name] is not None and not isinstance(call[name], Tensor):
+            raise _not_a_tensor(name, call[name])
+
+
+def _not_a_tensor(name: str, value: Any) -> TypeError:
+    return TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
 
 
 def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.ops.table import ATTENTION, PACKED_ATTENTION
+from te_softmax._ops.arguments import slopes_cannot_learn
 from te_softmax._runtime import abi, private, structs
 from te_softmax._runtime.eager import with_autograd
 from te_softmax._runtime.registry import Call, added_since, defaults_of, define
@@ -19,6 +20,7 @@ _RELEASED = (
 )
 _ARGUMENTS = _RELEASED + added_since(_RELEASED, ATTENTION, PACKED_ATTENTION)
 _RESULTS = "Tensor grad_out, Tensor out, Tensor log_sum_exp"
+_BACKWARD = f"{_RESULTS}, SymInt[]? bias_shape, {_ARGUMENTS}"
 DEFAULTS = structs.ATTENTION.blank | defaults_of(ATTENTION, PACKED_ATTENTION, scale=None)
 
 
@@ -34,33 +36,49 @@ def empty_like_rows(rows: Tensor, columns: Tensor) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], size))
 
 
-def fields(call: Call, **more: Any) -> Call:
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def fields(call: Call, out: Tensor, lse: Tensor | None = None) -> Call:
     """What the C struct holds."""
-    return {**call, **more, "scale": call["scale"] or 0.0, "default_scale": call["scale"] is None}
+    call = call.copy()
+    call["out"], call["lse"] = out, lse
+    if call["scale"] is None:
+        call["scale"], call["default_scale"] = 0.0, True
+    return call
 
 
-@define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", DEFAULTS)
-def attention(call: Call, run: bool) -> tuple[Tensor, Tensor]:
-    """The result, and the log-sum-exp that the backward pass needs."""
+def _forward(call: Call, run: bool, lse: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp in the two parts that the backward pass needs."""
     q = call["q"]
     rows = q.shape[:3] if call["cu_seqlens_q"] is None else q.shape[:2][::-1]
     out, sums = empty_like_rows(q, call["v"]), q.new_empty((*rows, 2), dtype=torch.float32)
-    abi.launch("ts_attention", structs.ATTENTION, fields(call, out=out, log_sum_exp=sums), run)
+    call = fields(call, out, lse)
+    call["log_sum_exp"] = sums
+    abi.launch("ts_attention", structs.ATTENTION, call, run)
     return out, sums
 
 
+attention = define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", DEFAULTS)(_forward)
+
+
+@define(f"attention_with_lse({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", DEFAULTS)
+def attention_with_lse(call: Call, run: bool) -> tuple[Tensor, ...]:
+    lse = empty_lse(call["q"])
+    out, sums = _forward(call, run, lse)
+    return out, lse, sums
+
+
 def _differentiate(call: Call, qkv: Sequence[Tensor], grad_bias: Tensor | None = None) -> None:
-    call = structs.ATTENTION_BACKWARD.blank | call
-    call = fields(call, grad_q=qkv[0], grad_k=qkv[1], grad_v=qkv[2], grad_bias=grad_bias)
+    call = fields(structs.ATTENTION_BACKWARD.blank | call, call["out"])
+    call["grad_q"], call["grad_k"], call["grad_v"] = qkv
+    call["grad_bias"] = grad_bias
     call["deterministic"] = torch.are_deterministic_algorithms_enabled()
     abi.launch("ts_attention_backward", structs.ATTENTION_BACKWARD, call)
 
 
-@define(
-    f"attention_backward({_RESULTS}, SymInt[]? bias_shape, {_ARGUMENTS}) -> "
-    "(Tensor, Tensor, Tensor, Tensor)",
-    DEFAULTS,
-)
+@define(f"attention_backward({_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)", DEFAULTS)
 def attention_backward(call: Call, run: bool) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, and in float32 of a bias of `bias_shape` (else empty)."""
     gradients = [empty_like_rows(call[name], call[name]) for name in "qkv"]
@@ -69,6 +87,18 @@ def attention_backward(call: Call, run: bool) -> tuple[Tensor, ...]:
     if run:
         _differentiate(call, gradients, None if shape is None else grad_bias)
     return *gradients, grad_bias
+
+
+@define(
+    f"attention_full_backward(Tensor? grad_lse, bool with_sink_terms, {_BACKWARD}) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    DEFAULTS,
+)
+def full_backward(call: Call, run: bool) -> tuple[Tensor, ...]:
+    """Also takes the gradient of the lse, and gives each row's term of the sinks' (else empty)."""
+    terms = empty_lse(call["q"]) if call["with_sink_terms"] else None
+    gradients = attention_backward.body({**call, "grad_sinks": terms}, run)
+    return *gradients, call["log_sum_exp"].new_empty(0) if terms is None else terms
 
 
 def unstacked(call: Call) -> Call:
@@ -91,34 +121,57 @@ def stacked_backward(call: Call, run: bool) -> Tensor:
     return gradient
 
 
-def _save(ctx: Any, call: Call, output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, call: Call, output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(output[-1])
     ctx.set_materialize_grads(False)
-    attention_backward.save(ctx, {**call, "out": output[0], "log_sum_exp": output[1]})
+    attention_backward.save(ctx, {**call, "out": output[0], "log_sum_exp": output[-1]})
 
 
 def _shape_to_sum_into(bias: Tensor, q: Tensor) -> Sequence[int] | None:
     if bias.dim() == 0 or bias.shape[-1] == 1:
-        return None  # softmax ignores what is added to a whole row
+        return None  # it shifts whole rows, which needs no kernel
     if bias.dim() == 1 or bias.shape[-2] == 1:
         return (*q.shape[:2], 1, bias.shape[-1])  # small enough for each head to have its own
     return bias.shape
 
 
-def _backward(ctx: Any, grad: Tensor) -> Call:
+def _gradient_of_shifts(call: Call, grad_lse: Tensor | None, sink_terms: Tensor | None) -> Tensor:
+    """Of a bias that is the same for all keys. Shifting a row and its sink moves only the lse."""
+    bias = call["bias"]
+    if grad_lse is None and sink_terms is None:
+        return torch.zeros_like(bias)
+    moved = 0.0 if grad_lse is None else grad_lse * (call["log_sum_exp"][..., 1] != 0)
+    per_row: Any = moved if sink_terms is None else moved - sink_terms
+    return per_row[..., None].sum_to_size(bias.shape).to(bias.dtype)
+
+
+def _backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None) -> Call:
     call = attention_backward.saved(ctx)
-    bias = call["bias"] if attention.learns(ctx, "bias") else None
+    if call["alibi_slopes"] is not None and attention.learns(ctx, "alibi_slopes"):
+        raise slopes_cannot_learn()
+    bias = call["bias"] if call["bias"] is not None and attention.learns(ctx, "bias") else None
     shape = None if bias is None else _shape_to_sum_into(bias, call["q"])
-    call["grad_out"], call["bias_shape"] = grad, shape
-    grad_q, grad_k, grad_v, sums = _call_backward(call)
+    call["grad_out"] = torch.zeros_like(call["out"]) if grad is None else grad
+    call["bias_shape"] = shape
+    shifts_rows = bias is not None and shape is None
+    with_terms = call["sinks"] is not None and (attention.learns(ctx, "sinks") or shifts_rows)
+    if grad_lse is None and not with_terms:
+        grad_q, grad_k, grad_v, sums = _call_backward(call)
+    else:
+        call["grad_lse"], call["with_sink_terms"] = grad_lse, with_terms
+        grad_q, grad_k, grad_v, sums, terms = _call_full_backward(call)
     gradients = {"q": grad_q, "k": grad_k, "v": grad_v}
-    if bias is not None:
-        gradients["bias"] = (
-            torch.zeros_like(bias) if shape is None else sums.sum_to_size(bias.shape).to(bias.dtype)
-        )
+    if with_terms:
+        gradients["sinks"] = terms.sum((0, 2) if terms.dim() == 3 else 0).to(call["sinks"].dtype)
+    if shifts_rows:
+        gradients["bias"] = _gradient_of_shifts(call, grad_lse, terms if with_terms else None)
+    elif bias is not None:
+        gradients["bias"] = sums.sum_to_size(bias.shape).to(bias.dtype)
     return gradients
 
 
 call_attention = with_autograd(attention, _backward, _save)
+call_attention_with_lse = with_autograd(attention_with_lse, _backward, _save, differentiable=2)
 _call_backward = with_autograd(attention_backward)
+_call_full_backward = with_autograd(full_backward)
 call_stacked_backward = with_autograd(stacked_backward)

@@ -1,77 +1,106 @@
-"""Attention with a cache as torch operators."""
+"""Attention with a cache, contiguous or in pages, as torch operators."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onnx_ops.ops.table import CACHED_ATTENTION
-from te_softmax._ops.attention import empty_like_rows, fields
+from onnx_ops.ops import schema
+from onnx_ops.ops.table import CACHED_ATTENTION, PAGED_ATTENTION, WITH_LSE
+from te_softmax._ops.attention import empty_like_rows, empty_lse, fields
 from te_softmax._runtime import abi, private, structs
 from te_softmax._runtime.eager import plain_learners
 from te_softmax._runtime.registry import NAMESPACE, Call, added_since, defaults_of, define, library
 
 # Saved programs use these schemas as they are. A new argument comes from the table.
-_RELEASED = (
+_CACHED = (
     "Tensor q, Tensor k, Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor lengths, "
     "Tensor? mask, Tensor? bias, float? scale, int left, float softcap"
 )
-_ARGUMENTS = _RELEASED + added_since(_RELEASED, CACHED_ATTENTION)
-_IN_PLACE = f"({_ARGUMENTS.format('(a!)', '(b!)')}) -> Tensor"
-DEFAULTS = structs.ATTENTION.blank | defaults_of(CACHED_ATTENTION, scale=None, window_right=0)
-CACHES = ("k_cache", "v_cache")
-
-
-@define(f"cached_attention_kernel{_IN_PLACE}", DEFAULTS)
-def kernel(call: Call, run: bool) -> Tensor:
-    out = empty_like_rows(call["q"], call["v"])
-    abi.launch("ts_attention", structs.ATTENTION, fields(call, out=out), run)
-    if run:
-        torch.autograd.graph.increment_version([call[name] for name in CACHES])
-    return out
-
-
-@define(
-    f"cached_attention_functional({_ARGUMENTS.format('', '')}) -> (Tensor, Tensor, Tensor)",
-    DEFAULTS,
+_PAGED = (
+    "Tensor q, Tensor k, Tensor v, Tensor{} k_pages, Tensor{} v_pages, Tensor page_table, "
+    "Tensor lengths, Tensor cu_seqlens, float? scale, int left, float softcap"
 )
-def functional(call: Call, run: bool) -> tuple[Tensor, ...]:
-    """What the exporters see, since ONNX has no writes in place: the output and both new caches."""
-    copies = {name: call[name].clone(memory_format=torch.contiguous_format) for name in CACHES}
-    return kernel.body(call | copies, run), *copies.values()
 
 
-def exported(call: Call) -> Tensor:
-    out, *presents = functional(call)
-    for name, present in zip(CACHES, presents, strict=True):
-        if private.is_tracing():
-            # TorchScript cannot write to a graph input, so the tensor now stands for its new value.
-            private.set_value_trace(call[name], private.get_value_trace(present))
-        else:
-            call[name].copy_(present)
-    return out
+class Family:
+    """Three torch operators for one of the table's.
+
+    `kernel` writes the caches in place. The exporters see `functional`, since ONNX has no such
+    writes. Programs call the one named `name`, which becomes either, so that a program captured by
+    `torch.export` can still go to ONNX.
+    """
+
+    def __init__(
+        self, name: str, declared: schema.Operator, released: str, layout: structs.Layout
+    ) -> None:
+        self.declared, self.caches, self.layout = declared, declared.caches, layout
+        self.has_lse = "lse" in declared.outputs
+        self.defaults = layout.blank | defaults_of(declared, scale=None, window_right=0)
+        arguments = released + added_since(released, declared)
+        results = "(Tensor, Tensor)" if self.has_lse else "Tensor"
+        in_place = f"({arguments.format('(a!)', '(b!)')}) -> {results}"
+        copying = (
+            f"({arguments.format('', '')}) -> ({', '.join('Tensor' for _ in declared.outputs)})"
+        )
+        self.kernel = define(f"{name}_kernel{in_place}", self.defaults)(self._write)
+        self.functional = define(f"{name}_functional{copying}", self.defaults)(self._copy)
+        library.define(name + in_place, tags=(torch.Tag.pt2_compliant_tag,))
+        library.impl(name, self._choose, "CompositeImplicitAutograd")
+        self._overload = getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    def run(self, call: Call) -> Any:
+        if plain_learners(self.kernel, call) == 0:
+            return self._write(call, True)
+        return self._overload(*self.kernel.positional(call))
+
+    def exported(self, call: Call) -> Any:
+        out, *others = self.functional(call)
+        for name, present in zip(self.caches, others, strict=False):
+            if private.is_tracing():
+                # TorchScript cannot write to a graph input, so the tensor stands for its new value.
+                private.set_value_trace(call[name], private.get_value_trace(present))
+            else:
+                call[name].copy_(present)
+        return (out, others[-1]) if self.has_lse else out
+
+    def _write(self, call: Call, run: bool) -> Any:
+        q = call["q"]
+        out, lse = empty_like_rows(q, call["v"]), empty_lse(q) if self.has_lse else None
+        abi.launch("ts_attention", self.layout, fields(call, out, lse), run)
+        if run:
+            torch.autograd.graph.increment_version([call[name] for name in self.caches])
+        return out if lse is None else (out, lse)
+
+    def _copy(self, call: Call, run: bool) -> tuple[Tensor, ...]:
+        """The output, both new caches, and any lse."""
+        copies = {n: call[n].clone(memory_format=torch.contiguous_format) for n in self.caches}
+        result = self._write(call | copies, run)
+        out, *lse = result if self.has_lse else (result,)
+        return out, *copies.values(), *lse
+
+    def _choose(self, *arguments: Any) -> Any:
+        if torch.onnx.is_in_onnx_export():
+            return self.exported(self.kernel.named(arguments))
+        return self.kernel.overload(*arguments)
 
 
-def _composite(*arguments: Any) -> Tensor:
-    """So that a program captured by `torch.export` can still go to ONNX."""
-    if torch.onnx.is_in_onnx_export():
-        return exported(kernel.named(arguments))
-    return kernel.overload(*arguments)
+def _without_and_with_lse(
+    name: str, declared: schema.Operator, released: str, layout: structs.Layout
+) -> tuple[Family, Family]:
+    return (
+        Family(name, declared, released, layout),
+        Family(f"{name}_with_lse", WITH_LSE[declared], released, layout),
+    )
 
 
-library.define(f"cached_attention{_IN_PLACE}", tags=(torch.Tag.pt2_compliant_tag,))
-library.impl("cached_attention", _composite, "CompositeImplicitAutograd")
-_cached_attention = getattr(torch.ops, NAMESPACE).cached_attention.default
-
-
-def call_cached_attention(call: Call) -> Tensor:
-    if plain_learners(kernel, call) == 0:
-        return kernel.body(call, True)
-    return _cached_attention(*kernel.positional(call))
+CACHED = _without_and_with_lse("cached_attention", CACHED_ATTENTION, _CACHED, structs.ATTENTION)
+PAGED = _without_and_with_lse("paged_attention", PAGED_ATTENTION, _PAGED, structs.PAGED_ATTENTION)
+BY_FUNCTIONAL = {family.functional: family for family in CACHED + PAGED}
 
 
 class InferenceOnly(torch.autograd.Function):
-    """Makes a backward pass through `cached_attention` an error rather than a missing gradient."""
+    """Makes a backward pass through a cache an error rather than a missing gradient."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
@@ -81,5 +110,6 @@ class InferenceOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(
-            "cached_attention is for inference only; train with te_softmax.attention"
+            "cached_attention and paged_attention are for inference only; train with "
+            "te_softmax.attention or packed_attention"
         )

@@ -73,7 +73,7 @@ def _kept_axes(operands: Sequence[Operand], free_axes: Sequence[int]) -> list[in
     return [axis if axis is not None and lines_up(axis) else None for axis in axes]
 
 
-def run_locally(operator: Operator, call: Call, run: Callable[[Call, int], Tensor]) -> Tensor:
+def run_locally(operator: Operator, call: Call, run: Callable[[Call, int], Any]) -> Any:
     """`run` takes the call on local tensors, and the number of this rank's shard."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -81,7 +81,7 @@ def run_locally(operator: Operator, call: Call, run: Callable[[Call, int], Tenso
     free_axes = [axis for axis, name in enumerate(result_axes) if name in _DIVISIBLE]
     if result_axes == [BROADCAST]:
         # A row stays together. A band needs each query's position, so then the queries do too.
-        result_axes *= first.dim()
+        result_axes = ["heads" if axis == -3 else BROADCAST for axis in range(-first.dim(), 0)]
         free_axes = list(range(first.dim() - 1 - (band_of(call) != FULL)))
     given = [declared for declared in operator.tensors if call[declared.name] is not None]
     operands = {a.name: _operand(a, call[a.name], result_axes) for a in given}
@@ -110,16 +110,19 @@ def run_locally(operator: Operator, call: Call, run: Callable[[Call, int], Tenso
     shard = 0
     for dim, axis in enumerate(axes):
         shard = shard if axis is None else shard * mesh.size(dim) + mesh.get_local_rank(dim)
-    out = run(call | {name: local(operand) for name, operand in operands.items()}, shard)
+    result = run(call | {name: local(operand) for name, operand in operands.items()}, shard)
 
-    # The same order of axes in memory, at the whole tensor's sizes.
-    shape = [first.shape[a] if a in axes else size for a, size in enumerate(out.shape)]
-    like = first if 1 in out.shape[1:3] else out  # the stride of a single head says nothing
-    tokens_first = out.dim() == 4 and like.stride(1) < like.stride(2)
-    strides, step = [0] * out.dim(), 1
-    for axis in (3, 1, 2, 0) if tokens_first else reversed(range(out.dim())):
-        strides[axis], step = step, step * shape[axis]
-    placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
-    return DTensor.from_local(
-        out, mesh, placements, run_check=False, shape=Size(shape), stride=tuple(strides)
-    )
+    def whole(out: Tensor) -> Tensor:
+        """The same order of axes in memory, at the whole tensor's sizes."""
+        shape = [first.shape[a] if a in axes else size for a, size in enumerate(out.shape)]
+        like = first if 1 in out.shape[1:3] else out  # the stride of a single head says nothing
+        tokens_first = out.dim() == 4 and like.stride(1) < like.stride(2)
+        strides, step = [0] * out.dim(), 1
+        for axis in (3, 1, 2, 0) if tokens_first else reversed(range(out.dim())):
+            strides[axis], step = step, step * shape[axis]
+        placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
+        return DTensor.from_local(
+            out, mesh, placements, run_check=False, shape=Size(shape), stride=tuple(strides)
+        )
+
+    return whole(result) if isinstance(result, Tensor) else tuple(map(whole, result))

@@ -15,7 +15,8 @@ _OPTIONS = "float scale, int left, int right, bool top_left, int heads"
 _RELEASED = (
     f"Tensor scores, Tensor? mask, Tensor? bias, Tensor? seqlens, {_OPTIONS}, bool mask_hides"
 )
-_ADDED = added_since(_RELEASED, SOFTMAX, PACKED_SOFTMAX)
+# Sinks have an operator of their own, since their backward pass needs one more result.
+_ADDED = added_since(f"{_RELEASED}, Tensor sinks", SOFTMAX, PACKED_SOFTMAX)
 DEFAULTS = structs.SOFTMAX.blank | defaults_of(SOFTMAX, PACKED_SOFTMAX, mask_hides=False)
 
 

@@ -78,15 +78,20 @@ def with_autograd(
     operator: Operator,
     backward: Callable[..., Call] = refuse_second_derivative,
     save: Callable[[Any, Call, Any], None] = lambda *_: None,
+    differentiable: int = 1,
 ) -> Callable[[Call], Any]:
-    """Registers an operator's gradients, by name, and gives back a faster way to call it."""
+    """Registers an operator's gradients, by name, and gives back a faster way to call it.
+
+    `backward` takes the gradients of the first one or two results, which are `differentiable`.
+    """
     in_order, body = itemgetter(*operator.names), operator.body
 
     def setup(ctx: Any, inputs: Any, output: Any) -> None:
         save(ctx, operator.named(inputs), output)
 
     def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = {} if grads[0] is None else backward(ctx, grads[0])
+        is_unused = grads[0] is None and grads[differentiable - 1] is None
+        gradients = {} if is_unused else backward(ctx, *grads[:differentiable])
         return tuple(map(gradients.get, (*operator.names, "")[: len(ctx.needs_input_grad)]))
 
     def forward(ctx: Any, *arguments: Any) -> Any:

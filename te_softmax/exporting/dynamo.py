@@ -32,8 +32,8 @@ def _translation(operator: Operator) -> Callable[..., Any]:
     def translation(*arguments: Any) -> Any:
         tracer, call = private.dynamo_tracer(), operator.named(arguments)
         outputs = TRANSLATIONS[operator](IrGraph(tracer.nodes, tracer.opset.version), call)
-        if operator is cached_attention.functional:
-            for name, present in zip(cached_attention.CACHES, outputs[1:], strict=True):
+        if family := cached_attention.BY_FUNCTIONAL.get(operator):
+            for name, present in zip(family.caches, outputs[1:], strict=False):
                 if not _is_own_input(call[name]):
                     raise ValueError(f"a cache is not an input of the model: {CACHE_RULE}")
                 present.meta[_PRESENT] = True

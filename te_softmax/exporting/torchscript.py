@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from onnx_ops.graph.builder import Graph, Value
-from onnx_ops.ops.table import OLDEST_OPSET
+from onnx_ops.ops.table import OLDEST_OPSET, VARIANTS
 from onnx_ops.passes import CACHE_RULE
 from te_softmax._ops import cached_attention
 from te_softmax._runtime import private
@@ -24,7 +24,7 @@ class TorchScriptGraph(Graph):
             raise ValueError(
                 f"opset_version is {context.opset}; te_softmax needs {OLDEST_OPSET} or later"
             )
-        self._context = context
+        self._context, self.opset = context, context.opset
 
     def node(
         self,
@@ -40,10 +40,7 @@ class TorchScriptGraph(Graph):
         made = self._context.op(name, *inputs, outputs=outputs, **typed)
         results = [made] if outputs == 1 else list(made)
         if domain:
-            # Each of our outputs has the first input's type and rank. Sizes would freeze axes.
-            like = inputs[0].type()
-            for result in results:
-                result.setType(like if like.dim() is None else like.with_sizes([None] * like.dim()))
+            _set_types(op_type, inputs, results)
         return results
 
     def dtype(self, value: Value) -> int | None:
@@ -55,18 +52,30 @@ class TorchScriptGraph(Graph):
         return None
 
 
+def _set_types(op_type: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """The element types and ranks of a fused node's outputs. Sizes would freeze axes."""
+    operator = VARIANTS[op_type][0]
+    likes = [inputs[0], *(inputs[operator.inputs.index(name)] for name in operator.caches)]
+    for name, output, like in zip(operator.outputs, outputs, [*likes, inputs[0]], strict=False):
+        kind = like.type().with_dtype(torch.float32) if name == "lse" else like.type()
+        if (rank := kind.dim()) is not None:
+            kind = kind.with_sizes([None] * (rank - (name == "lse")))
+        output.setType(kind)
+
+
 def _typed_attribute(name: str, value: Any) -> tuple[str, Any]:
     if isinstance(value, np.ndarray):
         return f"{name}_t", torch.from_numpy(value)
     return f"{name}_{'f' if isinstance(value, float) else 'i'}", value
 
 
-def _check_caches(node: Any) -> None:
-    call, presents = cached_attention.functional.named(list(node.inputs())), list(node.outputs())
-    for name, present in zip(cached_attention.CACHES, presents[1:], strict=True):
-        if call[name].node().kind() not in ("prim::Param", node.kind()):
+def _check_caches(family: cached_attention.Family, node: Any) -> None:
+    call, presents = family.functional.named(list(node.inputs())), list(node.outputs())
+    writers = [operator.overload.name() for operator in cached_attention.BY_FUNCTIONAL]
+    for name, present in zip(family.caches, presents[1:], strict=False):
+        if call[name].node().kind() not in ("prim::Param", *writers):
             raise ValueError(f"a cache is not an input of the model: {CACHE_RULE}")
-        if not any(use.user.kind() in ("prim::Return", node.kind()) for use in present.uses()):
+        if not any(use.user.kind() in ("prim::Return", *writers) for use in present.uses()):
             raise ValueError(f"forward does not return a cache that it updates: {CACHE_RULE}")
 
 
@@ -79,8 +88,8 @@ def _symbolic(operator: Operator) -> Callable[..., Any]:
         return argument if is_tensor else private.parse_argument(argument, "t").item()
 
     def symbolic(context: Any, *arguments: Any) -> Any:
-        if operator is cached_attention.functional:
-            _check_caches(context.original_node)
+        if family := cached_attention.BY_FUNCTIONAL.get(operator):
+            _check_caches(family, context.original_node)
         call = operator.named(list(map(python_value, operator.names, arguments)))
         outputs = TRANSLATIONS[operator](TorchScriptGraph(context), call)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

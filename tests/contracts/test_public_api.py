@@ -91,6 +91,9 @@ def parsed(line):
 
 
 def allows(new, old):
+    if old.startswith("node "):  # which may gain attributes
+        (tensors, now), (had_tensors, had) = (line.rsplit(";", 1) for line in (new, old))
+        return tensors == had_tensors and set(had.split()) <= set(now.split())
     (positional, keywords, rest), (was_positional, was_keywords, was_rest) = (
         parsed(new),
         parsed(old),
@@ -104,10 +107,14 @@ def allows(new, old):
     )
 
 
+def name_in(line):
+    return line.partition(":" if line.startswith("node ") else "(")[0]
+
+
 def test_nothing_pinned_is_gone_or_changed():
-    now = {line.partition("(")[0]: line for line in current()}
+    now = {name_in(line): line for line in current()}
     for old in PINNED.read_text().splitlines():
-        new = now.get(old.partition("(")[0])
+        new = now.get(name_in(old))
         assert new == old or (new and allows(new, old)), f"{old} is now {new}"
 
 
@@ -127,6 +134,12 @@ def test_everything_public_is_pinned():
 )
 def test_what_counts_as_a_break(new, is_allowed):
     assert allows(new, "f(a, b=1, *, c=2)") == is_allowed
+
+
+def test_a_node_may_only_gain_attributes():
+    assert allows("node N: a b; out; x y", "node N: a b; out; y")
+    assert not allows("node N: a b; out; x", "node N: a b; out; y")
+    assert not allows("node N: b a; out; y", "node N: a b; out; y")
 
 
 if __name__ == "__main__":

@@ -91,9 +91,10 @@ def test_a_wrong_layout_is_found():
     [
         (softmax.softmax_dropout, structs.SOFTMAX),
         (attention.attention, structs.ATTENTION),
-        (cached_attention.kernel, structs.ATTENTION),
+        (cached_attention.CACHED[0].kernel, structs.ATTENTION),
+        (cached_attention.PAGED[0].kernel, structs.PAGED_ATTENTION),
     ],
-    ids=["softmax", "attention", "cached_attention"],
+    ids=["softmax", "attention", "cached_attention", "paged_attention"],
 )
 def test_every_argument_reaches_the_library(operator, layout):
     assert set(operator.names) <= set(layout.kinds)

@@ -3,32 +3,20 @@
 import numpy as np
 import onnx
 import pytest
-import torch
 
 import onnx_ops
 from onnx_ops.ops import table
-from support.graphs import handmade
+from support.graphs import handmade, node_inputs
 from support.paths import open_session
 
-
-def inputs_of(operator, given):
-    torch.manual_seed(0)
-    tokens = (3, 2, 8) if operator is table.PACKED_ATTENTION else (1, 2, 3, 8)
-    tensors = {name: torch.randn(tokens) for name in ("q", "k", "v")}
-    tensors |= {name: torch.randn(1, 2, 3, 8) for name in ("k_cache", "v_cache")}
-    tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3]))
-    tensors |= {"qkv": torch.randn(1, 3, 48), "lengths": torch.tensor([0])}
-    tensors |= {"scores": torch.randn(9 if operator is table.PACKED_SOFTMAX else (3, 3))}
-    tensors |= {"seqlens": torch.tensor([3]), "mask": torch.arange(3) < 2, "bias": torch.randn(3)}
-    return [tensors[name] for name in operator.input_names(given)]
+OP_TYPES = [name for name, (op, given) in table.VARIANTS.items() if given in ((), op.optional)]
 
 
 @pytest.mark.parametrize("library", [False, True], ids=["stock", "library"])
-@pytest.mark.parametrize("op_type", table.VARIANTS)
+@pytest.mark.parametrize("op_type", OP_TYPES)
 def test_a_node_without_attributes_has_the_defaults(op_type, library, device):
-    operator, given = table.VARIANTS[op_type]
-    inputs = inputs_of(operator, given)
-    lacking = dict.fromkeys(operator.neutral)
+    inputs = list(node_inputs(op_type).values())
+    lacking = dict.fromkeys(table.VARIANTS[op_type][0].neutral)
 
     def run(device, library, **changes):
         model = handmade(op_type, inputs, **changes)
@@ -41,3 +29,16 @@ def test_a_node_without_attributes_has_the_defaults(op_type, library, device):
         np.testing.assert_array_equal(actual, wanted)
     for actual, wanted in zip(run("cpu", library, **lacking), run("cpu", False), strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("op_type", [t for t, (_, given) in table.VARIANTS.items() if not given])
+def test_another_operators_attribute_is_refused(op_type):
+    everyones = {
+        k: v for operator, _ in table.VARIANTS.values() for k, v in operator.neutral.items()
+    }
+    for name in everyones.keys() - table.VARIANTS[op_type][0].neutral.keys():
+        model = handmade(op_type, [*node_inputs(op_type).values()], **{name: everyones[name]})
+        with pytest.raises(Exception, match=f"{op_type} has no attribute '{name}'"):
+            open_session(model, "cpu", library=True)
+        with pytest.raises(ValueError, match=f"{op_type} has no attribute '{name}'"):
+            onnx_ops.inline(onnx.load_from_string(model))

@@ -1,15 +1,20 @@
 """The library has a kernel for every node of ours, and checks nodes that it did not write."""
 
+import onnx
 import pytest
 import torch
 
+import te_softmax
 from onnx_ops.ops import table
-from support.graphs import handmade
-from support.paths import open_session, run_bound
+from support.cases import typed
+from support.graphs import handmade, node_inputs
+from support.paths import as_tuple, open_session, run_bound
+from support.reference import assert_same_results
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
 TOKENS, OFFSETS = [Z(2, 3, 8)] * 3, torch.tensor([0, 1, 2])
+PAGES, TABLE = [Z(2, 3, 16, 8)] * 2, [Z(1, 1, dtype=torch.int32), LENGTH, torch.tensor([0, 2])]
 
 BAD_NODES = [
     ("Softmax", [X], {"window_left": 2.0}, "'window_left' is not an integer"),
@@ -38,6 +43,12 @@ BAD_NODES = [
     ("StackedCachedAttention", [Z(1, 3, 24), CACHE, CACHE, LENGTH], {}, "24 wide"),
     ("StackedCachedAttention", [Z(1, 3, 56), CACHE, CACHE, LENGTH], {}, "multiple of k's 2"),
     ("StackedCachedAttention", [Z(1, 3, 48), Z(8), CACHE, LENGTH], {}, "k_cache has shape"),
+    ("Attention", [X, X, X], {"invariant": 2}, "invariant is 2"),
+    ("SunkAttentionWithLse", [X, X, X, Z(3)], {}, r"sinks has shape \[3\]"),
+    ("SlopedPackedAttention", [*TOKENS, OFFSETS, OFFSETS, Z(3, 1)], {}, "alibi_slopes has shape"),
+    ("PagedAttention", [X, X, X, *PAGES, *TABLE], {}, r"expected \[tokens, heads"),
+    ("PagedAttention", [*TOKENS, *[Z(2, 3, 24, 8)] * 2, *TABLE], {}, "power of two"),
+    ("PagedAttentionWithLse", [*TOKENS, *PAGES, Z(1, 1), *TABLE[1:]], {}, "page_table is float32"),
 ]
 
 
@@ -48,25 +59,39 @@ def test_ort_kernel_checks_the_model(op_type, inputs, changes, message, device):
         session.run(None, {f"x{i}": t.numpy() for i, t in enumerate(inputs)})
 
 
-@pytest.mark.parametrize("op_type", table.VARIANTS)
-def test_library_has_every_variant(op_type, device, dtype):
-    operator, given = table.VARIANTS[op_type]
-    shaped = {
-        "k_cache": CACHE,
-        "v_cache": CACHE,
-        "lengths": LENGTH,
-        "seqlens": LENGTH + 1,
-        "mask": Z(1) == 0,
-        "bias": Z(1),
-        "scores": Z(1),
-        "qkv": Z(1, 3, 48) + 1,
-    }
-    if operator is table.PACKED_ATTENTION:
-        shaped = dict.fromkeys("qkv", TOKENS[0] + 1) | dict.fromkeys(operator.inputs[3:], OFFSETS)
-    inputs = [shaped.get(name, X + 1) for name in operator.input_names(given)]
-    inputs = [t.to(device, dtype if t.is_floating_point() else None, copy=True) for t in inputs]
-    outputs = [torch.zeros_like(inputs[0]), *inputs[3:5]][: len(operator.outputs)]
+def in_torch(op_type, tensors):
+    """What a node with default attributes gives."""
+    operator, tensors = table.VARIANTS[op_type][0], {n: t.clone() for n, t in tensors.items()}
+    if operator is table.SOFTMAX:
+        return [te_softmax.softmax(**tensors)]
+    if operator is table.PACKED_SOFTMAX:
+        scores, seqlens, *bias = tensors.values()
+        return [te_softmax.packed_softmax(scores, seqlens, 1, *bias)]
     if operator is table.STACKED_CACHED_ATTENTION:
-        outputs = [inputs[0].new_zeros(1, 3, 16), *inputs[1:3]]
-    run_bound(open_session(handmade(op_type, inputs), device, library=True), inputs, outputs)
-    assert (outputs[0] == 1).all()
+        qkv = tensors.pop("qkv").view(1, 3, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        out = te_softmax.cached_attention(*qkv, **tensors, scale=1.0)
+        return [out.transpose(1, 2).flatten(2), tensors["k_cache"], tensors["v_cache"]]
+    name = operator.base_name.removesuffix("WithLse").lower().replace("dattention", "d_attention")
+    function, return_lse = getattr(te_softmax, name), "lse" in operator.outputs
+    out, *lse = as_tuple(function(**tensors, scale=1.0, return_lse=return_lse))
+    return [out, *(tensors[cache] for cache in operator.caches), *lse]
+
+
+def test_every_variant_gives_torchs_bits(device, dtype):
+    """The nodes stand side by side in one model, since a session takes time to open."""
+    graph, inputs, wanted = onnx.GraphProto(name="g"), [], []
+    for op_type in table.VARIANTS:
+        tensors = {name: t.to(device) for name, t in node_inputs(op_type).items()}
+        for name in tensors.keys() - {"sinks", "alibi_slopes"}:
+            tensors[name] = typed([tensors[name]], dtype)[0]
+        model = onnx.load_from_string(handmade(op_type, [*tensors.values()]))
+        part = onnx.compose.add_prefix_graph(model.graph, f"{op_type}.")
+        for index, declared in enumerate(part.input):
+            declared.name = part.node[0].input[index] = f"x{len(inputs) + index}"
+        graph.MergeFrom(part)
+        inputs += tensors.values()
+        wanted += in_torch(op_type, tensors)
+    model.graph.CopyFrom(graph)
+    outputs = [t.new_zeros(t.shape) for t in wanted]
+    run_bound(open_session(model.SerializeToString(), device, library=True), inputs, outputs)
+    assert_same_results(outputs, wanted)

@@ -8,7 +8,7 @@ import torch
 
 from support import reference
 from support.cases import CASES, LAYOUTS, T, close, in_fp32_and_fp16, typed
-from support.paths import Path
+from support.paths import Path, as_tuple
 from te_softmax import attention, cached_attention, softmax
 
 
@@ -16,7 +16,7 @@ from te_softmax import attention, cached_attention, softmax
 @in_fp32_and_fp16
 def test_case(name, path, dtype):
     function, inputs, wanted = CASES[name]
-    close(path(function, *typed(inputs, dtype)), wanted)
+    close(as_tuple(path(function, *typed(inputs, dtype)))[0], wanted)
 
 
 @in_fp32_and_fp16

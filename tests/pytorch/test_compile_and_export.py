@@ -1,11 +1,13 @@
 """The operators under `torch.compile` and `torch.export`."""
 
+import io
+
 import pytest
 import torch
 
 import te_softmax
 from support.paths import Wrapped, as_tuple
-from support.problems import FEW_PROBLEMS, PROBLEMS, function_and_inputs
+from support.problems import EXTRAS, FEW_PROBLEMS, PROBLEMS, PagedAttention, function_and_inputs
 from support.reference import assert_same_results
 
 
@@ -43,6 +45,49 @@ def test_compile_with_dynamic_shapes_and_dropout(device):
         assert_same_results(attended, te_softmax.attention(x, x, x, causal=True))
         torch.testing.assert_close(dropped, x.softmax(-1) * 2 * (dropped != 0))
         assert 0.3 < (dropped == 0).float().mean() < 0.7
+
+
+def test_compile_with_dynamic_shapes_sinks_and_the_lse(device):
+    torch.compiler.reset()
+
+    def block(x, sinks, slopes):
+        options = {"sinks": sinks, "alibi_slopes": slopes, "invariant": True, "return_lse": True}
+        return te_softmax.attention(x, x[:, :2], x[:, 2:], causal=True, **options)
+
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, length in [(3, 9), (5, 30)]:
+        x = torch.randn(batch, 4, length, 8, device=device, requires_grad=True)
+        sinks, slopes = torch.randn(4, device=device).requires_grad_(), torch.rand(4, device=device)
+        with torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
+            results = [run(x, sinks, slopes) for run in (compiled, block)]
+        gradients = [torch.autograd.grad(o.sum() + lse.sum(), (x, sinks)) for o, lse in results]
+        assert_same_results(*results)
+        torch.testing.assert_close(*gradients)
+
+
+def test_compile_paged_attention_with_dynamic_shapes(device):
+    torch.compiler.reset()
+    for count in (3, 5):
+        sequences = [(20 * n, n + 2) for n in range(count)]
+        problem = PagedAttention(4, 2, 8, sequences=sequences, **EXTRAS)
+        inputs = [t.to(device) for t in problem.inputs(torch.float32)]
+        if count == 3:
+            function = problem.function(te_softmax)
+            compiled = torch.compile(function, fullgraph=True, dynamic=True)
+        with torch.compiler.set_stance("default" if count == 3 else "fail_on_recompile"):
+            results = [run(*(t.clone() for t in inputs)) for run in (compiled, function)]
+        assert_same_results(*results)
+
+
+@pytest.mark.parametrize("name", ["attention-extras", "attention-paged-extras"])
+def test_a_program_is_saved_and_loaded(name):
+    function, inputs = function_and_inputs(name, "cpu")
+    file = io.BytesIO()
+    torch.export.save(
+        torch.export.export(Wrapped(function), tuple(t.clone() for t in inputs)), file
+    )
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_same_results(loaded(*(t.clone() for t in inputs)), function(*inputs))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import te_softmax
 from support import reference
+from support.problems import EXTRAS, PagedAttention
 from te_softmax import attention, cached_attention, packed_attention, softmax
 
 WHOLE, BATCH, HEADS = Replicate(), Shard(0), Shard(1)
@@ -99,6 +100,33 @@ def attention_rules(mesh):
     check_rule(mesh, packed_attention, tokens, [HEADS] * 3 + [None])
 
 
+def rules_for_sinks_slopes_and_lse(mesh):
+    slopes = torch.rand(4)
+
+    def weighted(function, *inputs):
+        out, lse = function(*inputs[:-1], sinks=inputs[-1], alibi_slopes=slopes, return_lse=True)
+        return out * lse.unsqueeze(-1)
+
+    sinks, dense, packed = (
+        torch.randn(4),
+        partial(weighted, attention),
+        partial(weighted, packed_attention),
+    )
+    check_rule(mesh, dense, [*operands(), sinks], [HEADS] * 3 + [Shard(0)])
+    check_rule(mesh, dense, [*operands(), sinks], [BATCH] * 3 + [WHOLE])
+    tokens = [*(t[0].transpose(0, 1) for t in operands()), torch.tensor([0, 2, 6])]
+    check_rule(mesh, packed, [*tokens, sinks], [HEADS] * 3 + [None, Shard(0)])
+
+
+def page_rules(mesh):
+    problem = PagedAttention(4, 2, 8, sequences=((20, 3), (0, 2)), **EXTRAS)
+    inputs, function = problem.inputs(torch.float32), problem.function(te_softmax)
+    sharded = [distribute_tensor(t.clone(), mesh, [HEADS]) for t in inputs[:5]]
+    results = function(*sharded, *inputs[5:])
+    assert {t.placements for t in results} == {(HEADS,)}
+    assert_close([whole(t) for t in results], list(function(*inputs)), equal_nan=True)
+
+
 def other_placements_are_gathered(mesh):
     check_rule(mesh, partial(attention, causal=True), operands(), [Shard(2)] * 3, stays=False)
     check_rule(mesh, attention, operands(heads=6, kv_heads=3), [HEADS] * 3, stays=False)
@@ -124,6 +152,9 @@ def softmax_rules(mesh):
         check_rule(mesh, softmax, [scores, mask], [placement, None])
     drop_in = te_softmax.ScaledMaskedSoftmax.apply
     check_rule(mesh, lambda x, mask: drop_in(x, mask, 0.5), [scores, mask], [HEADS, None])
+    sunk = te_softmax.megatron.FusedScaleMaskSoftmax(False, False, "causal", True, None, True, 0.5)
+    for placements in ([BATCH, None, WHOLE], [HEADS, None, Shard(0)]):
+        check_rule(mesh, sunk, [scores, mask, torch.randn(4)], placements)
 
 
 def cache_rules(mesh):
@@ -178,8 +209,8 @@ def run_rank(rank, store, checks):
 GROUPS = {
     "engines": [ddp, fsdp, tensor_parallel],
     "rules": [attention_rules, softmax_rules, cache_rules, other_placements_are_gathered],
-    "layouts": [a_ranks_own_mask_is_refused, one_head_each_keeps_the_layout],
-    "dropout and compile": [shards_drop_differently, compiles],
+    "layouts": [a_ranks_own_mask_is_refused, one_head_each_keeps_the_layout, page_rules],
+    "dropout and compile": [shards_drop_differently, compiles, rules_for_sinks_slopes_and_lse],
 }
 
 

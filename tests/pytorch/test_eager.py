@@ -1,5 +1,7 @@
 """Eager calls go round the dispatcher only where nobody could tell."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -32,10 +34,16 @@ def test_dispatch_modes_see_what_eager_calls_go_round(name, device):
     torch.testing.assert_close(reference.differentiated(function, inputs, incoming), observed)
 
 
+def with_sinks_and_lse(module, x):
+    out, lse = module.attention(x, x, x, sinks=x[0, :, 0, 0], return_lse=True)
+    return out * lse[..., None]
+
+
 UNARY = {
     "softmax": (te_softmax.softmax, reference.softmax),
     "drop-in": (lambda x: te_softmax.ScaledSoftmax.apply(x, 1.0), reference.softmax),
     "attention": (lambda x: te_softmax.attention(x, x, x), lambda x: reference.attention(x, x, x)),
+    "lse": (partial(with_sinks_and_lse, te_softmax), partial(with_sinks_and_lse, reference)),
 }
 
 

@@ -42,20 +42,44 @@ def operator_calls(device):
         -1,
         0.0,
     )
+    extras = (new(4), new(4, grad=False).abs(), False)
+    fixed_extras = [a.detach() if torch.is_tensor(a) else a for a in extras]
+    with_lse = OPS.attention_with_lse(*fixed, *fixed_extras)
+    full_backward = (
+        torch.randn_like(with_lse[1]),
+        True,
+        torch.randn_like(out),
+        *with_lse[::2],
+        [7],
+    )
+    paged = (
+        *(new(7, heads, 8, grad=False) for heads in (4, 2, 2)),
+        *(new(3, 2, 16, 8, grad=False) for _ in "kv"),
+        *(torch.tensor([[2], [0]], device=device), lengths, offsets, 0.5, -1, 0.0),
+        *fixed_extras,
+    )
     y = new(5, 7, grad=False).softmax(-1)
     return {
         "softmax": (new(2, 5, 7), mask, new(7), None, *dense, False),
         "softmax packed": (new(26), None, new(5), seqlens, *packed, False),
         "softmax_dropout": (new(2, 5, 7), None, new(7), None, *dense, False, seed, 0.3),
         "softmax_backward": (y, torch.randn_like(y), None, None, [7], *dense, 0.0),
+        "softmax_with_sinks": (new(2, 5, 7), mask, new(2), *dense[:4], False),
+        "softmax_with_sinks_backward": (y[None] / 2, y.sum(-1)[None] / 2, y[None], *dense[:4]),
         "triangle_slice": (new(9, 9, grad=False) > 0, y),
         "attention": attention,
         "attention packed": tokens,
         "attention_backward": (torch.randn_like(out), out, log_sum_exp, [7], *fixed),
         "stacked_attention_backward": (new(7, 2, 8, grad=False), *stacked, qkv, offsets, None, 0.0),
-        "cached_attention": cached,
-        "cached_attention_kernel": cached,
-        "cached_attention_functional": cached,
+        "attention_with_lse": (*attention, *extras),
+        "attention_with_lse packed": (*tokens, *extras),
+        "attention_full_backward": (*full_backward, *fixed, *fixed_extras),
+        **{
+            f"{layout}_attention{lse}{form}": arguments
+            for layout, arguments in (("cached", cached), ("paged", paged))
+            for lse in ("", "_with_lse")
+            for form in ("", "_kernel", "_functional")
+        },
     }
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import te_softmax
-from support.paths import as_tuple
+from support.cases import taking
+from support.paths import Path, Wrapped, as_tuple
 from support.problems import FEW_PROBLEMS, PROBLEMS, function_and_inputs
 from support.reference import assert_same_results
 
@@ -51,6 +52,35 @@ def test_cached_attention_has_no_gradient():
     assert not caches[0].requires_grad
     with pytest.raises(RuntimeError, match="inference only"):
         out.sum().backward()
+
+
+def test_paged_attention_has_no_gradient():
+    function, inputs = function_and_inputs("attention-paged-extras", "cpu")
+    inputs[-2].requires_grad_()  # the sinks
+    for result in function(*inputs)[:2]:
+        with pytest.raises(RuntimeError, match="inference only"):
+            result.sum().backward()
+
+
+def test_slopes_cannot_learn():
+    x, slopes = torch.randn(1, 2, 3, 8), torch.nn.Parameter(torch.rand(2))
+    with pytest.raises(ValueError, match="alibi_slopes requires grad"):
+        te_softmax.attention(x, x, x, alibi_slopes=slopes)
+    with torch.no_grad():
+        out = te_softmax.attention(x, x, x, alibi_slopes=slopes)
+        program = torch.export.export(
+            Wrapped(taking(te_softmax.attention, "alibi_slopes")), (x, x, x, slopes)
+        )
+    assert_same_results(out, te_softmax.attention(x, x, x, alibi_slopes=slopes.detach()))
+    with pytest.raises(ValueError, match="alibi_slopes requires grad"):
+        program.module()(x, x, x, slopes).sum().backward()
+
+
+def test_plain_pytorch_says_that_it_is_not_invariant():
+    x = torch.randn(1, 2, 3, 8)
+    with pytest.warns(UserWarning, match="cannot keep invariant=True") as said:
+        Path("plain", "cpu")(lambda x: te_softmax.attention(x, x, x, invariant=True), x)
+    assert said[0].filename == __file__
 
 
 @pytest.mark.parametrize("function", [te_softmax.softmax, lambda x: te_softmax.attention(x, x, x)])

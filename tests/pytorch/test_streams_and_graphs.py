@@ -12,7 +12,9 @@ from support.reference import assert_same_results
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*FEW_PROBLEMS, "attention-rare-types"])
+@pytest.mark.parametrize(
+    "name", [*FEW_PROBLEMS, "attention-rare-types", "attention-extras", "attention-decode-extras"]
+)
 def test_cuda_graph_without_synchronising(name, dtype):
     function, inputs = function_and_inputs(name, "cuda", dtype)
     graph = torch.cuda.CUDAGraph()

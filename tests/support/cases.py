@@ -9,7 +9,14 @@ from functools import partial
 import pytest
 import torch
 
-from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
+from te_softmax import (
+    attention,
+    cached_attention,
+    packed_attention,
+    packed_softmax,
+    paged_attention,
+    softmax,
+)
 
 NAN, INF = math.nan, math.inf
 # These two reach every kernel; bfloat16 is covered by the accuracy tests.
@@ -41,6 +48,30 @@ def with_row(inputs, index, row, value):
 
 def step(*inputs, **options):
     return cached_attention(*inputs, **options), *inputs[3:5]
+
+
+def paged_step(*inputs, **options):
+    return paged_attention(*inputs, **options), *inputs[3:5]
+
+
+def pages(*stored):
+    """Pages of keys and of values. Each is given as its first values, and is NaN after them."""
+    v = torch.cat([values(*page, *[NAN] * (16 - len(page))) for page in stored])
+    return [v * 0, v]
+
+
+def taking(function, *names, **options):
+    """`function` with its last tensors passed as these keywords."""
+
+    def call(*inputs):
+        split = len(inputs) - len(names)
+        return function(*inputs[:split], **dict(zip(names, inputs[split:], strict=True)), **options)
+
+    return call
+
+
+def lse_of(*inputs, operator=attention, **options):
+    return operator(*inputs, return_lse=True, **options)[1]
 
 
 def typed(inputs, dtype):
@@ -174,6 +205,93 @@ CASES = {
         lambda x, n, b: packed_softmax(x, n, 1, b),
         [torch.zeros(5), T([1, 2]), T([-INF, 0, -INF])],
         [0, 1, 0, 1, 0],
+    ),
+    "sink takes weight": (
+        taking(causal, "sinks"),
+        [*probe(4, 2, 4, 6), T([0.0])],
+        values(0, 1, 2, 3),
+    ),
+    "sinks of shared heads, not scaled or capped": (
+        taking(attention, "sinks", scale=1e-3, softcap=1.0),
+        [
+            torch.zeros(1, 4, 1, 8),
+            torch.zeros(1, 2, 1, 8),
+            values(10, 20).transpose(1, 2),
+            T([0, -INF, 1000, 0]),
+        ],
+        values(5, 10, 0, 10).transpose(1, 2),
+    ),
+    "no sink and no key": (taking(attention, "sinks"), [*probe(1, 2), keep(0), T([-INF])], 0),
+    "steep slope finds the position": (
+        taking(attention, "alibi_slopes", softcap=1.0),
+        [*probe(2, 0, 2, 4, 6), T([1000.0])],
+        values(4, 6),
+    ),
+    "slope from the top left, on both sides": (
+        taking(attention, "alibi_slopes", align="top_left"),
+        [*probe(3, 2, 9, 4), keep(1, 0, 1), T([1000.0])],
+        values(2, 3, 4),
+    ),
+    "slope in each sequence": (
+        taking(packed_attention, "alibi_slopes"),
+        [*packed(*probe(4, 0, 2, 4, 6, 8)), T([0, 1, 4]), T([0, 3, 5]), T([1000.0])],
+        *packed(values(4, 6, 6, 8)),
+    ),
+    "slope and window in a cache": (
+        taking(step, "alibi_slopes", window=(1, 0)),
+        [
+            *probe(2, 4, 6),
+            values(0, 0, NAN, NAN, NAN),
+            values(9, 2, NAN, NAN, NAN),
+            T([2]),
+            T([-1000.0]),
+        ],
+        values(2, 4),
+    ),
+    "lse of an empty row": (partial(lse_of, causal=True), probe(2, 5), [-INF, 0]),
+    "lse with no keys is the sink": (taking(lse_of, "sinks"), [*probe(2), T([3.0])], 3),
+    "lse of a tail": (
+        partial(lse_of, operator=packed_attention),
+        [*packed(*probe(2, 1, 2)), T([0, 1])],
+        [[0], [-INF]],
+    ),
+    "lse of a tail is the sink": (
+        taking(lse_of, "sinks", operator=packed_attention),
+        [*packed(*probe(2, 1, 2)), T([0]), T([-3.0])],
+        -3,
+    ),
+    "lse of no queries": (lse_of, probe(0, 1, 2), 0),
+    "shared page, new page and tail": (
+        paged_step,
+        [
+            *packed(*probe(3, 20, 6, NAN)),
+            *pages([], [3] * 16, [21]),
+            *(T([[1, 0, -7], [99, 99, 99], [1, 2, 99]]), T([16, 5, 17]), T([0, 1, 1, 2])),
+        ],
+        *packed(values(4, 25 / 6, 0)),
+    ),
+    "page behind the window": (
+        taking(paged_step, "sinks", window=(2, 0)),
+        [
+            *packed(*probe(2, 6, 10)),
+            *pages([NAN, 2, 4]),
+            T([[-1, 0]]),
+            T([19]),
+            T([0, 2]),
+            T([0.0]),
+        ],
+        *packed(values(3, 5)),
+    ),
+    "no paged sequences": (
+        paged_step,
+        [
+            *packed(*probe(2, 1, 2)),
+            *pages([]),
+            torch.zeros(0, 0).int(),
+            torch.zeros(0).int(),
+            T([0]),
+        ],
+        0,
     ),
 }
 

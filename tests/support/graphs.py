@@ -1,6 +1,7 @@
 """ONNX models that the tests write or change by hand."""
 
 import onnx
+import torch
 from onnx import helper
 
 from onnx_ops.ops import table
@@ -16,7 +17,9 @@ def handmade(op_type, inputs, **changes):
         for i, t in enumerate(inputs)
     ]
     outs = [
-        helper.make_tensor_value_info(name, ONNX_TYPES[inputs[0].dtype], None)
+        helper.make_tensor_value_info(
+            name, ONNX_TYPES[torch.float32 if name == "lse" else inputs[0].dtype], None
+        )
         for name in operator.outputs
     ]
     node = helper.make_node(
@@ -26,6 +29,23 @@ def handmade(op_type, inputs, **changes):
     return helper.make_model(
         helper.make_graph([node], "g", ins, outs), ir_version=10, opset_imports=opsets
     ).SerializeToString()
+
+
+def node_inputs(op_type):
+    """Small random inputs for a node of this type, by name."""
+    operator, given = table.VARIANTS[op_type]
+    torch.manual_seed(0)
+    tokens = (3, 2, 8) if "tokens" in operator.tensors[0].axes else (1, 2, 3, 8)
+    tensors = {name: torch.randn(tokens) for name in ("q", "k", "v")}
+    tensors |= {name: torch.randn(1, 2, 16, 8) for name in operator.caches}
+    tensors |= dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3]))
+    tensors |= {"qkv": torch.randn(1, 3, 48), "lengths": torch.tensor([0])}
+    tensors |= {"scores": torch.randn(9 if operator is table.PACKED_SOFTMAX else (2, 3, 3))}
+    keys = 16 if operator.caches else 3
+    tensors |= {"mask": torch.arange(keys) < 2, "bias": torch.randn(keys)}
+    tensors |= {"sinks": torch.randn(2), "alibi_slopes": torch.rand(2)}
+    tensors |= {"seqlens": torch.tensor([3]), "page_table": torch.tensor([[0]])}
+    return {name: tensors[name] for name in operator.input_names(given)}
 
 
 def tamper(path, change):

@@ -8,8 +8,8 @@ namespace ts::ort {
 namespace {
 
 const Operator* const kOperators[] = {
-    &kSoftmax,         &kPackedSoftmax,          &kAttention, &kPackedAttention,
-    &kCachedAttention, &kStackedCachedAttention, &kNextToken};
+    &kSoftmax,         &kPackedSoftmax,          &kAttention,      &kPackedAttention,
+    &kCachedAttention, &kStackedCachedAttention, &kPagedAttention, &kNextToken};
 
 template <class Body>
 OrtStatus* guarded(const Api& api, Body body) noexcept {
@@ -25,7 +25,7 @@ OrtStatus* guarded(const Api& api, Body body) noexcept {
   }
 }
 
-// An operator for one type, one provider and one set of optional inputs. Each set needs a function
+// An operator for one type, one provider and one set of optional tensors. Each set needs a function
 // body of its own, and so has a name of its own.
 struct Definition : CustomOp {
   struct Node {
@@ -41,23 +41,28 @@ struct Definition : CustomOp {
         device(device),
         dtype(dtype),
         optional(optional),
-        inputs(op.typed_inputs + op.other_inputs + __builtin_popcount(optional)) {
-    for (size_t i = 0; i < op.optional_inputs.size(); ++i)
-      name += optional >> i & 1 ? op.optional_inputs[i] : "";
+        input_types(op.typed_inputs, dtype),
+        outputs(op.outputs) {
+    // Lengths, masks and biases may have several types; the core checks them.
+    input_types.resize(op.typed_inputs + op.other_inputs, kAnyType);
+    for (size_t i = 0; i < op.optional_inputs.size(); ++i) {
+      if (!(optional >> i & 1)) continue;
+      name += op.optional_inputs[i].prefix;
+      input_types.push_back(op.optional_inputs[i].type);
+    }
     name += op.name;
+    if (optional >> op.optional_inputs.size()) name += op.optional_output, ++outputs;
 
     version = kApiVersion;
     GetName = [](const OrtCustomOp* self) { return of(self).name.c_str(); };
     GetExecutionProviderType = [](const OrtCustomOp* self) {
       return of(self).device == TS_CUDA ? "CUDAExecutionProvider" : "CPUExecutionProvider";
     };
-    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).inputs; };
-    GetOutputTypeCount = [](const OrtCustomOp* self) { return of(self).op.outputs; };
-    // Lengths, masks and biases may have several types; the core checks them.
-    GetInputType = [](const OrtCustomOp* self, size_t i) {
-      return i < of(self).op.typed_inputs ? of(self).dtype : kAnyType;
-    };
-    GetOutputType = [](const OrtCustomOp* self, size_t) {
+    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).input_types.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp* self) { return of(self).outputs; };
+    GetInputType = [](const OrtCustomOp* self, size_t i) { return of(self).input_types[i]; };
+    GetOutputType = [](const OrtCustomOp* self, size_t i) -> int {
+      if (i == of(self).op.outputs) return TS_FLOAT32;
       return of(self).op.output_type == kAnyType ? of(self).dtype : of(self).op.output_type;
     };
     GetInputCharacteristic =
@@ -69,7 +74,10 @@ struct Definition : CustomOp {
                         void** node) {
       const Definition& d = of(self);
       return guarded(d.api, [&] {
-        *node = new Node{d, d.op.prepare({d.api, info}), Scratch::of_session(d.api, info)};
+        const Attributes attributes(d.api, info);
+        const Compute compute = d.op.prepare(attributes);
+        attributes.refuse_unread(d.name);
+        *node = new Node{d, compute, Scratch::of_session(d.api, info)};
       });
     };
     KernelComputeV2 = [](void* pointer, OrtKernelContext* context) {
@@ -95,8 +103,9 @@ struct Definition : CustomOp {
   const Operator& op;
   TsDevice device;
   int dtype;
-  unsigned optional;  // bit i: it has optional input i
-  size_t inputs;
+  unsigned optional;  // as Run takes it
+  std::vector<int> input_types;
+  size_t outputs;
   std::string name;
 };
 
@@ -112,7 +121,8 @@ struct Registration {
   }
 
   void add(const Operator& op, TsDevice device) {
-    for (unsigned optional = 0; optional < 1u << op.optional_inputs.size(); ++optional) {
+    const size_t choices = op.optional_inputs.size() + (op.optional_output != nullptr);
+    for (unsigned optional = 0; optional < 1u << choices; ++optional) {
       for (const int dtype : op.types) {
         const Definition& added = definitions.emplace_back(api, op, device, dtype, optional);
         api.require(api.CustomOpDomain_Add(domain, added.handle()));

@@ -4,19 +4,33 @@
 
 namespace ts::ort {
 
-// ONNX Runtime has no call that asks whether an attribute is there.
+// ONNX Runtime has no call that asks whether an attribute is there, or that lists them.
+bool Attributes::is_missing(OrtStatus* status) const {
+  return status && api_.take_message(status).find("No attribute with") != std::string::npos;
+}
+
 void Attributes::require(const char* name, const char* kind, OrtStatus* status) const {
-  if (status && api.take_message(status).find("No attribute with") == std::string::npos)
+  read_.insert(name);
+  if (status && !is_missing(status))
     fail(TS_BAD_VALUE, "the attribute '", name, "' is not ", kind, "; export the model again");
 }
 
+void Attributes::refuse_unread(const std::string& node) const {
+  for (const char* name : {"scale", "default_scale", "softcap", "window_left", "window_right",
+                           "top_left", "heads", "perm", "invariant"}) {
+    float value;
+    if (!read_.count(name) && !is_missing(api_.KernelInfoGetAttribute_float(info_, name, &value)))
+      fail(TS_BAD_VALUE, node, " has no attribute '", name, "'; remove it from the node");
+  }
+}
+
 float Attributes::real(const char* name, float value) const {
-  require(name, "a float", api.KernelInfoGetAttribute_float(info, name, &value));
+  require(name, "a float", api_.KernelInfoGetAttribute_float(info_, name, &value));
   return value;
 }
 
 int64_t Attributes::integer(const char* name, int64_t value) const {
-  require(name, "an integer", api.KernelInfoGetAttribute_int64(info, name, &value));
+  require(name, "an integer", api_.KernelInfoGetAttribute_int64(info_, name, &value));
   return value;
 }
 
@@ -28,7 +42,8 @@ bool Attributes::flag(const char* name) const {
 
 Axes Attributes::axes(const char* name, Axes value) const {
   size_t count = value.size();
-  OrtStatus* const status = api.KernelInfoGetAttributeArray_int64(info, name, value.data(), &count);
+  OrtStatus* const status =
+      api_.KernelInfoGetAttributeArray_int64(info_, name, value.data(), &count);
   require(name, "four integers", status);
   return count == value.size() ? value : Axes{};
 }
@@ -75,10 +90,16 @@ TsTensor Run::next_input() {
   return contiguous(t);
 }
 
-TsTensor Run::next_optional_input() {
+bool Run::has_next_optional() {
   const bool is_there = optional_ & 1;
   optional_ >>= 1;
-  return is_there ? next_input() : TsTensor{};
+  return is_there;
+}
+
+TsTensor Run::next_optional_input() { return has_next_optional() ? next_input() : TsTensor{}; }
+
+TsTensor Run::next_optional_output(const TsTensor& like) {
+  return has_next_optional() ? next_output(like) : TsTensor{};
 }
 
 TsTensor Run::next_output(TsTensor like) {

@@ -1,4 +1,4 @@
-// CachedAttention, and StackedCachedAttention, which takes q, k and v as one tensor.
+// CachedAttention; StackedCachedAttention, which takes q, k and v as one tensor; PagedAttention.
 #pragma once
 
 #include "bindings/ort/ops/attention.h"
@@ -39,10 +39,13 @@ inline TsTensor present_of(Run& run, const TsTensor& past) {
   return present;
 }
 
+inline TsAttention causal_attention_of(const Attributes& node) {
+  return attention_of(node, {node.integer("window_left", -1), 0, 0, 0});
+}
+
 template <bool kStacked>
 Compute prepare_cached_attention(const Attributes& node) {
-  TsAttention options = attention_of(node);
-  options.band = {options.band.window_left, 0, 0, 0};
+  const TsAttention options = causal_attention_of(node);
   return [options, layout = kStacked ? Layout{true} : Layout::of(node)](Run& run) {
     TsAttention call = options;
     const TsTensor qkv = kStacked ? run.next_input() : TsTensor{};
@@ -58,13 +61,29 @@ Compute prepare_cached_attention(const Attributes& node) {
     out.data = run.next_output(kStacked ? merged : out).data;
     call.out = layout(out);
     for (TsTensor* cache : {&call.k_cache, &call.v_cache}) *cache = present_of(run, *cache);
-    run(ts_attention, call);
+    attend(run, call);
+  };
+}
+
+inline Compute prepare_paged_attention(const Attributes& node) {
+  return [options = causal_attention_of(node)](Run& run) {
+    TsAttention call = options;
+    for (TsTensor* t : {&call.q, &call.k, &call.v, &call.k_cache, &call.v_cache, &call.page_table,
+                        &call.lengths, &call.cu_seqlens_q})
+      *t = run.next_input();
+    finish_inputs(run, call);
+    call.out = run.next_output(Layout{false}.result_of(call));
+    for (TsTensor* pages : {&call.k_cache, &call.v_cache}) *pages = present_of(run, *pages);
+    attend(run, call);
   };
 }
 
 inline const Operator kCachedAttention{
-    "CachedAttention", 5, 1, 3, kAttentionOptions, prepare_cached_attention<false>};
+    "CachedAttention", 5, 1, 3, attention_options(false), prepare_cached_attention<false>,
+    kWithLse};
 inline const Operator kStackedCachedAttention{
-    "StackedCachedAttention", 3, 1, 3, kAttentionOptions, prepare_cached_attention<true>};
+    "StackedCachedAttention", 3, 1, 3, attention_options(false), prepare_cached_attention<true>};
+inline const Operator kPagedAttention{
+    "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention, kWithLse};
 
 }  // namespace ts::ort

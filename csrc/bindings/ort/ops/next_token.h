@@ -16,7 +16,7 @@ inline Compute prepare_next_token(const Attributes&) {
   };
 }
 
-inline const Operator kNextToken{"NextToken",  1,       1, 1, {}, prepare_next_token, {TS_CUDA},
-                                 {TS_FLOAT32}, TS_INT64};
+inline const Operator kNextToken{
+    "NextToken", 1, 1, 1, {}, prepare_next_token, nullptr, {TS_CUDA}, {TS_FLOAT32}, TS_INT64};
 
 }  // namespace ts::ort
