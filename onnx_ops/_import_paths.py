@@ -29,7 +29,6 @@ _MOVED = {
     "onnx_ops.native": "onnx_ops.runtime.native",
     "onnx_ops.rewrites.patterns": "onnx_ops.graph.patterns",
     "onnx_ops.text": "onnx_ops.artifact.tokenizer",
-    "te_softmax.huggingface.folder": "te_softmax.huggingface.manifest",
     "te_softmax.verification": "te_softmax.exporting.verification",
 }
 # A released module that is gone, and the modules of `onnx_ops` that hold its names.

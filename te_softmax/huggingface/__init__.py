@@ -7,16 +7,6 @@ from typing import Any
 
 import torch
 
-from onnx_ops.artifact.manifest import (
-    DATA_FILE,
-    GENERATION,
-    MANIFEST_FILE,
-    MODEL_FILE,
-    TOKENIZER_FILE,
-    Manifest,
-)
-from onnx_ops.artifact.staging import require_folder, staged_folder
-from onnx_ops.generation.checks import whole
 from te_softmax.exporting.verification import Report
 
 DEFAULT_MAX_LENGTH = 8192
@@ -57,34 +47,14 @@ def export_pretrained(
         verify: first compare the export to the model on a few short inputs, and fail if it differs.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.huggingface import decoder, encoder, loading, manifest, verification
-    from te_softmax.huggingface import tokenizer as tokenizer_files
+    from te_softmax.huggingface.folder import export_folder
 
     if out_dir == "":
         raise ValueError("out_dir is empty; give the folder to export into")
-    folder, dtype, progress = Path(out_dir).expanduser(), loading.dtype(dtype), progress or _silent
-    require_folder(folder)  # before the download
-    outdated = [DATA_FILE] if (folder / MANIFEST_FILE).is_file() else []
-    progress("Loading the model")
-    model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
-    tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
-    described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
-    check = verification.quick_check(model, described) if verify else None
-    register_transformers()
-    trace = (decoder.trace if task == GENERATION else encoder.trace)(model, described)
-
-    with staged_folder(folder, last=MANIFEST_FILE, outdated=outdated) as staging:
-        progress("Writing the graph")
-        trace.write(staging / MODEL_FILE)
-        if tokenizer is not None:
-            tokenizer_files.save(tokenizer, staging / TOKENIZER_FILE)
-        described.write(staging)
-        del model, trace
-        if check is not None and not (report := check.run(staging, None, progress)).ok:
-            raise RuntimeError(
-                f"the export does not match the model, so nothing was written\n{report}"
-            )
-    return folder
+    folder, progress = Path(out_dir).expanduser(), progress or _silent
+    return export_folder(
+        name_or_model, folder, dtype, tokenizer, trust_remote_code, task, verify, progress
+    )
 
 
 def verify_pretrained(
@@ -104,22 +74,7 @@ def verify_pretrained(
         max_length: caps the longest input, which is otherwise all that the model allows.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.huggingface import loading, verification
+    from te_softmax.huggingface.verification import verify_folder
 
     folder, progress = Path(out_dir).expanduser(), progress or _silent
-    saved, longest = Manifest.read(folder), whole("max_length", max_length, 1)
-    if not verification.can_run(saved, device):
-        raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
-    if (source := saved.source if source is None else source) is None:
-        raise ValueError(f"{folder} does not record its source model; name it with --source")
-    progress("Running the source model")
-    model, _ = loading.model(source, loading.dtype(saved.dtype), saved.task, trust_remote_code)
-    found = model.config.model_type, model.config.num_hidden_layers, model.config.vocab_size
-    if found != (saved.model_type, saved.layers, saved.vocab_size):
-        raise ValueError(
-            f"{folder} holds a {saved.model_type!r} of {saved.layers} layers and "
-            f"{saved.vocab_size} tokens, and the source does not"
-        )
-    check = verification.Check(model, saved, longest)
-    del model
-    return check.run(folder, device, progress)
+    return verify_folder(folder, source, device, max_length, trust_remote_code, progress)

@@ -24,7 +24,7 @@ class Trace:
     inputs: dict[str, torch.Tensor]
     outputs: list[str]
     axes: dict[str, dict[int, str]]
-    add_input_checks: Callable[[ir.Model], None]
+    add_input_checks: Callable[[ir.Model], None] = lambda _: None
 
     def write(self, path: Path) -> None:
         # Over 2 GB the exporter writes a file for each weight, so it gets a folder of its own.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import onnx_ops
 from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
+from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import devices
 from te_softmax.exporting.verification import (
     PATHS,
@@ -185,5 +186,31 @@ def can_run(manifest: Manifest, device: object) -> bool:
 def quick_check(model: Any, manifest: Manifest) -> Check | None:
     if can_run(manifest, None):
         return Check(model, manifest, None)
-    warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=3)
+    warnings.warn("the export is not verified, since bfloat16 runs only on CUDA", stacklevel=4)
     return None
+
+
+def verify_folder(
+    folder: Path,
+    source: object,
+    device: object,
+    longest: int,
+    trust_remote_code: bool,
+    progress: Callable[[str], None],
+) -> Report:
+    saved, longest = Manifest.read(folder), whole("max_length", longest, 1)
+    if not can_run(saved, device):
+        raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
+    if (source := saved.source if source is None else source) is None:
+        raise ValueError(f"{folder} does not record its source model; name it with --source")
+    progress("Running the source model")
+    model, _ = loading.model(source, loading.dtype(saved.dtype), saved.task, trust_remote_code)
+    found = model.config.model_type, model.config.num_hidden_layers, model.config.vocab_size
+    if found != (saved.model_type, saved.layers, saved.vocab_size):
+        raise ValueError(
+            f"{folder} holds a {saved.model_type!r} of {saved.layers} layers and "
+            f"{saved.vocab_size} tokens, and the source does not"
+        )
+    check = Check(model, saved, longest)
+    del model
+    return check.run(folder, device, progress)

@@ -8,6 +8,8 @@ from onnx_ops.cli.program import main
 from support.graphs import failures, setting, tamper
 from support.models import tiny, tiny_gpt2
 from te_softmax.huggingface import attention
+from te_softmax.huggingface.folder import export_folder
+from te_softmax.huggingface.verification import verify_folder
 
 
 def ignoring_the_mask(model, node):
@@ -90,3 +92,11 @@ def test_folder_needs_its_own_source(tmp_path):
     with pytest.raises(ValueError, match="'gpt2' of 2 layers"):
         te_softmax.verify_pretrained(folder, tiny("LlamaForCausalLM"))
     assert not te_softmax.verify_pretrained(folder, tiny_gpt2(initializer_range=0.29), max_length=9)
+
+
+def test_the_functions_of_the_first_release_take_the_same_arguments(tmp_path):
+    model, common = tiny("BertModel", num_hidden_layers=1), {"trust_remote_code": False}
+    common["progress"] = print
+    settings = {"dtype_or_name": None, "tokenizer": None, "task": None, "verify": False}
+    folder = export_folder(name_or_model=model, out_dir=tmp_path, **settings, **common)
+    assert verify_folder(folder=folder, source=model, device="cpu", longest=8, **common).ok
