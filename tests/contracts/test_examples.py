@@ -26,7 +26,7 @@ RUNS = [
 
 
 def test_every_example_is_run():
-    own_tests = {"train_gpt.py", "embeddings.py", "classifier.py", "chat.py"}
+    own_tests = {"train_gpt.py", "embeddings.py", "classifier.py", "chat.py", "split_keys.py"}
     assert {*own_tests, *(run[0] for run in RUNS)} == {path.name for path in EXAMPLES.glob("*.py")}
 
 
@@ -48,6 +48,13 @@ def test_trained_gpt_follows_sdpa_and_ships(device, monkeypatch, capsys):
     assert all(ours == pytest.approx(sdpa, rel=0.02) for ours, sdpa in curve)
     texts = re.findall(r"(?:PyTorch|library|stock ONNX Runtime): (.*)", printed)
     assert len(texts) == 3 and len(set(texts)) == 1
+
+
+def test_two_ranks_with_half_of_the_keys_each():
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "split_keys.py"], text=True)
+    for rank in (0, 1):
+        for causal in (False, True):
+            assert f"rank {rank}, causal={causal}: the result and gradients match" in printed
 
 
 @pytest.fixture
