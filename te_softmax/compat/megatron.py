@@ -38,6 +38,19 @@ class AttnMaskType(enum.Enum):
     causal_bottom_right = 6
 
 
+def _sinks(offset: Tensor | None, scores: Tensor) -> Tensor | None:
+    if offset is None:
+        return None
+    arguments.tensors({"softmax_offset": offset}, ("softmax_offset",))
+    sinks = offset.to(scores.device, torch.float32).flatten()
+    if sinks.shape[0] not in (1, scores.shape[1]):
+        raise ValueError(
+            f"softmax_offset has shape {list(offset.shape)}; expected one value for each of the "
+            f"{scores.shape[1]} heads"
+        )
+    return sinks.expand(scores.shape[1]) if sinks.shape[0] == 1 else sinks
+
+
 class FusedScaleMaskSoftmax(torch.nn.Module):
     """Scale, mask and softmax over `[batch, heads, queries, keys]`.
 
@@ -83,8 +96,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     ) -> Tensor:
         """`softmax_offset` is one extra score per head, which takes weight but has no key."""
         unfused.check_four_axes(input)
-        if self.is_kernel_available(mask, *input.shape) and softmax_offset is None:
-            return self.forward_fused_softmax(input, mask)
+        if self.is_kernel_available(mask, *input.shape):
+            return self.forward_fused_softmax(input, mask, softmax_offset)
         return self.forward_torch_softmax(input, mask, softmax_offset)
 
     def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
@@ -93,9 +106,12 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             mask is None or not mask.is_floating_point()
         )
 
-    def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        out = fused_softmax(unfused.masked_call(input, mask, self._scale(), self._band()))
-        dtype = self._result_type(input)
+    def forward_fused_softmax(
+        self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None
+    ) -> Tensor:
+        call = unfused.masked_call(input, mask, self._scale(), self._band())
+        call["sinks"] = _sinks(softmax_offset, input)
+        out, dtype = fused_softmax(call), self._result_type(input)
         return out if out.dtype == dtype else out.to(dtype)
 
     def forward_torch_softmax(
@@ -104,11 +120,9 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         scores, scale = input, self._scale()
         if mask is not None:
             scores, scale = unfused.through_mask_func(self.mask_func, input, mask, scale), 1.0
-        scores = plain.hide(scores.float() * scale, None, None, self._band())
-        if softmax_offset is None:
-            return plain.normalise(scores).to(self._result_type(input))
-        sink = softmax_offset.to(scores).reshape(1, -1, 1, 1).expand(*scores.shape[:3], 1)
-        return plain.normalise(torch.cat([scores, sink], -1))[..., :-1].to(self._result_type(input))
+        call = unfused.masked_call(scores, None, scale, self._band())
+        call["sinks"] = _sinks(softmax_offset, input)
+        return plain.softmax(call).to(self._result_type(input))
 
     @staticmethod
     def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:

@@ -98,8 +98,50 @@ def test_bad_arguments(monkeypatch):
 def test_megatron_softmax_offset():
     x, offset = torch.randn(2, 3, 5, 5), torch.randn(3)
     weights = (x * 0.3).exp().tril()
-    wanted = weights / (weights.sum(-1, keepdim=True) + offset.exp().view(3, 1, 1))
-    torch.testing.assert_close(mega("causal")()(x, None, offset), wanted)
+    for given in (offset, offset.view(1, 3, 1, 1), offset[0]):
+        wanted = weights / (weights.sum(-1, keepdim=True) + given.exp().view(-1, 1, 1))
+        torch.testing.assert_close(mega("causal")()(x, None, given), wanted)
+    with pytest.raises(ValueError, match=r"softmax_offset has shape \[2\]; .* of the 3 heads"):
+        mega("causal")()(x, None, offset[:2])
+
+
+@pytest.mark.parametrize("keys", [0, 9, 1100])
+@pytest.mark.parametrize("fusion", [True, False])
+def test_megatron_softmax_offset_is_fused_and_learns(fusion, keys, device, dtype):
+    def truth(x, hidden, offset):
+        return reference.softmax(x, ~hidden, scale=0.3, window=(700, 0), sinks=offset)
+
+    x, grad = torch.randn(2, 2, 3, 9, keys, device=device).to(dtype)
+    hidden = torch.rand(2, 1, 9, keys, device=device) < 0.3
+    hidden[0, 0, 4] = True
+    offset, results = torch.randn(3, device=device).to(dtype), []
+    module = mega("causal", fusion, fill_with_inf, window_size=(700, 0))()
+    before = onnx_ops.kernel_launches()
+    for run, precision in ((module, dtype), (truth, dtype), (truth, torch.float64)):
+        leaves = [t.to(precision).requires_grad_() for t in (x.clone(), offset.clone())]
+        out = run(leaves[0], hidden, leaves[1])
+        results.append((out.detach(), *torch.autograd.grad(out, leaves, grad.to(precision))))
+    for factor, triple in zip((2, 3, 3), zip(*results, strict=True), strict=True):
+        reference.assert_accurate(*triple, factor)
+    launches = sum(onnx_ops.kernel_launches().values()) - sum(before.values())
+    assert launches == (2 if fusion and keys else 0)
+
+
+def fill_with_inf(scores, hidden):
+    return scores.masked_fill(hidden, -math.inf)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_megatron_softmax_offset_compiles(learns):
+    torch.compiler.reset()
+    module, x = mega("causal")(), torch.randn(2, 3, 5, 5, requires_grad=True)
+    offset = torch.randn(3, requires_grad=learns)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    results = []
+    for run in (compiled, lambda x, _, s: reference.softmax(x, scale=0.3, causal=True, sinks=s)):
+        out = run(x, None, offset)
+        results.append((out, torch.autograd.grad(out.square().sum(), [x, offset][: 1 + learns])))
+    torch.testing.assert_close(*results)
 
 
 def test_functions_on_a_device_without_kernels(monkeypatch):

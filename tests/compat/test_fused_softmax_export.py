@@ -12,6 +12,7 @@ from support.drop_ins import (
     SLICE_LIMIT,
     dense_inputs,
     engine,
+    mega,
 )
 from support.paths import ORT_PATHS, Path, export
 from te_softmax import FusedScaleMaskSoftmax, attention_mask_func
@@ -32,6 +33,17 @@ def test_export(name, dynamo):
         for shape in [(1, 9, 9), (3, 4, 11), (2, 1, 6)]:
             inputs = dense_inputs(*shape)
             torch.testing.assert_close(run(*inputs), truth(*inputs))
+
+
+@pytest.mark.parametrize("kind", ["standard", "fallback", "kernel"])
+def test_megatron_softmax_offset(kind, dynamo, device):
+    module, offset = mega("causal")(), torch.randn(dense_inputs()[0].shape[1])
+    dynamic = [{0: "batch", 2: "queries", 3: "keys"}] * 2 + [{}]
+    example = [*dense_inputs(), offset]
+    run = Path(kind, device).prepare(module, example, dynamo=dynamo, dynamic=dynamic, key="offset")
+    inputs = *dense_inputs(3, 4, 11), offset
+    exactly = {"atol": 0, "rtol": 0} if kind == "kernel" else {}
+    torch.testing.assert_close(run(*inputs), Path("torch", device)(module, *inputs), **exactly)
 
 
 def test_slice_of_the_triangle_never_replaces_top_left(monkeypatch):
