@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from te_softmax import functional
-from te_softmax.huggingface import keywords, masks, own_attention
-from te_softmax.huggingface.masks import make_mask
+from te_softmax.huggingface import keywords, mask_functions, masks, own_attention
+from te_softmax.huggingface.masks import Rule, make_mask
 
 NAME = "te_softmax"
 CACHED_NAME, PACKED_NAME = "te_softmax_cached", "te_softmax_packed"
@@ -45,17 +45,46 @@ def _selected(indices: Tensor, keys: int) -> Tensor:
     return selected[:, None] if selected.dim() == 3 else selected
 
 
-def _check_offsets(query: Tensor, mask: Tensor | None, **offsets: Tensor | None) -> None:
-    """Offsets are harmless beside a mask that has a row for each query, and so can say the same."""
-    if mask is not None and mask.shape[-2] == query.shape[2]:
-        return
-    for name, ends in offsets.items():
-        if ends is not None and ends.numel() - 1 > query.shape[0]:
-            raise NotImplementedError(
-                f"{name} packs several sequences into one row, but the model's mask lets them see "
-                "each other. Pass position_ids that start again with each, use_cache=False and no "
-                "attention_mask"
-            )
+def _rule(
+    module: torch.nn.Module, mask: Tensor | None, is_causal: bool | None, sliding_window: int | None
+) -> Rule:
+    """As in eager attention, a mask of four axes says all there is of causality and windows."""
+    if (rule := masks.rule_of(mask)) is not None:
+        return rule
+    if mask is not None and mask.dim() != 2:
+        return Rule(masks.plain(mask))
+    left, right = _window(sliding_window) or (None, None)
+    right = 0 if _says_causal(module, is_causal) else right
+    return Rule(None if mask is None else mask[:, None, None, :], (left, right))
+
+
+def _given_offsets(
+    query: Tensor, key: Tensor, rule: Rule, of_queries: Tensor | None, of_keys: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    """`cu_seq_lens_q` and `cu_seq_lens_k`, which count the tokens of the flattened batch."""
+    of_queries = of_keys if of_queries is None else of_queries
+    if of_queries is None:
+        return None
+    offsets = of_queries, of_queries if of_keys is None else of_keys
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    if (rule.allowed is not None or queries != keys) and of_queries.shape[0] - 1 <= batch:
+        return None  # one sequence a row, whose padding and past are in the mask
+    if queries != keys and (last := int(offsets[1][-1])) != batch * keys:
+        raise ValueError(
+            f"cu_seq_lens_k ends at {last}, but attention has {batch * keys} keys. Packed "
+            "sequences cannot continue from a cache; pass use_cache=False"
+        )
+    return offsets[0].to(query.device), offsets[1].to(query.device)
+
+
+def _sequences_of(offsets: Tensor, like: Tensor) -> Tensor:
+    batch, _, length, _ = like.shape
+    tokens = torch.arange(batch * length, device=like.device).reshape(batch, length, 1)
+    return (tokens >= offsets).sum(-1)
+
+
+def _both(mask: Tensor | None, other: Tensor) -> Tensor:
+    return other if mask is None else other & mask.bool()
 
 
 def attend(
@@ -74,38 +103,41 @@ def attend(
     indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    """As in eager attention, a mask of four axes says all there is of causality and windows."""
+    """The result is `[batch, queries, heads, size]`."""
     keywords.refuse_unknown(module, rest)
-    mask, bias, causal, window = None, None, False, None
-    if (rule := masks.rule_of(attention_mask)) is not None:
-        mask, causal = rule
-    elif attention_mask is None or attention_mask.dim() == 2:
-        mask = None if attention_mask is None else attention_mask[:, None, None, :]
-        causal, window = _says_causal(module, is_causal), _window(sliding_window)
-    else:
-        mask = masks.plain(attention_mask)
-    _check_offsets(query, mask, cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
+    rule = _rule(module, attention_mask, is_causal, sliding_window)
+    mask, bias, sinks = rule.allowed, position_bias, s_aux if sinks is None else sinks
     if mask is not None and mask.is_floating_point():
-        mask, bias = None, mask
-    if position_bias is not None:
-        bias = position_bias if bias is None else bias + position_bias
+        mask, bias = None, mask if bias is None else mask + bias
     if indices is not None:
-        selected = _selected(indices, key.shape[2])
-        mask = selected if mask is None else selected & mask.bool()
-    out = functional.attention(
-        query,
-        key,
-        value,
-        mask,
-        scale=scaling,
-        bias=bias,
-        causal=causal,
-        window=window,
-        softcap=softcap,
-        dropout_p=dropout,
-    )
+        mask = _both(mask, _selected(indices, key.shape[2]))
+    offsets = given = _given_offsets(query, key, rule, cu_seq_lens_q, cu_seq_lens_k)
+    if given is None and rule.offsets is not None:
+        offsets = rule.offsets, rule.offsets
+    options: dict[str, Any] = {"scale": scaling, "window": rule.window, "softcap": softcap}
+    options["dropout_p"] = dropout
+    has_own_sinks = sinks is not None and sinks.dim() > 1  # each query: [batch, heads, queries, 1]
+
+    if offsets is not None and mask is None and bias is None and not has_own_sinks:
+        q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
+        out = functional.packed_attention(q, k, v, *offsets, sinks=sinks, **options)
+        return out.reshape(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
+
+    if given is not None:
+        numbers = _sequences_of(given[0], query), _sequences_of(given[1], key)
+        mask = _both(mask, masks.same_sequence(*numbers))
+    elif rule.sequences is not None:
+        mask = _both(mask, masks.same_sequence(rule.sequences, rule.sequences))
+    options["bias"], options["align"] = bias, rule.align
+    if has_own_sinks:
+        out, lse = functional.attention(query, key, value, mask, return_lse=True, **options)
+        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    else:
+        out = functional.attention(query, key, value, mask, sinks=sinks, **options)
     return out.transpose(1, 2).contiguous(), None
 
 
@@ -133,6 +165,8 @@ def attend_cached(
     dropout: float = 0.0,
     is_causal: bool | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
     if dropout:
@@ -153,6 +187,7 @@ def attend_cached(
         scale=scaling,
         window=_window(sliding_window),
         softcap=softcap,
+        sinks=s_aux if sinks is None else sinks,
     )
     return out.transpose(1, 2), None
 
@@ -173,6 +208,8 @@ def attend_packed(
     is_causal: bool | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
     keywords.refuse_unknown(module, rest)
@@ -189,6 +226,7 @@ def attend_packed(
         causal=_says_causal(module, is_causal),
         window=_window(sliding_window),
         softcap=softcap,
+        sinks=s_aux if sinks is None else sinks,
         dropout_p=dropout,
     )
     return out, None
@@ -203,4 +241,5 @@ def register() -> None:
         AttentionInterface.register(name, function)
         # Without a mask function under the same name, the mask would arrive as None.
         AttentionMaskInterface.register(name, make_mask)
+    mask_functions.watch()
     own_attention.watch(NAME)

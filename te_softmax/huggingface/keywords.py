@@ -28,11 +28,7 @@ _HARMLESS_BECAUSE = {
     "it is a hint for other kernels": "deterministic max_length_k max_length_q seq_idx",
 }
 _HARMLESS = frozenset(" ".join(_HARMLESS_BECAUSE.values()).split())
-_MEANINGS = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "block_indices": "a selection of blocks of keys",
-}
+_MEANINGS = {"block_indices": "a selection of blocks of keys"}
 
 
 def refuse_unknown(module: torch.nn.Module, keywords: Mapping[str, Any]) -> None:

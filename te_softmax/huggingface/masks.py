@@ -13,24 +13,47 @@ from torch import Tensor
 from transformers import masking_utils
 
 from te_softmax._runtime import private
+from te_softmax.huggingface.mask_functions import Meaning, meaning_of
+
+_UNBOUNDED = (None, None)
 
 
 class Rule(NamedTuple):
-    """Which keys a query sees. `allowed` is boolean, and broadcasts to the scores."""
+    """Which keys a query sees: those that every part allows.
 
-    allowed: Tensor | None
-    causal: bool
+    Attributes:
+        allowed: boolean, and broadcasts to the scores.
+        window, align: as `attention` takes them. A causal mask has 0 on the right.
+        sequences: `[batch, tokens]`. Tokens see each other only if their numbers are equal.
+        offsets: where those sequences start in the flattened batch, if that could be found.
+    """
+
+    allowed: Tensor | None = None
+    window: tuple[int | None, int | None] = _UNBOUNDED
+    align: str = "bottom_right"
+    sequences: Tensor | None = None
+    offsets: Tensor | None = None
 
     def additive(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
-        queries, keys = shape[-2:]
+        (queries, keys), (left, right) = shape[-2:], self.window
         seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
-        if self.causal:
-            positions = torch.arange(queries, device=device) + (keys - queries)
-            seen = torch.arange(keys, device=device) <= positions[:, None]
+        positions = torch.arange(queries, device=device)[:, None]
+        if self.align == "bottom_right":
+            positions = positions + (keys - queries)
+        if left is not None:
+            seen = seen & (torch.arange(keys, device=device) >= positions - left)
+        if right is not None:
+            seen = seen & (torch.arange(keys, device=device) <= positions + right)
+        if self.sequences is not None:
+            seen = seen & same_sequence(self.sequences, self.sequences)
         if self.allowed is not None:
             seen = seen & self.allowed
         zero = torch.zeros((), dtype=dtype, device=device)
         return torch.where(seen.expand(shape), zero, torch.finfo(dtype).min)
+
+
+def same_sequence(queries: Tensor, keys: Tensor) -> Tensor:
+    return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 class _LazyMask(Tensor):
@@ -76,40 +99,61 @@ class _LazyMask(Tensor):
         return operator(*args, **kwargs)
 
 
+def _offsets_of(sequences: Tensor) -> Tensor | None:
+    """Their count has to reach the host, which would break a compiled graph or a CUDA graph."""
+    is_exporting = private.is_tracing() or torch.compiler.is_exporting()
+    if masking_utils.is_tracing(sequences) and not is_exporting:
+        return None
+    changes = sequences[:, 1:] != sequences[:, :-1]
+    is_first = torch.cat([torch.ones_like(sequences[:, :1], dtype=torch.bool), changes], 1)
+    return torch.cat([is_first.reshape(-1), is_first.new_ones(1)]).nonzero().reshape(-1)
+
+
+def _placed(meaning: Meaning, queries: int, keys: int, first: int | Tensor) -> Rule | None:
+    """The rule for queries that start at key `first`, or None if no window can say it."""
+    left, right, sequences = meaning
+    if sequences is not None:  # which transformers looks for only where there is no cache
+        if queries != keys:
+            return None
+        return Rule(None, (left, right), sequences=sequences, offsets=_offsets_of(sequences))
+    if (left, right) == _UNBOUNDED or (not isinstance(first, Tensor) and first + queries == keys):
+        return Rule(None, (left, right))
+    # A static cache has empty slots at its end. A graph must not fix how many.
+    if masking_utils.is_tracing(first):
+        return None
+    left = None if left is None else left - int(first)
+    right = None if right is None else right + int(first)
+    return None if min(left or 0, right or 0) < 0 else Rule(None, (left, right), "top_left")
+
+
 def make_mask(
     *,
-    batch_size: int,
     q_length: int,
     kv_length: int,
+    batch_size: int = 1,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **rest: Any,
 ) -> Tensor:
     """Never None, which would leave causality to a flag that some attention modules get wrong.
 
-    Padding, with or without plain causality, takes one element a key. Anything else (packed
-    sequences, sliding windows, static caches) takes one a score.
+    Causality and windows take no memory, and padding and packed sequences one element a token.
+    Anything else takes one a score.
     """
-    causal = (
-        mask_function is masking_utils.causal_mask_function
-        and allow_is_causal_skip
-        and not isinstance(q_offset, Tensor)
-        and bool(q_offset + q_length == kv_offset + kv_length)
-    )
-    if causal or (
-        mask_function is masking_utils.bidirectional_mask_function and allow_is_bidirectional_skip
-    ):
-        allowed = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        if allowed is not None:
-            allowed = allowed[:, kv_offset : kv_offset + kv_length][:, None, None, :]
-        shape = (batch_size, 1, q_length, kv_length)
-    else:
+    # transformers sets `use_vmap` when a model adds a function of its own to the mask.
+    meaning, rule = None if use_vmap else meaning_of(mask_function), None
+    # A static cache's step is one row, which has the same form however full the cache is.
+    if meaning is not None and (allow_is_causal_skip or meaning.right != 0 or q_length != 1):
+        rule = _placed(meaning, q_length, kv_length, q_offset - kv_offset)
+    shape = (batch_size, 1, q_length, kv_length)
+    if rule is None:
         allowed = masking_utils.sdpa_mask(
             batch_size=batch_size,
             q_length=q_length,
@@ -120,11 +164,14 @@ def make_mask(
             attention_mask=attention_mask,
             allow_is_causal_skip=False,
             allow_is_bidirectional_skip=False,
+            use_vmap=use_vmap,
             device=device,
             **rest,
         )
-        shape = allowed.shape
-    rule = Rule(allowed, causal)
+        rule, shape = Rule(allowed), allowed.shape
+    elif attention_mask is not None:
+        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        rule = Rule(real[:, kv_offset : kv_offset + kv_length][:, None, None, :], *rule[1:])
     if private.HAS_LAZY_TENSORS and not (torch.compiler.is_compiling() or private.is_tracing()):
         return _LazyMask.of(rule, shape, dtype, device)
     # A compiler or an exporter drops the values itself if nothing reads them.

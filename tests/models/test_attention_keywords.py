@@ -4,13 +4,11 @@ import contextvars
 
 import pytest
 import torch
-import transformers
 
-import te_softmax
-from support import model_types, reference
+from support import reference
 from te_softmax.huggingface import attention
 
-TOKENS = 7
+TOKENS, SINKS = 7, torch.tensor([-0.5, 2.0])
 FUNCTIONS = pytest.mark.parametrize("function", ["attend", "attend_cached", "attend_packed"])
 
 
@@ -45,6 +43,8 @@ def assert_means(out, qkv, mask=None, **options):
         ({"scaling": 0.9}, {"scale": 0.9}),
         ({"softcap": 0.5}, {"softcap": 0.5}),
         ({"sliding_window": 3}, {"window": (2, 0)}),
+        ({"sinks": SINKS}, {"sinks": SINKS.double()}),
+        ({"s_aux": SINKS}, {"sinks": SINKS.double()}),
         ({"sinks": None, "use_cache": True, "position_ids": torch.arange(TOKENS)}, {}),
         ({"dropout": 0.0, "is_causal": True, "output_attentions": False}, {}),
     ],
@@ -54,7 +54,7 @@ def test_applied_or_harmless(function, keywords, meaning, qkv):
 
 
 @FUNCTIONS
-@pytest.mark.parametrize("name", ["sinks", "s_aux", "block_indices", "something_new"])
+@pytest.mark.parametrize("name", ["block_indices", "something_new"])
 def test_refused_by_name(function, name, qkv):
     with pytest.raises(NotImplementedError, match=f"Layer passes its attention .* '{name}'"):
         call(function, qkv, **{name: torch.zeros(2)})
@@ -96,20 +96,17 @@ def test_asking_for_the_weights_is_warned_of(function, qkv):
         assert_means(call(function, qkv, output_attentions=True), qkv)
 
 
-def test_offsets_need_a_mask_that_agrees():
-    te_softmax.register_transformers()
-    config = model_types.configuration("llama")
-    eager, ours = (model_types.build(config, name) for name in ("eager", "te_softmax"))
-    collate = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=True, return_seq_idx=True
-    )
-    batch = collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 10, 11]}])
-    torch.testing.assert_close(
-        ours(**batch, use_cache=False).logits[:, 3:],
-        eager(batch["input_ids"][:, 3:]).logits,
-        atol=1e-4,
-        rtol=1e-4,
-    )
-    del batch["position_ids"]
-    with pytest.raises(NotImplementedError, match="cu_seq_lens_q packs several sequences"):
-        ours(**batch, use_cache=False)
+def test_a_sink_for_each_query(qkv):
+    sinks = torch.randn(1, 2, TOKENS, 1)
+    scores = (qkv[0] @ qkv[1].mT) / 8**0.5 + torch.full((TOKENS, TOKENS), -torch.inf).triu(1)
+    wanted = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ qkv[2]
+    torch.testing.assert_close(call("attend", qkv, sinks=sinks), wanted)
+
+
+@pytest.mark.parametrize("bias", [None, torch.zeros(1)])
+def test_offsets_of_keys_that_differ_from_the_queries(bias, qkv):
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 3, 7]), "cu_seq_lens_k": torch.tensor([0, 1, 5])}
+    qkv = qkv[0], qkv[1][:, :, :5], qkv[2][:, :, :5]
+    same = (torch.arange(TOKENS)[:, None] < 3) == (torch.arange(5) < 1)
+    out = call("attend", qkv, is_causal=False, position_bias=bias, **offsets)
+    assert_means(out, qkv, same, causal=False)

@@ -70,15 +70,6 @@ def test_generation(name, cache):
     assert eager == ours
 
 
-def test_packed_sequences_do_not_see_each_other():
-    tokens, positions = torch.randint(99, (1, 7)), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
-    model = MODELS["llama"]()
-    _, packed = both(
-        model, lambda model: model(tokens, position_ids=positions, use_cache=False).logits
-    )
-    torch.testing.assert_close(packed[:, 3:], model(tokens[:, 3:]).logits, atol=1e-4, rtol=1e-4)
-
-
 def test_additive_mask_of_four_axes():
     tokens, mask = torch.randint(99, (2, 6)), torch.randn(2, 1, 6, 6)
     results = both(MODELS["llama"](), lambda model: model(tokens, attention_mask=mask).logits)
