@@ -26,14 +26,17 @@ DEFAULTS = structs.ATTENTION.blank | defaults_of(ATTENTION, PACKED_ATTENTION, sc
 
 def empty_like_rows(rows: Tensor, columns: Tensor) -> Tensor:
     """Like `rows` but for the last axis, so that a transpose back to tokens first is free."""
-    if rows.dim() == 0 or columns.dim() == 0:
+    shape, of_columns = rows.shape, columns.shape
+    if not shape or not of_columns:
         return rows.new_empty(0)  # the core says what is wrong
-    size = columns.shape[-1]
-    if rows.dim() == 4 and private.guard_or_false(rows.stride(1) < rows.stride(2)):
-        batch, heads, tokens, _ = rows.shape
+    size = of_columns[-1]
+    if len(shape) != 4:
+        return rows.new_empty(*shape[:-1], size)
+    (batch, heads, tokens, _), (_, head_stride, token_stride, _) = shape, rows.stride()
+    if private.guard_or_false(head_stride < token_stride):
         strides = (tokens * heads * size, size, heads * size, 1)
         return rows.new_empty_strided((batch, heads, tokens, size), strides)
-    return rows.new_empty((*rows.shape[:-1], size))
+    return rows.new_empty(batch, heads, tokens, size)
 
 
 def empty_lse(q: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ def _forward(call: Call, run: bool, lse: Tensor | None = None) -> tuple[Tensor, 
     """The result, and the log-sum-exp in the two parts that the backward pass needs."""
     q = call["q"]
     rows = q.shape[:3] if call["cu_seqlens_q"] is None else q.shape[:2][::-1]
-    out, sums = empty_like_rows(q, call["v"]), q.new_empty((*rows, 2), dtype=torch.float32)
+    out, sums = empty_like_rows(q, call["v"]), q.new_empty(*rows, 2, dtype=torch.float32)
     call = fields(call, out, lse)
     call["log_sum_exp"] = sums
     abi.launch("ts_attention", structs.ATTENTION, call, run)

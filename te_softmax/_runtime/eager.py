@@ -38,18 +38,17 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
 
 def refuse_unsupported(arguments: Iterable[Any]) -> None:
     """PyTorch would take a tangent for 0 in silence, and fail obscurely on a nested tensor."""
+    is_eager, may_have_tangents = not torch.compiler.is_compiling(), private.may_have_tangents()
     for argument in arguments:
         if not isinstance(argument, Tensor):
             continue
         # The compiler refuses those itself, and may not be asked for a layout everywhere.
-        if not torch.compiler.is_compiling() and (
-            argument.is_nested or argument.layout != torch.strided
-        ):
+        if is_eager and (argument.is_nested or argument.layout != torch.strided):
             raise TypeError(
                 "te_softmax takes no nested or sparse tensors; for sequences of different lengths, "
                 "use packed_attention or packed_softmax"
             )
-        if private.may_have_tangents() and forward_ad.unpack_dual(argument).tangent is not None:
+        if may_have_tangents and forward_ad.unpack_dual(argument).tangent is not None:
             raise NotImplementedError("te_softmax has no forward-mode derivatives; use backward")
 
 
