@@ -62,6 +62,28 @@ def test_every_option_at_other_sizes(kind, dynamo, device):
             torch.testing.assert_close(run(*inputs), wanted, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize(("kind", "opset"), [("standard", 14), ("fallback", 15)])
+def test_every_option_at_the_oldest_opset(kind, opset):
+    inputs = inputs_of_everything([3, 40], [6, 1], 5, torch.float32)
+    run = Path(kind, "cpu").prepare(everything, inputs, opset_version=opset)
+    torch.testing.assert_close(run(*inputs), Path("torch", "cpu")(everything, *inputs))
+
+
+@pytest.mark.parametrize("kind", ["kernel", "fallback"])
+def test_one_function_serves_different_bands(kind, device):
+    def layers(q, k, v, _mask, _sinks, slopes, _k, _v, lengths, *paging):
+        tokens, results = [t.flatten(0, 1) for t in (q, k, v)], []
+        paged = partial(paged_attention, *tokens, *paging[:3], lengths, paging[3])
+        for window, align in [(None, "top_left"), ((7, 0), "bottom_right")]:
+            results.append(paged(window=window, alibi_slopes=slopes))
+            results.append(attention(q[:, :, :3], q, q, align=align, alibi_slopes=slopes))
+        return *results, paged(return_lse=True)[1], *paging[:2]
+
+    inputs = inputs_of_everything([3, 40], [6, 1], 4, torch.float32)
+    results = (Path(way, device)(layers, *inputs) for way in (kind, "torch"))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
 def test_transposes_are_absorbed_beside_the_lse(dynamo):
     example = inputs_of_everything([3, 40], [6, 1], 5, torch.float32 if dynamo else torch.float16)
     how = {"dynamo": dynamo, "dynamic": axes_of_everything(), "key": "everything"}

@@ -67,14 +67,14 @@ def test_compile_with_dynamic_shapes_sinks_and_the_lse(device):
 
 def test_compile_paged_attention_with_dynamic_shapes(device):
     torch.compiler.reset()
-    for count in (3, 5):
-        sequences = [(20 * n, n + 2) for n in range(count)]
-        problem = PagedAttention(4, 2, 8, sequences=sequences, **EXTRAS)
+    for count in (5, 7):
+        sequences = [(30 * n, n + 2) for n in range(count)]
+        problem = PagedAttention(4, 2, 64, sequences=sequences, **EXTRAS)
         inputs = [t.to(device) for t in problem.inputs(torch.float32)]
-        if count == 3:
+        if count == 5:
             function = problem.function(te_softmax)
             compiled = torch.compile(function, fullgraph=True, dynamic=True)
-        with torch.compiler.set_stance("default" if count == 3 else "fail_on_recompile"):
+        with torch.compiler.set_stance("default" if count == 5 else "fail_on_recompile"):
             results = [run(*(t.clone() for t in inputs)) for run in (compiled, function)]
         assert_same_results(*results)
 

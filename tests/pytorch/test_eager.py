@@ -35,7 +35,7 @@ def test_dispatch_modes_see_what_eager_calls_go_round(name, device):
 
 
 def with_sinks_and_lse(module, x):
-    out, lse = module.attention(x, x, x, sinks=x[0, :, 0, 0], return_lse=True)
+    out, lse = module.attention(x, x, x, sinks=torch.tensor([0.5, 2.0]), return_lse=True)
     return out * lse[..., None]
 
 

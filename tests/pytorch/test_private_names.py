@@ -72,7 +72,7 @@ with pytest.raises(RuntimeError, match="needs torch.utils._pytree.tree_map_only,
 
 from te_softmax.huggingface import masks
 mask = masks.make_mask(batch_size=1, q_length=2, kv_length=2)
-assert type(mask) is torch.Tensor and masks.rule_of(mask).causal
+assert type(mask) is torch.Tensor and masks.rule_of(mask).window == (None, 0)
 """
     run(START + COMPUTES + EXPORTS + refuses, *NAMES)
 
