@@ -29,10 +29,12 @@ struct PageTable {
     return entries;
   }
 
+  TS_INLINE bool has_page(int64_t page) const { return uint64_t(page) < uint64_t(pages); }
+
   // -1 if the entry names no page.
   TS_INLINE int64_t page_of(int64_t sequence, int64_t key) const {
     const int64_t page = row(sequence)[key >> shift];
-    return uint64_t(page) < uint64_t(pages) ? page : -1;
+    return has_page(page) ? page : -1;
   }
 };
 

@@ -6,9 +6,12 @@
 
 namespace ts::cuda {
 
-void append_to_cache(const AttentionProblem& p, const Launcher& launch);
+// Returns the problem with the length -1 for each sequence that would read a page that is none.
+AttentionProblem append_to_cache(const AttentionProblem& p, const Launcher& launch);
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
-void attention_decode(const AttentionProblem& p, const Launcher& launch);
+// `overlaps`: the launch before this one is Hopper's pipeline, at work on other sequences.
+void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& launch);
+void attention_invariant(const AttentionProblem& p, const Launcher& launch);
 void attention_general(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
 void attention_general_backward(const GradientProblem& g, const Launcher& launch);
@@ -16,6 +19,8 @@ void attention_general_backward(const GradientProblem& g, const Launcher& launch
 namespace sm90 {
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
+void attention_backward_one_pass(const GradientProblem& g, const Launcher& launch);
+void attention_backward_wide(const GradientProblem& g, const Launcher& launch);
 void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch);
 void attention_backward_float32(const GradientProblem& g, const Launcher& launch);
 }  // namespace sm90

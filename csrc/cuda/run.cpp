@@ -4,25 +4,12 @@
 #include "cuda/runtime/staging.h"
 
 namespace ts::cuda {
+namespace {
 
-void run(const TsAttention& call, const TsContext& context) {
-  const Launcher launch(context);
-  AttentionProblem p = describe(call);
-  if (numel(call.out) == 0) return p.cached ? append_to_cache(p, launch) : void();
-
-  const Kernel kernel = choose_cuda_attention(p, launch.gpu());
-  TsAttention c = call;
-  Staging staging(launch);
-  staging.mask_and_bias(c.mask, c.bias, c.q.dtype);
-  if (kernel != Kernel::kCudaAttentionGeneral) {
-    for (TsTensor* t : {&c.q, &c.k, &c.v}) staging.aligned_rows(*t, /*written=*/false);
-    for (TsTensor* t : {&c.k_cache, &c.v_cache, &c.out}) staging.aligned_rows(*t, /*written=*/true);
-  }
-  p = describe(c);
-
-  const bool appends_itself =
-      kernel == Kernel::kCudaAttentionDecode || kernel == Kernel::kCudaAttentionGeneral;
-  if (p.cached && !appends_itself) append_to_cache(p, launch);
+void attend(Kernel kernel, AttentionProblem p, const Launcher& launch, bool overlaps = false) {
+  const bool appends_itself = kernel == Kernel::kCudaAttentionDecode ||
+                              (kernel == Kernel::kCudaAttentionGeneral && !p.is_paged());
+  if (p.cached && !appends_itself) p = append_to_cache(p, launch);
   count_launch(kernel);
   switch (kernel) {
     case Kernel::kCudaAttentionPrefill: attention_prefill(p, launch); break;
@@ -32,8 +19,43 @@ void run(const TsAttention& call, const TsContext& context) {
     case Kernel::kCudaAttentionPrefillFloat32Sm90:
       if constexpr (TS_HAS_HOPPER) sm90::attention_prefill_float32(p, launch);
       break;
-    case Kernel::kCudaAttentionDecode: attention_decode(p, launch); break;
+    case Kernel::kCudaAttentionDecode: attention_decode(p, overlaps, launch); break;
+    case Kernel::kCudaAttentionInvariant: attention_invariant(p, launch); break;
     default: attention_general(p, launch);
+  }
+}
+
+}  // namespace
+
+void run(const TsAttention& call, const TsContext& context) {
+  const Launcher launch(context);
+  AttentionProblem p = describe(call);
+  if (p.batch * p.q_heads() * p.queries == 0) {
+    if (p.cached) append_to_cache(p, launch);
+    return;
+  }
+
+  const Kernel kernel = choose_cuda_attention(p, launch.gpu());
+  TsAttention c = call;
+  Staging staging(launch);
+  staging.mask_and_bias(c.mask, c.bias, c.q.dtype);
+  for (TsTensor* t : {&c.sinks, &c.alibi_slopes}) staging.floats(*t);
+  if (kernel != Kernel::kCudaAttentionGeneral) {
+    for (TsTensor* t : {&c.q, &c.k, &c.v}) staging.aligned_rows(*t, /*written=*/false);
+    for (TsTensor* t : {&c.k_cache, &c.v_cache, &c.out}) staging.aligned_rows(*t, /*written=*/true);
+  }
+  p = describe(c);
+
+  // A paged batch may mix prompts with decode steps. Only the GPU knows, so both kernels run.
+  const bool is_prefill =
+      kernel == Kernel::kCudaAttentionPrefill || kernel == Kernel::kCudaAttentionPrefillSm90;
+  if (is_prefill && p.is_paged() && p.lengths.count > 1) {
+    p.served = {kDecodeQueries + 1, INT64_MAX};
+    attend(kernel, p, launch);
+    p.served = {1, kDecodeQueries + 1};
+    attend(Kernel::kCudaAttentionDecode, p, launch, kernel == Kernel::kCudaAttentionPrefillSm90);
+  } else {
+    attend(kernel, p, launch);
   }
   staging.write_back();
 }
@@ -48,6 +70,7 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
   TsAttention& forward = c.forward;
   Staging staging(launch);
   staging.mask_and_bias(forward.mask, forward.bias, forward.q.dtype);
+  for (TsTensor* t : {&forward.sinks, &forward.alibi_slopes}) staging.floats(*t);
   if (kernel != Kernel::kCudaAttentionGeneralBackward) {
     for (TsTensor* t : {&forward.q, &forward.k, &forward.v, &forward.out, &c.grad_out})
       staging.aligned_rows(*t, /*written=*/false);

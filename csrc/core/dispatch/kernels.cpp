@@ -25,7 +25,7 @@ bool suits_tensor_cores(const AttentionProblem& p, const Gpu& gpu) {
 bool suits_hopper(const AttentionProblem& p, const Gpu& gpu) {
   const int64_t blocks =
       greater(p.row_blocks(Rowwise::kQueries, 64), p.row_blocks(Rowwise::kKeys, 64));
-  return gpu.is_hopper && p.queries > 0 && p.capacity > 0 &&
+  return gpu.is_hopper && p.queries > 0 && p.capacity > 0 && (!p.is_paged() || p.table.pages > 0) &&
          p.batch * p.q_heads() * blocks < kShortLength;
 }
 
@@ -33,21 +33,27 @@ bool suits_hopper(const AttentionProblem& p, const Gpu& gpu) {
 // used often. Its scratch memory follows a cache's capacity, so that must not dwarf the job.
 bool pays_to_split(const AttentionProblem& p) {
   return greater(p.dim, p.v_dim) <= 128 && lesser(p.shared_rows(), p.capacity) > 128 &&
-         (!p.cached || p.capacity <= 8 * p.queries);
+         !p.is_paged() && (!p.cached || p.capacity <= 8 * p.queries);
 }
 
-bool can_decode(const AttentionProblem& p) { return !p.packed && !p.dropout.seed; }
+// The decode kernel takes any paged batch, and is the quicker if that has a token per sequence.
+bool is_decode_step(const AttentionProblem& p) {
+  if (p.is_paged()) return p.queries <= greater<int64_t>(kDecodeQueries, p.lengths.count);
+  return !p.packed && !p.dropout.seed && p.queries <= kDecodeQueries;
+}
 
 }  // namespace
 
-Kernel choose_cpu_attention(const AttentionProblem& p) {
-  return can_decode(p) && p.shared_rows() < 8 ? Kernel::kCpuAttentionDecode
-                                              : Kernel::kCpuAttentionPrefill;
+Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries) {
+  if (p.invariant) return Kernel::kCpuAttentionInvariant;
+  const bool decodes = !p.dropout.seed && queries * p.group < 8;
+  return decodes ? Kernel::kCpuAttentionDecode : Kernel::kCpuAttentionPrefill;
 }
 
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu) {
   if (!suits_tensor_cores(p, gpu)) return Kernel::kCudaAttentionGeneral;
-  if (can_decode(p) && p.queries <= 16) return Kernel::kCudaAttentionDecode;
+  if (p.invariant) return Kernel::kCudaAttentionInvariant;
+  if (is_decode_step(p)) return Kernel::kCudaAttentionDecode;
   if (!suits_hopper(p, gpu)) return Kernel::kCudaAttentionPrefill;
   if (is_half(p.q.dtype)) return Kernel::kCudaAttentionPrefillSm90;
   return pays_to_split(p) ? Kernel::kCudaAttentionPrefillFloat32Sm90
@@ -62,8 +68,7 @@ Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu)
                ? Kernel::kCudaAttentionBackwardFloat32Sm90
                : Kernel::kCudaAttentionBackward;
   }
-  return suits_hopper(p, gpu) && greater(p.dim, p.v_dim) <= 128 ? Kernel::kCudaAttentionBackwardSm90
-                                                                : Kernel::kCudaAttentionBackward;
+  return suits_hopper(p, gpu) ? Kernel::kCudaAttentionBackwardSm90 : Kernel::kCudaAttentionBackward;
 }
 
 void count_launch(Kernel kernel) { launches[int(kernel)].fetch_add(1, std::memory_order_relaxed); }

@@ -7,24 +7,26 @@
 namespace ts {
 
 // X(enumerator, name). The C API numbers them in this order.
-#define TS_KERNELS(X)                                                        \
-  X(kCpuSoftmax, "cpu_softmax")                                              \
-  X(kCpuSoftmaxBackward, "cpu_softmax_backward")                             \
-  X(kCpuAttentionPrefill, "cpu_attention_prefill")                           \
-  X(kCpuAttentionDecode, "cpu_attention_decode")                             \
-  X(kCpuAttentionBackward, "cpu_attention_backward")                         \
-  X(kCudaSoftmax, "cuda_softmax")                                            \
-  X(kCudaSoftmaxBackward, "cuda_softmax_backward")                           \
-  X(kCudaAttentionPrefill, "cuda_attention_prefill")                         \
-  X(kCudaAttentionDecode, "cuda_attention_decode")                           \
-  X(kCudaAttentionGeneral, "cuda_attention_general")                         \
-  X(kCudaAttentionBackward, "cuda_attention_backward")                       \
-  X(kCudaAttentionGeneralBackward, "cuda_attention_general_backward")        \
-  X(kCudaAttentionPrefillSm90, "cuda_attention_prefill_sm90")                \
-  X(kCudaAttentionBackwardSm90, "cuda_attention_backward_sm90")              \
-  X(kCudaNextToken, "cuda_next_token")                                       \
-  X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90") \
-  X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90")
+#define TS_KERNELS(X)                                                          \
+  X(kCpuSoftmax, "cpu_softmax")                                                \
+  X(kCpuSoftmaxBackward, "cpu_softmax_backward")                               \
+  X(kCpuAttentionPrefill, "cpu_attention_prefill")                             \
+  X(kCpuAttentionDecode, "cpu_attention_decode")                               \
+  X(kCpuAttentionInvariant, "cpu_attention_invariant")                         \
+  X(kCpuAttentionBackward, "cpu_attention_backward")                           \
+  X(kCudaSoftmax, "cuda_softmax")                                              \
+  X(kCudaSoftmaxBackward, "cuda_softmax_backward")                             \
+  X(kCudaAttentionPrefill, "cuda_attention_prefill")                           \
+  X(kCudaAttentionDecode, "cuda_attention_decode")                             \
+  X(kCudaAttentionGeneral, "cuda_attention_general")                           \
+  X(kCudaAttentionBackward, "cuda_attention_backward")                         \
+  X(kCudaAttentionGeneralBackward, "cuda_attention_general_backward")          \
+  X(kCudaAttentionPrefillSm90, "cuda_attention_prefill_sm90")                  \
+  X(kCudaAttentionBackwardSm90, "cuda_attention_backward_sm90")                \
+  X(kCudaNextToken, "cuda_next_token")                                         \
+  X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90")   \
+  X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90") \
+  X(kCudaAttentionInvariant, "cuda_attention_invariant")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
@@ -36,7 +38,11 @@ struct Gpu {
   bool is_hopper;    // the sm_90a kernels can and may run
 };
 
-Kernel choose_cpu_attention(const AttentionProblem& p);
+// For one sequence of the call, with so many queries.
+// The most queries of a sequence that count as a decode step on CUDA.
+constexpr int kDecodeQueries = 16;
+
+Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu);
 

@@ -40,11 +40,12 @@ struct AttentionProblem {
   LogSumExp* log_sum_exp;             // optional, by flat_row; its reference is in score_unit
   Integers lengths, query_offsets, key_offsets;
   PageTable table;
+  Span served;  // two kernels may divide a paged batch: each takes sequences of these many queries
   Band band;
   Dropout dropout;
   int64_t batch, kv_heads, group, queries, capacity;
   int dim, v_dim;
-  float scale, softcap;
+  float scale, softcap, scale_over_cap;
   bool cached, packed, invariant;
   // A positive scale commutes with the maximum. So without a bias or a cap, kernels leave a score
   // as the bare dot product, and the scale joins the exponent as its unit.
@@ -101,6 +102,8 @@ struct AttentionProblem {
   // True when one mask row serves all heads and queries of a sequence, as a padding mask does.
   TS_INLINE bool mask_is_per_key() const { return mask.data && mask.head == 0 && mask.row == 0; }
 
+  TS_INLINE bool mask_is_dense() const { return (mask.head | mask.row) != 0; }
+
   TS_INLINE uint64_t dropout_stream(int64_t sequence, int64_t head) const {
     return *dropout.seed + uint64_t(sequence * q_heads() + head);
   }
@@ -122,6 +125,25 @@ struct AttentionProblem {
                   end_key = clamp(key_offsets[next], first_key, capacity);
     return {sequence, 0, first_query, count, first_key, (is_tail ? capacity : end_key) - first_key,
             is_tail};
+  }
+
+  TS_INLINE bool serves(const Extent& e) const {
+    return e.queries >= served.begin && e.queries < served.end;
+  }
+
+  // No page before this key's is ever read.
+  TS_INLINE int64_t first_seen_key(const Extent& e) const {
+    return band.keys_of(0, e.queries, greater<int64_t>(e.seen_keys(), 0)).begin;
+  }
+
+  // The last sequence of a packed batch that starts at or before this query.
+  TS_INLINE int64_t sequence_of(int64_t query) const {
+    int64_t sequence = 0;
+    for (int64_t end = sequences(); end - sequence > 1;) {
+      const int64_t middle = (sequence + end) / 2;
+      (query_offsets[middle] > query ? end : sequence) = middle;
+    }
+    return sequence;
   }
 
   TS_INLINE int64_t rows(Rowwise rowwise, int64_t query_count, int64_t key_count) const {

@@ -119,8 +119,8 @@ struct Fragment : Accumulators<kBlocks, kWidth> {
   static TS_DEVICE void store_chunks(char* first_row, int64_t stride, int rows, int size,
                                      Value value) {
     constexpr int kChunks = Tile<kWidth>::kChunks, kStep = 32 / kChunks;
-    const int chunk = lane_id() % kChunks, first = lane_id() / kChunks;
-    const int rows_left = chunk * 8 < size ? rows - first : 0;
+    const int chunk = lane_id() % kChunks, first = lane_id() / kChunks % kStep;
+    const int rows_left = chunk * 8 < size && lane_id() < kStep * kChunks ? rows - first : 0;
     char* to = first_row + 16 * chunk + first * stride;
 #pragma unroll
     for (int r = 0; r < 16 * kBlocks; r += kStep, to += kStep * stride)

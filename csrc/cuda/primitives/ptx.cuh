@@ -32,6 +32,13 @@ TS_DEVICE float fast_exp2(float x) {
 
 TS_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 
+// Close enough for halves, and one instruction.
+TS_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 TS_DEVICE float fast_sqrt(float x) {
   float y;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -77,6 +84,20 @@ TS_DEVICE const Element* in_block(const Element* mine, [[maybe_unused]] int rank
 #endif
 }
 
+// A launch that overlaps the one before it (Grid) starts once all of that one's thread blocks have
+// called allow_next_launch. It must call await_last_launch before it ends.
+TS_DEVICE void allow_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TS_DEVICE void await_last_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // A load that starts here, however late its result is used.
 TS_DEVICE uint32_t load_now(const void* word) {
   uint32_t value;
@@ -114,7 +135,13 @@ TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   }
 }
 
-// The same, but unless `wanted` it writes nothing either.
+// Reads the first `bytes` of the 16, and writes zeros for the others.
+TS_DEVICE void copy_async_first(int bytes, uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes));
+}
+
+// As copy_async, but unless `wanted` it writes nothing either.
 TS_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool valid) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], 16, "
@@ -222,8 +249,10 @@ TS_DEVICE float unpack(uint32_t word, bool high) {
   }
 }
 
+// Writes x times `factor`, or zeros if that is 0.
 template <class T>
-TS_DEVICE void store_four(char* at, float4 x) {
+TS_DEVICE void store_four(char* at, float4 x, float factor) {
+  x = factor == 0.f ? float4{} : float4{x.x * factor, x.y * factor, x.z * factor, x.w * factor};
   if constexpr (kIsFloat32<T>) {
     *reinterpret_cast<float4*>(at) = x;
   } else {

@@ -123,11 +123,18 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
     require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
   }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  if (grid.overlaps) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(threads), size_t(shared_bytes),
-                                  stream(),          &cluster,      grid.cluster > 1};
+                                  stream(),          attributes,    count};
   require(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)),
           "launching a kernel");
 }

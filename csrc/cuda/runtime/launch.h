@@ -32,12 +32,14 @@ class CurrentDevice {
   bool changed_;
 };
 
+// The Hopper pipeline has the last counter, so that a decode launch may overlap it.
 constexpr int kCounters = 512;
 
-// Thread blocks, in clusters of more than one only on Hopper.
+// Thread blocks. Only on Hopper may they form clusters, or overlap the launch before theirs.
 struct Grid {
   int64_t blocks;
   int cluster;
+  bool overlaps = false;
 
   Grid(int64_t blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
 };

@@ -31,6 +31,12 @@ class Staging {
     if (present(bias)) dense_rows(bias, bias.dtype == dtype ? dtype : TS_FLOAT32);
   }
 
+  // A vector of float32 with no gaps.
+  void floats(TsTensor& t) {
+    if (!present(t) || numel(t) == 0 || (t.dtype == TS_FLOAT32 && is_contiguous(t))) return;
+    replace(t, TS_FLOAT32, /*full_rows=*/true, /*written=*/false);
+  }
+
   // Every row is contiguous and starts on a multiple of 16 bytes.
   void aligned_rows(TsTensor& t, bool written) {
     if (!present(t)) return;

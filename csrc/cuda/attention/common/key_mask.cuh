@@ -28,14 +28,18 @@ struct KeyBits {
     return kCount == 64 ? word : word >> key % 64 & kAll<kCount>;
   }
 
+  // The vote tells the compiler that all lanes agree, which keeps `key` out of their registers.
+  template <int kTile>
+  TS_DEVICE bool keeps_any(int key) const {
+    const uint64_t bits =
+        kTile > 64 ? from<64>(key) | from<64>(key + 64) : from<lesser(kTile, 64)>(key);
+    return __any_sync(kFullWarp, bits != 0);
+  }
+
   // The first tile from `key` on that keeps any key, or one at or past `end`.
   template <int kTile>
   TS_DEVICE int next_tile(int key, int end) const {
-    const auto bits = [&] {
-      return kTile > 64 ? from<64>(key) | from<64>(key + 64) : from<lesser(kTile, 64)>(key);
-    };
-    // The vote tells the compiler that all lanes agree, which keeps `key` out of their registers.
-    while (words && key < end && !__any_sync(kFullWarp, bits() != 0)) key += kTile;
+    while (words && key < end && !keeps_any<kTile>(key)) key += kTile;
     return key;
   }
 

@@ -1,11 +1,10 @@
 // What the tensor-core kernels may do to a score between its dot product and the softmax.
 //
-// A modifier says whether a problem wants it, and changes a warp's scores. element(view, r, i) is
-// the address of score (r, i)'s element in a tensor shaped like the scores. variants.cuh combines
-// modifiers into kernels.
+// A modifier says whether a problem wants it, and changes a warp's scores, which lie at a site
+// (sites.cuh). variants.cuh combines modifiers into kernels.
 #pragma once
 
-#include "cuda/attention/common/scores.cuh"
+#include "cuda/attention/common/sites.cuh"
 
 namespace ts::cuda {
 
@@ -14,8 +13,8 @@ struct Scale {
     return !(p.softcap > 0) && !p.scale_is_folded;
   }
 
-  template <class Scores, class Element>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element) {
+  template <class Scores, class Site>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site&) {
     scores.for_each([&](float& s, int, int) { s = __fmul_rn(s, p.scale); });
   }
 };
@@ -24,41 +23,46 @@ struct Scale {
 struct Softcap {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.softcap > 0; }
 
-  template <class Scores, class Element, class T = typename Scores::Operand>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element) {
-    const float cap = p.softcap, inner = (kIsFloat32<T> ? p.scale : 2 * kLog2e * p.scale) / cap;
+  template <class Scores, class Site, class T = typename Scores::Operand>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site&) {
     scores.for_each([&](float& s, int, int) {
-      // The quick form errs by a rounding of the cap, which float32 would show in a small score.
-      s = kIsFloat32<T> ? __fmul_rn(cap, tanhf(s * inner))
-                        : fmaf(-2 * cap, __fdividef(1, fast_exp2(s * inner) + 1), cap);
+      const float x = s * p.scale_over_cap;
+      s = __fmul_rn(p.softcap, kIsFloat32<T> ? tanhf(x) : fast_tanh(x));
     });
+  }
+};
+
+struct Alibi {
+  static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.alibi_slopes; }
+
+  template <class Scores, class Site>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site& site) {
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const float slope = p.slope(site.head(r)), first = site.distance(p.band, r);
+#pragma unroll
+      for (int i = 0; i < Scores::kColumns; ++i)
+        scores(r, i) = fmaf(-slope, fabsf(first - Scores::column_step(i)), scores(r, i));
+    }
   }
 };
 
 struct Bias {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.bias.data; }
 
-  template <class Scores, class Element, class T = typename Scores::Operand>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element element) {
-    const auto add = [&](auto type) {
-      scores.for_each([&](float& s, int r, int i) {
-        s = add_bias(s, __ldg(reinterpret_cast<const decltype(type)*>(element(p.bias, r, i))));
-      });
-    };
-    kIsFloat32<T> || p.bias.dtype == TS_FLOAT32 ? add(float{}) : add(T{});
+  template <class Scores, class Site>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site& site) {
+    site.apply_bias(p.bias, scores);
   }
 };
 
-// Any mask but a padding mask, which every kernel takes as bits (key_mask.cuh). That, like an
-// absent one, has no stride along the heads or the rows.
+// Any mask but a padding mask, which every kernel takes as bits (key_mask.cuh).
 struct DenseMask {
-  static TS_INLINE bool is_wanted(const AttentionProblem& p) {
-    return (p.mask.head | p.mask.row) != 0;
-  }
+  static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.mask_is_dense(); }
 
-  template <class Scores, class Element>
-  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, Element element) {
-    scores.for_each([&](float& s, int r, int i) { s = __ldg(element(p.mask, r, i)) ? s : -kInf; });
+  template <class Scores, class Site>
+  static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site& site) {
+    site.apply_mask(p.mask, scores);
   }
 };
 
@@ -66,8 +70,8 @@ struct DenseMask {
 struct Dropping {
   static TS_INLINE bool is_wanted(const AttentionProblem& p) { return p.dropout.seed; }
 
-  template <class Scores, class Element>
-  static TS_DEVICE void apply(const AttentionProblem&, Scores&, Element) {}
+  template <class Scores, class Site>
+  static TS_DEVICE void apply(const AttentionProblem&, Scores&, const Site&) {}
 };
 
 }  // namespace ts::cuda

@@ -7,7 +7,7 @@ namespace ts::cuda {
 
 struct alignas(16) QueryTerms {
   float divisor;  // of 2^((score - early) * to_log2), in the form that weight_of takes
-  float mean;     // grad_out . out, without dropout's gain
+  float mean;     // GradientProblem::start_row's, without dropout's gain
   float early;
 };
 
@@ -19,11 +19,11 @@ TS_DEVICE float weight_of(float score, float to_log2, float divisor) {
                        : fast_exp2(fmaf(score, to_log2, -divisor));
 }
 
-// `dot` is grad_out . out. It must come from the tensor cores, rounded as grad_out . v will be, so
+// The grad_out . out in `mean` must come from the tensor cores, rounded as grad_out . v will be, so
 // that a query with one key has no gradient at all.
 template <class T>
-TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float dot) {
-  const float mean = p.dropout.seed && p.dropout.gain > 0 ? dot / p.dropout.gain : dot;
+TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float mean) {
+  if (p.dropout.seed && p.dropout.gain > 0) mean /= p.dropout.gain;
   if (kIsFloat32<T>) return {normaliser(total.sum), mean, pivot(total.reference)};
   const float offset = pivot(total.reference) * score_to_log2(p);
   const bool huge = fabsf(offset) > kLargestOffset;
@@ -31,10 +31,9 @@ TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float 
           huge ? total.reference : 0.f};
 }
 
-// Lane l gets the terms of row l of two tiles.
+// Lane l gets the dot product of row l of two tiles.
 template <class T, int kDim, int kBlocks>
-TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, uint32_t grad_out,
-                                   uint32_t out) {
+TS_DEVICE float dots_of_rows(uint32_t grad_out, uint32_t out) {
   using Layout = TileOf<T, kDim>;
   const int row = lane_id() % 8, holder = 4 * row + row / 2;
   float dot = 0.f;
@@ -49,7 +48,7 @@ TS_DEVICE QueryTerms terms_of_rows(const AttentionProblem& p, LogSumExp total, u
       if (lane_id() / 8 == 2 * m + r) dot = diagonal;
     }
   }
-  return terms_of<T>(p, total, dot);
+  return dot;
 }
 
 }  // namespace ts::cuda

@@ -14,9 +14,11 @@ struct ScoreGradients {
   Weights weights;                     // q . k, then P
   Fragment<T, kBlocks, kWidth> grads;  // grad_out . v, then dS
 
-  TS_DEVICE void modify(const AttentionProblem& p, const Patch& at) {
-    V::modify(p, weights, at.elements<Weights, kOwnsKeys>(), [&](auto modifier) {
-      if constexpr (std::is_same_v<decltype(modifier), Softcap>) capped_ = weights;
+  template <class Site>
+  TS_DEVICE void modify(const AttentionProblem& p, const Site& site) {
+    V::modify(p, weights, site, [&](auto modifier) {
+      if constexpr (V::kIsFlexible && std::is_same_v<decltype(modifier), Softcap>)
+        capped_ = weights;
     });
   }
 
@@ -27,10 +29,16 @@ struct ScoreGradients {
                                uint32_t bias_rows, TermsOf terms_of) {
     const AttentionProblem& p = g.forward;
     const float to_log2 = score_to_log2(p);
+    // The cap's derivative, which is 0 for a hidden score.
+    const auto flattening = [inverse = quick_quotient(1, p.softcap)](float capped) {
+      const float tanh = capped * inverse;
+      return __saturatef(fmaf(-tanh, tanh, 1));
+    };
     const auto element = [&](int r, int i, bool keep) {
       const float2 terms = terms_of(r, i);
       const float weight = weight_of<T>(weights(r, i), to_log2, terms.x);
       grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
+      if (V::template kHas<Softcap> && !V::kIsFlexible) grads(r, i) *= flattening(weights(r, i));
       weights(r, i) = keep ? weight : 0.f;
     };
     if (V::template uses<Dropping>(p)) {
@@ -41,13 +49,19 @@ struct ScoreGradients {
     }
     if (V::template kHas<Bias> && kOwnsKeys && g.grad_bias.data && bias_rows)
       add_to_bias(g, at, bias_rows);
-    if (V::template uses<Softcap>(p)) {
-      const float inverse = 1 / p.softcap;
-      grads.for_each([&](float& grad, int r, int i) {
-        const float tanh = capped_(r, i) * inverse;
-        grad *= 1 - tanh * tanh;
-      });
-    }
+    if (V::kIsFlexible && Softcap::is_wanted(p))
+      grads.for_each([&](float& grad, int r, int i) { grad *= flattening(capped_(r, i)); });
+  }
+
+  // For a kernel that needs P alone.
+  template <class TermsOf>
+  TS_DEVICE void weigh(const AttentionProblem& p, const Patch& at, uint64_t dropout_stream,
+                       TermsOf terms_of) {
+    const float to_log2 = score_to_log2(p);
+    weights.for_each(
+        [&](float& s, int r, int i) { s = weight_of<T>(s, to_log2, terms_of(r, i).x); });
+    if (V::template uses<Dropping>(p))
+      weights.template drop<kOwnsKeys>(p.dropout, dropout_stream, at);
   }
 
  private:

@@ -16,18 +16,6 @@ constexpr float kLargestOffset = 1024;
 // Where a warp's scores lie: their first row and column, and how many the sequence has.
 struct Patch {
   int b, head, row, rows, column, columns;
-
-  // Gives the address of score (r, i)'s element of a bias or a mask. Rows are queries, or keys if
-  // kTransposed.
-  template <class Scores, bool kTransposed = false>
-  TS_DEVICE auto elements() const {
-    return [at = *this](const View& view, int r, int i) {
-      const int down = min(at.row + Scores::row(r), at.rows - 1),
-                across = min(at.column + Scores::column(i), at.columns - 1);
-      return view.at(at.b, at.head, kTransposed ? across : down) +
-             unsigned(kTransposed ? down : across) * unsigned(view.column);
-    };
-  }
 };
 
 template <class T, int kBlocks, int kWidth>
@@ -36,8 +24,9 @@ struct Scores : Fragment<T, kBlocks, kWidth> {
   using Operand = T;
 
   // Zeroes the weights that dropout does not keep.
+  template <bool kTransposed = false>
   TS_DEVICE void drop(const Dropout& dropout, uint64_t stream, const Patch& at) {
-    Base::template for_each_draw<false>(
+    Base::template for_each_draw<kTransposed>(
         dropout, stream, at.row, at.column,
         [&](int r, int i, bool keep) { (*this)(r, i) = keep ? (*this)(r, i) : 0.f; });
   }

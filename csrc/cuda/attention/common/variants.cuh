@@ -11,35 +11,35 @@ template <int... kSizes>
 struct HeadSizes {
   // False if `size` is larger than all of them.
   template <class Body>
-  static bool round_up([[maybe_unused]] int size, [[maybe_unused]] Body body) {
+  static bool round_up(int size, Body body) {
     return ((size <= kSizes && (body(std::integral_constant<int, kSizes>{}), true)) || ...);
   }
 };
 
-// The modifiers that a kernel has code for, in the order in which they apply. One that stands alone
-// is always on. Of several, the kernel asks the problem.
-template <class... Modifiers>
-struct Variant {
+// The modifiers that a kernel has code for, in the order in which they apply.
+template <bool kAsks, class... Modifiers>
+struct Modified {
   template <class Modifier>
   static constexpr bool kHas = (std::is_same_v<Modifier, Modifiers> || ...);
-  static constexpr bool kIsPlain = sizeof...(Modifiers) == 0, kIsSmall = false;
+  static constexpr bool kIsPlain = sizeof...(Modifiers) == 0, kIsFlexible = kAsks;
+  static constexpr bool kIsSmall = false, kHasNarrowValues = false;
 
   template <class Modifier>
   static TS_DEVICE bool uses(const AttentionProblem& p) {
-    return kHas<Modifier> && (sizeof...(Modifiers) == 1 || Modifier::is_wanted(p));
+    return kHas<Modifier> && (!kAsks || Modifier::is_wanted(p));
   }
 
   // Calls after(modifier) after each, used or not.
-  template <class Scores, class Element, class After>
+  template <class Scores, class Site, class After>
   static TS_DEVICE void modify([[maybe_unused]] const AttentionProblem& p,
-                               [[maybe_unused]] Scores& scores, [[maybe_unused]] Element element,
+                               [[maybe_unused]] Scores& scores, [[maybe_unused]] const Site& site,
                                [[maybe_unused]] After after) {
-    ((uses<Modifiers>(p) ? Modifiers::apply(p, scores, element) : void(), after(Modifiers{})), ...);
+    (modify_by<Modifiers>(p, scores, site, after), ...);
   }
 
-  template <class Scores, class Element>
-  static TS_DEVICE void modify(const AttentionProblem& p, Scores& scores, Element element) {
-    modify(p, scores, element, [](auto) {});
+  template <class Scores, class Site>
+  static TS_DEVICE void modify(const AttentionProblem& p, Scores& scores, const Site& site) {
+    modify(p, scores, site, [](auto) {});
   }
 
   // Whether the problem wants just those of these modifiers that Other has.
@@ -47,13 +47,27 @@ struct Variant {
   static bool wants_exactly(const AttentionProblem& p) {
     return ((Modifiers::is_wanted(p) == Other::template kHas<Modifiers>) && ...);
   }
+
+ private:
+  template <class Modifier, class Scores, class Site, class After>
+  static TS_DEVICE void modify_by(const AttentionProblem& p, Scores& scores, const Site& site,
+                                  After after) {
+    if (uses<Modifier>(p)) Modifier::apply(p, scores, site);
+    after(Modifier{});
+  }
 };
 
-// Plain needs no more than a folded scale, the band and a padding mask. Flexible serves any
-// problem.
+// A variant always applies its modifiers. Plain needs no more than a folded scale, the band and a
+// padding mask. Flexible asks the problem, and so serves any.
+template <class... Modifiers>
+using Variant = Modified<false, Modifiers...>;
 using Plain = Variant<>;
 using Dropped = Variant<Dropping>;
-using Flexible = Variant<Scale, Softcap, Bias, DenseMask, Dropping>;
+using Capped = Variant<Softcap>;
+using Sloped = Variant<Alibi>;
+using Masked = Variant<DenseMask>;
+using Biased = Variant<Scale, Bias>;
+using Flexible = Modified<true, Scale, Softcap, Alibi, Bias, DenseMask, Dropping>;
 
 // With blocks of half as many rows, to fill the GPU when there are few.
 template <class Base>
@@ -61,21 +75,40 @@ struct Small : Base {
   static constexpr bool kIsSmall = true;
 };
 
-template <class V>
-constexpr bool kIsFlexible = std::is_same_v<V, Flexible>;
+// For values of at most kNarrowValues columns beside wider keys.
+constexpr int kNarrowValues = 128;
+template <class Base>
+struct NarrowValues : Base {
+  static constexpr bool kHasNarrowValues = true;
+};
 
 // Flexible leaves its registers to the modifiers.
 template <class V>
-constexpr bool kHasSmallBlocks = V::kIsSmall || kIsFlexible<V>;
+constexpr bool kHasSmallBlocks = V::kIsSmall || V::kIsFlexible;
+
+// Whether a variant's few registers go to nothing but its arithmetic.
+template <class V>
+constexpr bool kIsLight = !V::template kHas<Bias> && !V::template kHas<Dropping>;
+
+template <class V>
+bool serves(const AttentionProblem& p, bool few) {
+  if (V::kIsFlexible) return true;
+  if (V::kIsSmall && !few) return false;
+  if (V::kHasNarrowValues && (p.v_dim > kNarrowValues || p.dim <= kNarrowValues)) return false;
+  // Biased has room for halves only. Capped takes the cap's derivative from the score as weighed,
+  // which is the capped one unless that is huge.
+  if (V::template kHas<Bias> && p.bias.dtype != p.q.dtype) return false;
+  if (V::template kHas<Softcap> && p.softcap > kLargestOffset / 2) return false;
+  return Flexible::wants_exactly<V>(p);
+}
 
 // A variant, and the head sizes that it is compiled for.
 template <class V, int... kSizes>
 struct Compiled {
   template <class Body>
   static bool try_with(const AttentionProblem& p, bool few, Body body) {
-    return (few || !V::kIsSmall) && (kIsFlexible<V> || Flexible::wants_exactly<V>(p)) &&
-           HeadSizes<kSizes...>::round_up(greater(p.dim, p.v_dim),
-                                          [&](auto dim) { body(dim, V{}); });
+    return serves<V>(p, few) && HeadSizes<kSizes...>::round_up(greater(p.dim, p.v_dim),
+                                                               [&](auto dim) { body(dim, V{}); });
   }
 };
 

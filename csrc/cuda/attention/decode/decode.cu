@@ -4,7 +4,8 @@
 // each K and V row is read once. Thread blocks take equal splits of the filled slots
 // (splits.cuh), stream them through a cp.async ring and join their results (merge.cuh).
 // With few rows, the four warps take different slices of each tile. New tokens are read from where
-// they came, and appended on their way through. Bound by memory, or by latency under some 20 MB.
+// they came, and appended on their way through. A paged batch may bring any number for each
+// sequence. Bound by memory, or by latency under some 20 MB.
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/common/warp_attention.cuh"
 #include "cuda/attention/decode/merge.cuh"
@@ -49,9 +50,9 @@ class Piece {
       : p_(p),
         split_(split),
         shared_(shared),
-        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b, 0, 0))
+        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
                                      : nullptr),
-        old_keys_(p.cached ? split.keys - int(p.queries) : split.keys),
+        old_keys_(p.cached ? split.keys() - split.queries() : split.keys()),
         key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
         to_log2_(score_to_log2(p)) {}
@@ -59,8 +60,12 @@ class Piece {
   TS_DEVICE void attend() {
     constexpr int kAhead = (S::kStages - 1) * S::kKeys;
     const unsigned first = split_.first_key + first_row();
-    next_k_ = keys().slot(first) + 16 * chunk();
-    next_v_ = values().slot(first) + 16 * chunk();
+    if (p_.is_paged()) {
+      next_pages_ = read_pages(split_.first_key);
+    } else {
+      next_k_ = keys().slot(first) + 16 * chunk();
+      next_v_ = values().slot(first) + 16 * chunk();
+    }
     if (kIsFloat32<T> && split_.first_key < split_.end_key) fetch_queries();
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
@@ -113,20 +118,22 @@ class Piece {
   static TS_DEVICE int chunk() { return threadIdx.x % Layout::kChunks; }
   static TS_DEVICE int column() { return Layout::kChunkElements * chunk(); }
 
-  TS_DEVICE KvCache keys() const { return p_.keys_of(p_.extent(split_.b), split_.kv_head); }
-  TS_DEVICE KvCache values() const { return p_.values_of(p_.extent(split_.b), split_.kv_head); }
+  TS_DEVICE KvCache keys() const { return p_.keys_of(split_.extent(), split_.kv_head); }
+  TS_DEVICE KvCache values() const { return p_.values_of(split_.extent(), split_.kv_head); }
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
+
+  TS_DEVICE char* in(const View& view, SharedRow row) const {
+    return view.at(split_.b(), row.head, split_.first_query() + row.query);
+  }
 
   TS_DEVICE uint32_t q_tile() const { return shared_address(shared_) + S::kRingBytes; }
 
   TS_DEVICE void fetch_queries() const {
 #pragma unroll 1
     for (int r = first_row(); r < round_up(split_.rows, 16); r += Layout::kRowsPerPass) {
-      const auto [head, query] = split_.row(r);
-      copy_async(q_tile() + Layout::offset(r, chunk()),
-                 p_.q.at(split_.b, head, query) + 16 * chunk(),
+      copy_async(q_tile() + Layout::offset(r, chunk()), in(p_.q, split_.row(r)) + 16 * chunk(),
                  r < split_.rows && column() < p_.dim);
     }
   }
@@ -135,10 +142,9 @@ class Piece {
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       rows_[r] = split_.row(warp_row_ + Weights::row(r));
-      visible_[r] = p_.band.keys_of<int>(rows_[r].query, p_.queries, max(split_.keys, 0));
+      visible_[r] = p_.band.keys_of<int>(rows_[r].query, split_.queries(), max(split_.keys(), 0));
       if (kIsFloat32<T>) continue;
-      const char* const from =
-          p_.q.at(split_.b, rows_[r].head, rows_[r].query) + 2 * Weights::column(0);
+      const char* const from = in(p_.q, rows_[r]) + 2 * Weights::column(0);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i)
         q_[i / 2][i % 2 * 2 + r] =
@@ -165,21 +171,59 @@ class Piece {
     if (key < split_.end_key && (wanted || has_new_keys(key))) {
       const uint32_t k = shared_address(shared_) + tile_at(stage), v = k + S::kTileBytes;
       const int old_rows = min(old_keys_, split_.end_key) - key;
-      const char *from_k = next_k_, *from_v = next_v_;
-#pragma unroll
-      for (int r = 0; r < S::kKeys; r += Layout::kRowsPerPass) {
-        const uint32_t at =
-            Layout::offset(first_row() + r % 8, chunk()) + r / 8 * 8 * Layout::kPitch;
-        copy_async_if(r < old_rows - first_row(), k + at, from_k, column() < p_.dim);
-        copy_async_if(r < old_rows - first_row(), v + at, from_v, column() < p_.v_dim);
-        from_k += Layout::kRowsPerPass * p_.k.row;
-        from_v += Layout::kRowsPerPass * p_.v.row;
+      if (p_.is_paged()) {
+        fetch_pages(key, old_rows, k);
+      } else {
+        fetch_rows<S::kKeys>(old_rows, k, next_k_, next_v_, true);
       }
       if (old_rows < S::kKeys) fetch_new(key, max(old_rows, 0), k, v);
     }
     commit_copies();
     next_k_ += S::kKeys * p_.k.row;
     next_v_ += S::kKeys * p_.v.row;
+  }
+
+  // Fetches the first `rows` of kRows rows of both tiles, or zeros unless they `exist`.
+  template <int kRows>
+  TS_DEVICE void fetch_rows(int rows, uint32_t k, const char* from_k, const char* from_v,
+                            bool exist) const {
+#pragma unroll
+    for (int r = 0; r < kRows; r += Layout::kRowsPerPass) {
+      const uint32_t at =
+          k + Layout::offset(first_row() + r % 8, chunk()) + r / 8 * 8 * Layout::kPitch;
+      copy_async_if(r < rows - first_row(), at, from_k, exist && column() < p_.dim);
+      copy_async_if(r < rows - first_row(), at + S::kTileBytes, from_v,
+                    exist && column() < p_.v_dim);
+      from_k += Layout::kRowsPerPass * p_.k.row;
+      from_v += Layout::kRowsPerPass * p_.v.row;
+    }
+  }
+
+  // Lane l reads the table's entry for rows 16 l to 16 l + 15 of a tile, if any of them is seen.
+  TS_DEVICE bool needs_page(int key) const {
+    const int first = key + lane_id() * kLeastPageSize;
+    return first < min(split_.end_key, key + S::kKeys) &&
+           first + kLeastPageSize > split_.first_seen_key();
+  }
+
+  TS_DEVICE int64_t read_pages(int key) const {
+    const unsigned first = key + lane_id() * kLeastPageSize;
+    return needs_page(key) ? p_.table.row(split_.sequence)[first >> p_.table.shift] : -1;
+  }
+
+  // The table is read a turn before its tile is fetched.
+  TS_DEVICE void fetch_pages(int key, int old_rows, uint32_t k) {
+    const int pages = p_.table.has_page(next_pages_) ? int(next_pages_) : -1;
+    lacks_page_ |= pages < 0 && needs_page(key);
+    next_pages_ = read_pages(key + S::kKeys);
+#pragma unroll 2
+    for (int row = 0; row < S::kKeys; row += kLeastPageSize) {
+      const int page = __shfl_sync(kFullWarp, pages, row / kLeastPageSize);
+      const unsigned safe = max(page, 0), first = key + row + first_row();
+      fetch_rows<kLeastPageSize>(old_rows - row, k + row * Layout::kPitch,
+                                 keys().slot_in(safe, first) + 16 * chunk(),
+                                 values().slot_in(safe, first) + 16 * chunk(), page >= 0);
+    }
   }
 
   // The rows after the old ones: any new keys, then zeros to the end of the slice.
@@ -202,7 +246,8 @@ class Piece {
     if (column() >= (i ? p_.v_dim : p_.dim)) return;
 #pragma unroll 1
     for (int r = max(old_keys_ - key, 0) + threadIdx.x % kHalf / Layout::kChunks;
-         r < min(split_.keys - key, S::kKeys); r += kHalf / Layout::kChunks) {
+         r < min(split_.keys() - key, S::kKeys); r += kHalf / Layout::kChunks) {
+      if (!keys().has_slot(unsigned(key + r))) continue;
       *reinterpret_cast<uint4*>((i ? values() : keys()).slot(unsigned(key + r)) + 16 * chunk()) =
           *reinterpret_cast<const uint4*>(shared_ + tile_at(stage) + i * S::kTileBytes +
                                           Layout::offset(r, chunk()));
@@ -226,10 +271,8 @@ class Piece {
         scores.template add_dots<kDim>(
             [&](uint32_t (&to)[4], int, int step) { memcpy(to, q_[step], sizeof to); }, k);
       }
-      V::modify(p_, scores, [&](const View& view, int r, int i) {
-        return view.at(split_.b, rows_[r].head, rows_[r].query) +
-               unsigned(min(key + Weights::column(i), split_.keys - 1)) * unsigned(view.column);
-      });
+      V::modify(p_, scores,
+                SharedRowSite<Weights>{rows_, split_.b(), split_.queries(), key, split_.keys()});
 #pragma unroll
       for (int r = 0; r < Warp::kRows; ++r) {
         const auto before = [&](int end) { return __funnelshift_lc(~0u, 0, max(end - key, 0)); };
@@ -245,6 +288,7 @@ class Piece {
   }
 
   TS_DEVICE void spill(Part<kDim>* parts) {
+    if (__any_sync(kFullWarp, lacks_page_)) warp_.sum[0] = warp_.sum[1] = kNaN;
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       const int row = warp_row_ + Weights::row(r);
@@ -258,13 +302,10 @@ class Piece {
 
   TS_DEVICE void write(int r, int column, Columns all) const {
     if (column >= p_.v_dim) return;
-    const auto [head, query] = split_.row(r);
-    const float factor =
-        p_.finish_row(split_.b, head, query, all.total, split_.keys < 0, column == 0);
-    const float4& v = all.values;
-    store_four<T>(
-        p_.out.at(split_.b, head, query) + sizeof(T) * column,
-        factor == 0.f ? float4{} : float4{v.x * factor, v.y * factor, v.z * factor, v.w * factor});
+    const SharedRow row = split_.row(r);
+    const float factor = p_.finish_row(split_.b(), row.head, split_.first_query() + row.query,
+                                       all.total, split_.keys() < 0, column == 0);
+    store_four<T>(in(p_.out, row) + sizeof(T) * column, all.values, factor);
   }
 
   const AttentionProblem& p_;
@@ -275,10 +316,13 @@ class Piece {
   const int key_shift_;  // 2^key_shift_ warps divide the keys of each 16 rows
   const int warp_row_;
   const float to_log2_;
-  typename Split::Row rows_[Warp::kRows];
+  SharedRow rows_[Warp::kRows];
   SpanOf<int> visible_[Warp::kRows];
   uint32_t q_[kDim / 16][4];
-  const char *next_k_, *next_v_;  // this thread's first row of the next tile to fetch
+  // Where the next tile to fetch lies: this thread's first row, or this lane's entry of the table.
+  const char *next_k_ = nullptr, *next_v_ = nullptr;
+  int64_t next_pages_ = 0;
+  bool lacks_page_ = false;
   Warp warp_;
 };
 #endif
@@ -295,19 +339,21 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decod
     piece.attend();
     piece.finish(plan, partials);
   }
+  await_last_launch();
 #endif
 }
 
 }  // namespace
 
-void attention_decode(const AttentionProblem& p, const Launcher& launch) {
+void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     using S = Shape<decltype(element), dim()>;
     const int shared_bytes = S::shared_bytes(p);
     const Gpu& gpu = launch.gpu();
     const int resident = clamp(gpu.shared_bytes / (shared_bytes + 1024), 1, S::kResident);
     const DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
-    const Grid grid = plan.grid(p);
+    Grid grid = plan.grid(p);
+    grid.overlaps = overlaps;
     launch(decode<decltype(element), dim(), decltype(variant)>, grid, kTileThreads, shared_bytes, p,
            plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };

@@ -17,18 +17,20 @@ struct DecodePlan {
   static constexpr int kFractionBits = 10, kMostTiles = 1 << (31 - kFractionBits);
   static constexpr int kMostSequences = 1024;
 
-  Divisor items;  // per sequence
-  Divisor row_blocks, group;
+  Divisor items;  // per sequence; one of a paged batch may turn out to have more, or none
+  Divisor group;
   int clusters, cluster_shift = 0;
   bool may_cut;     // false gives each item a cluster, however many that makes
   int least_split;  // the tiles that a cluster gets through in the time it takes to meet others
   float part_cost;  // the tiles that it gets through in the time it takes to join one's part
 
   DecodePlan(const AttentionProblem& p, int tile_keys, int resident, bool has_clusters)
-      : row_blocks(p.row_blocks(Rowwise::kSharedRows, kItemRows)), group(p.group) {
-    items = Divisor(p.kv_heads * row_blocks.value);
-    const int64_t all = p.batch * items.value, longest = ceil_div(p.capacity, tile_keys);
-    resident = lesser(resident, kCounters);
+      : group(p.group) {
+    const int64_t batch = greater<int64_t>(batch_of(p), 1), rows = usual_queries(p) * p.group;
+    items = Divisor(p.kv_heads * ceil_div(rows, kItemRows));
+    const int64_t all = batch * items.value,
+                  longest = greater<int64_t>(ceil_div(p.capacity, tile_keys), 1);
+    resident = lesser(resident, kCounters - 1);
     // The arithmetic of float32 nearly keeps pace with the memory, so a long step needs the same
     // load on every multiprocessor.
     const bool needs_even_load = p.q.dtype == TS_FLOAT32 && all * longest > 4 * resident;
@@ -41,13 +43,23 @@ struct DecodePlan {
     const int64_t wanted = needs_even_load ? fit : clamp<int64_t>(all, fit - fit / 3, fit);
     clusters = int(lesser(all * ceil_div(longest, size), wanted));
     least_split = size > 1 ? 4 * size : 2;
-    may_cut = longest > greater<int64_t>(least_split, 2 * all / resident) &&
-              all * longest < kMostTiles && p.batch <= kMostSequences;
-    part_cost = float((block_rows(p) + 1) * size) / tile_keys;
+    may_cut =
+        longest > greater<int64_t>(least_split, 2 * all / resident) && batch <= kMostSequences;
+    part_cost = float((ceil_div(lesser<int64_t>(rows, kItemRows), size) + 1) * size) / tile_keys;
+  }
+
+  static TS_INLINE int64_t batch_of(const AttentionProblem& p) {
+    return p.is_paged() ? p.lengths.count : p.batch;
+  }
+
+  // A paged batch with many tokens has prompts, beside which the others likely bring one.
+  static int64_t usual_queries(const AttentionProblem& p) {
+    const int64_t mean = p.is_paged() ? p.queries / greater<int64_t>(batch_of(p), 1) : p.queries;
+    return mean > kDecodeQueries ? 1 : greater<int64_t>(mean, 1);
   }
 
   Grid grid(const AttentionProblem& p) const {
-    return {(may_cut ? clusters : p.batch * items.value) * cluster_size(), cluster_size()};
+    return {(may_cut ? clusters : p.sequences() * items.value) * cluster_size(), cluster_size()};
   }
 
   // The most rows of an item that one thread block of a cluster finishes.
@@ -65,12 +77,13 @@ struct DecodePlan {
 class LookAhead {
  public:
   LookAhead(const AttentionProblem& p, int64_t blocks)
-      : heads_(p.batch * p.kv_heads), kv_heads_(p.kv_heads) {
+      : heads_(greater<int64_t>(DecodePlan::batch_of(p), 1) * p.kv_heads), kv_heads_(p.kv_heads) {
     constexpr int64_t kBytes = 4 << 20;
     const bool is_dense = p.k.row == p.k.column * p.dim && p.v.row == p.v.column * p.v_dim;
-    if (!p.cached || !is_dense || p.band.left < p.capacity) return;
+    if (p.lengths.count == 0 || !is_dense || p.band.left < p.capacity) return;
     const int64_t runs = greater<int64_t>(blocks / heads_.value, 1);
     rows_ = int(lesser(p.capacity, kBytes / (heads_.value * (p.k.row + p.v.row))) / runs);
+    if (p.is_paged()) rows_ = rows_ / kLeastPageSize * kLeastPageSize;
     blocks_ = rows_ ? int(lesser(runs * heads_.value, blocks)) : 0;
   }
 
@@ -78,11 +91,13 @@ class LookAhead {
   template <class ReadLengths>
   TS_DEVICE auto during(const AttentionProblem& p, ReadLengths read_lengths) const {
     const unsigned b = 4 * threadIdx.x;
-    const uint32_t word = p.cached && b < unsigned(p.batch) ? load_now(p.lengths.address(b)) : 0;
-    if (threadIdx.x == 96 && blockIdx.x < blocks_) start(p);
+    const uint32_t word = b < unsigned(p.lengths.count) ? load_now(p.lengths.address(b)) : 0;
+    const uint32_t offset =
+        b < unsigned(p.query_offsets.count) ? load_now(p.query_offsets.address(b)) : 0;
+    if (threadIdx.x >= 96 && blockIdx.x < blocks_) start(p);
     const auto result = read_lengths();
     // Never true. It keeps the load, which unlike a prefetch the hardware cannot drop.
-    if (p.dim == 0) *reinterpret_cast<uint32_t*>(p.out.data) = word;
+    if (p.dim == 0) *reinterpret_cast<uint32_t*>(p.out.data) = word ^ offset;
     return result;
   }
 
@@ -91,8 +106,16 @@ class LookAhead {
     const unsigned run = heads_.quotient(int(blockIdx.x)),
                    flat = blockIdx.x - run * unsigned(heads_.value),
                    b = kv_heads_.quotient(int(flat)), head = flat - b * unsigned(kv_heads_.value);
-    for (const KvCache& cache : {p.keys_of({b, b}, head), p.values_of({b, b}, head)})
-      prefetch(cache.slot(run * rows_), rows_ * unsigned(cache.stored.row));
+    const Extent sequence{b, p.is_paged() ? 0 : b};
+    const KvCache k = p.keys_of(sequence, head), v = p.values_of(sequence, head);
+    const unsigned step = p.is_paged() ? kLeastPageSize : rows_;
+#pragma unroll 1
+    for (unsigned row = lane_id() * step; row < rows_; row += 32 * step) {
+      const unsigned key = run * rows_ + row;
+      if (!k.has_slot(key)) continue;
+      prefetch(k.slot(key), step * unsigned(p.k.row));
+      prefetch(v.slot(key), step * unsigned(p.v.row));
+    }
   }
 
   Divisor heads_, kv_heads_;

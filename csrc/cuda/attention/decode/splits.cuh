@@ -9,6 +9,7 @@
 // Every warp works this out for itself, so it needs no barrier.
 #pragma once
 
+#include "cuda/attention/common/sites.cuh"
 #include "cuda/attention/decode/plan.cuh"
 
 namespace ts::cuda {
@@ -24,57 +25,67 @@ struct Owners {
 template <int kKeys, int kMostOwners>
 class DecodeSplit {
  public:
-  unsigned b, kv_head;
+  unsigned sequence, kv_head;
   int first_row, rows;
-  int keys;                // of the sequence; < 0 if its length is out of range
   int first_key, end_key;  // of this thread block
 
   TS_DEVICE DecodeSplit(const AttentionProblem& p, const DecodePlan& plan) : p_(p), plan_(plan) {
-    const int batch = p.batch, items = plan.items.value;
-    b = plan.items.quotient(plan.cluster());
+    const int count = p.sequences(), batch = DecodePlan::batch_of(p), items = plan.items.value;
+    sequence = plan.items.quotient(plan.cluster());
     Sequence mine;
-    int total = 0, longest = 0, first = (plan.may_cut ? batch - 1 : b) / 32 * 32;
+    int total = 0, longest = 0, first = (plan.may_cut ? count - 1 : sequence) / 32 * 32;
+    bool is_usual = true;
 #pragma unroll 1
     do {
       mine = read_from(first);
-      if (first == b / 32 * 32) sequence_ = mine;
-      total += mine.tiles, longest = max(longest, mine.tiles);
+      if (first == sequence / 32 * 32) current_ = mine;
+      const int64_t tiles = int64_t{mine.tiles} * items_of(mine);
+      total = lesser<int64_t>(total + tiles, DecodePlan::kMostTiles);
+      longest = max(longest, mine.tiles);
+      is_usual &= items_of(mine) <= (first + lane_id() < batch ? items : 0);
     } while (plan.may_cut && (first -= 32) >= 0);
-    total = __reduce_add_sync(kFullWarp, total) * items;
+    total = __reduce_add_sync(kFullWarp, total);
     longest = __reduce_max_sync(kFullWarp, longest);
+    is_usual = __all_sync(kFullWarp, is_usual);
 
     const bool is_even = longest <= plan.least_split || 2u * longest * plan.clusters <= 3u * total;
-    if (plan.may_cut && !(is_even && plan.clusters >= batch * items)) {
+    if (plan.may_cut && total < DecodePlan::kMostTiles &&
+        !(is_even && is_usual && plan.clusters >= batch * items)) {
       find_start(mine, total, longest);
-    } else if (b < batch) {
-      item_ = plan.cluster() - b * items;
-      sequence_ = of_lane(sequence_, b % 32);
-      end_ = sequence_.tiles;
+    } else {
+      at_ = plan.cluster();
+      end_ = (plan.may_cut && is_usual ? batch : count) * items;
+      item_ = at_ - sequence * items;
+      current_ = of_lane(current_, sequence % 32);
     }
   }
 
   // Moves to the first piece, or the next. False when there is none.
   TS_DEVICE bool advance() {
-    if (at_ >= end_) return false;
-    if (started_) {
-      start_ = at_;
-      if (++item_ == int(plan_.items.value)) item_ = 0, sequence_ = read(++b);
-    }
+    if (at_ >= end_ || !(size_ ? next_piece() : next_item())) return false;
     started_ = true;
-    const int stop = min(end_, start_ + sequence_.tiles);
+    const int from = size_ ? at_ - start_ : 0,
+              tiles = (size_ ? min(end_ - start_, current_.tiles) : current_.tiles) - from;
     const auto key_of = [&](int rank) {
-      const int tile = at_ - start_ + ((stop - at_) * rank >> plan_.cluster_shift);
-      return sequence_.first_key + tile * kKeys;
+      const int tile = from + (tiles * rank >> plan_.cluster_shift);
+      return int(unsigned(current_.seen.begin) / kKeys + tile) * kKeys;
     };
-    keys = sequence_.keys;
     first_key = key_of(plan_.rank());
-    end_key = min(key_of(plan_.rank() + 1), sequence_.end_key);
-    at_ = stop;
-    kv_head = plan_.row_blocks.quotient(item_);
-    first_row = (item_ - kv_head * int(plan_.row_blocks.value)) * kItemRows;
-    rows = min(int(p_.queries) * int(p_.group) - first_row, kItemRows);
+    end_key = min(key_of(plan_.rank() + 1), current_.seen.end);
+    if (size_) at_ += tiles;
+    const unsigned row_blocks = row_blocks_of(current_);
+    kv_head = row_blocks == 1 ? item_ : item_ / row_blocks;
+    first_row = (item_ - kv_head * row_blocks) * kItemRows;
+    rows = min(current_.queries * int(p_.group) - first_row, kItemRows);
     return true;
   }
+
+  TS_DEVICE unsigned b() const { return p_.is_paged() ? 0 : sequence; }
+  TS_DEVICE int keys() const { return current_.keys; }  // < 0 if its length is out of range
+  TS_DEVICE int queries() const { return current_.queries; }
+  TS_DEVICE int first_query() const { return current_.first_query; }
+  TS_DEVICE int first_seen_key() const { return current_.seen.begin; }
+  TS_DEVICE Extent extent() const { return {sequence, b(), first_query(), queries(), 0, keys()}; }
 
   TS_DEVICE Owners owners() const {
     if (size_ == 0) return {0, 1};
@@ -82,15 +93,11 @@ class DecodeSplit {
       return int(((tile << DecodePlan::kFractionBits) - 1) / size_);
     };
     const int first = owner_before(start_ + 1);
-    return {first, owner_before(start_ + sequence_.tiles) - first + 1};
+    return {first, owner_before(start_ + current_.tiles) - first + 1};
   }
 
-  struct Row {
-    unsigned head, query;
-  };
-
   // Rows past the last repeat it, so that they can be computed and ignored.
-  TS_DEVICE Row row(int r) const {
+  TS_DEVICE SharedRow row(int r) const {
     const int shared = first_row + min(r, rows - 1);
     const unsigned query = plan_.group.quotient(shared);
     return {(kv_head - query) * unsigned(p_.group) + shared, query};
@@ -98,27 +105,80 @@ class DecodeSplit {
 
  private:
   struct Sequence {
-    int keys, first_key, end_key, tiles;
+    int first_query, queries, keys;
+    SpanOf<int> seen;
+    int tiles;  // of each item
   };
+
+  TS_DEVICE int row_blocks_of(const Sequence& s) const {
+    return ceil_div(unsigned(s.queries) * unsigned(p_.group), kItemRows);
+  }
+  TS_DEVICE int items_of(const Sequence& s) const { return row_blocks_of(s) * int(p_.kv_heads); }
 
   // One that sees nothing has a tile all the same, since its result must be written.
   TS_DEVICE Sequence read(unsigned index) const {
-    const int count = p_.keys(index, p_.queries), queries = p_.queries;
-    const auto seen = p_.band.keys_of<int>(0, queries - 1, queries, max(count, 0));
-    const int first = unsigned(seen.begin) / kKeys * kKeys;
-    return {count, first, seen.end, max(int(ceil_div(unsigned(seen.end - first), kKeys)), 1)};
+    Sequence s{0, int(p_.queries)};
+    if (p_.is_paged()) {
+      const Extent e = p_.extent(index);
+      s = {int(e.first_query), p_.serves(e) ? int(e.queries) : 0, int(e.keys)};
+    } else {
+      s.keys = p_.keys(index, p_.queries);
+    }
+    s.seen = p_.band.keys_of<int>(0, s.queries - 1, s.queries, max(s.keys, 0));
+    const int tiles = ceil_div(unsigned(s.seen.end), kKeys) - unsigned(s.seen.begin) / kKeys;
+    s.tiles = s.queries ? max(tiles, 1) : 0;
+    return s;
   }
 
   // Each lane reads one.
   TS_DEVICE Sequence read_from(int first) const {
-    Sequence mine = read(min(first + lane_id(), int(p_.batch) - 1));
-    if (first + lane_id() >= int(p_.batch)) mine.tiles = 0;
+    const int count = p_.sequences();
+    Sequence mine = read(min(first + lane_id(), count - 1));
+    if (first + lane_id() >= count) mine.queries = mine.tiles = 0;
     return mine;
   }
 
   static TS_DEVICE Sequence of_lane(const Sequence& mine, int lane) {
     const auto theirs = [&](int x) { return __shfl_sync(kFullWarp, x, lane); };
-    return {theirs(mine.keys), theirs(mine.first_key), theirs(mine.end_key), theirs(mine.tiles)};
+    return {theirs(mine.first_query),
+            theirs(mine.queries),
+            theirs(mine.keys),
+            {theirs(mine.seen.begin), theirs(mine.seen.end)},
+            theirs(mine.tiles)};
+  }
+
+  // Of a split.
+  TS_DEVICE bool next_piece() {
+    if (!started_) return true;
+    start_ = at_;
+    if (++item_ < items_of(current_)) return true;
+    item_ = 0;
+#pragma unroll 1
+    for (++sequence; sequence < p_.sequences(); sequence += 32) {
+      const Sequence mine = read_from(sequence);
+      const int lane = __ffs(__ballot_sync(kFullWarp, mine.tiles > 0)) - 1;
+      if (lane < 0) continue;
+      sequence += lane;
+      current_ = of_lane(mine, lane);
+      return true;
+    }
+    return false;
+  }
+
+  // Uncut, each sequence has the planned number of places, which the clusters take in turn. The
+  // owner of a place takes its item, and those a multiple of that number after it.
+  TS_DEVICE bool next_item() {
+    const int items = plan_.items.value;
+    if (started_) item_ += items;
+#pragma unroll 1
+    while (item_ >= items_of(current_)) {
+      at_ += gridDim.x >> plan_.cluster_shift;
+      if (at_ >= end_) return false;
+      sequence = plan_.items.quotient(at_);
+      item_ = at_ - sequence * items;
+      current_ = read(sequence);
+    }
+    return true;
   }
 
   // In fractions of a tile. The time to join an item's parts bounds how fine a cut pays. A split
@@ -139,6 +199,7 @@ class DecodeSplit {
 
   // `mine` is from the first 32 sequences.
   TS_DEVICE void find_start(Sequence mine, int total, int longest) {
+    if (total == 0) return;
     size_ = split_size(total, longest);
     const auto start_of = [&](unsigned cluster) {
       return int(lesser<uint64_t>(uint64_t{cluster} * size_ >> DecodePlan::kFractionBits, total));
@@ -148,24 +209,24 @@ class DecodeSplit {
 
     int passed;
 #pragma unroll 1
-    for (b = 0;; mine = read_from(b)) {
-      const int tiles = mine.tiles * int(plan_.items.value);
+    for (sequence = 0;; mine = read_from(sequence)) {
+      const int tiles = mine.tiles * items_of(mine);
       const bool is_before = start_ + sum_before_lane(tiles) + tiles <= at_;
       start_ += __reduce_add_sync(kFullWarp, is_before ? tiles : 0);
-      b += passed = __popc(__ballot_sync(kFullWarp, is_before));
+      sequence += passed = __popc(__ballot_sync(kFullWarp, is_before));
       if (passed < 32) break;
     }
-    sequence_ = of_lane(mine, passed);
-    item_ = unsigned(at_ - start_) / unsigned(sequence_.tiles);
-    start_ += item_ * sequence_.tiles;
+    current_ = of_lane(mine, passed);
+    item_ = unsigned(at_ - start_) / unsigned(current_.tiles);
+    start_ += item_ * current_.tiles;
   }
 
   const AttentionProblem& p_;
   const DecodePlan& plan_;
   unsigned size_ = 0;         // of a split; 0 if nothing is cut
-  int at_ = 0, end_ = 0;      // what is left of the split, in tiles
+  int at_ = 0, end_ = 0;      // what is left of the split, in tiles, or of the places if uncut
   int item_ = 0, start_ = 0;  // the item's number in its sequence, and its first tile
-  Sequence sequence_{};
+  Sequence current_{};
   bool started_ = false;
 };
 #endif

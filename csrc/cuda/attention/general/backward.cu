@@ -39,7 +39,7 @@ TS_DEVICE float grad_out_dot_out(const GradientProblem& g, const QueryRow& row) 
   return total;
 }
 
-// `means` holds each query's grad_out . out, which the first run works out.
+// `means` holds each query's GradientProblem::start_row, which the first run works out.
 template <bool kOwnsKeys>
 __global__ __launch_bounds__(kGeneralThreads,
                              2) void general_backward(const __grid_constant__ GradientProblem g,
@@ -66,13 +66,14 @@ __global__ __launch_bounds__(kGeneralThreads,
                      : p.band.keys_of(block.first + r, e.queries, e.seen_keys());
   };
   const int64_t begin = seen_by(0).begin;
-  const bool idle =
-      p.v_dim == 0 || (kOwnsKeys && are_padding(p, b, own.first, own.first + own.rows));
+  const bool idle = kOwnsKeys && are_padding(p, b, own.first, own.first + own.rows);
   const int64_t end = idle ? 0 : seen_by(own.rows - 1).end;
 
   if (const int r = threadIdx.x; !kOwnsKeys && r < own.rows) {
-    own_means[r] = grad_out_dot_out(g, {b, own.head, own.first + r});
-    if (first_column == 0) means[p.flat_row(b, own.head, own.first + r)] = own_means[r];
+    const int64_t query = own.first + r, flat_row = p.flat_row(b, own.head, query);
+    own_means[r] = g.start_row(b, own.head, query, p.log_sum_exp[flat_row],
+                               grad_out_dot_out(g, {b, own.head, query}), first_column == 0);
+    if (first_column == 0) means[flat_row] = own_means[r];
   }
   __syncthreads();
 
@@ -120,7 +121,7 @@ __global__ __launch_bounds__(kGeneralThreads,
             const bool kept =
                 !p.dropout.seed || p.dropout.keeps(p.dropout_stream(e.sequence, head), query, key);
             const float gain = kept ? p.dropout.gain : 0.f;
-            weight = fast_exp2((final_score(p, score, row, key) - pivot(total.reference)) *
+            weight = fast_exp2((final_score(p, score, e, row, key) - pivot(total.reference)) *
                                score_to_log2(p)) *
                      normaliser(total.sum);
             grad = weight * (grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]));

@@ -29,7 +29,7 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits)
 #pragma unroll 8
     for (int s = 0; s < splits.count; ++s)
       value += weights[s] * splits.values[(first + s) * p.v_dim + d];
-    row.finish(p, d, value, {most, sum});
+    row.finish(p, d, value, {most, sum}, p.keys(row.b, p.queries) < 0);
   }
 }
 
@@ -42,7 +42,7 @@ Splits plan_splits(const AttentionProblem& p, const Launcher& launch) {
                                  kSplitKeys);
   const int count = int(lesser<int64_t>(kResident * launch.gpu().multiprocessors / blocks,
                                         lesser<int64_t>(tiles, kMaxSplits)));
-  if (p.packed || count <= 1) return {1, nullptr, nullptr};
+  if (p.packed || p.invariant || p.v_dim == 0 || count <= 1) return {1, nullptr, nullptr};
   const int64_t slots = p.batch * p.q_heads() * p.queries * count;
   auto* const totals =
       static_cast<LogSumExp*>(launch.allocate(slots * (2 + p.v_dim) * sizeof(float)));

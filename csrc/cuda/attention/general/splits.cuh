@@ -24,8 +24,10 @@ struct QueryRow {
   TS_DEVICE char* in(const View& view) const { return view.at(b, head, query); }
 
   // Writes column d of the result, given its weighted sum.
-  TS_DEVICE void finish(const AttentionProblem& p, int d, float value, LogSumExp total) const {
-    const float factor = p.finish_row(b, head, query, total, p.keys(b, p.queries) < 0, d == 0);
+  TS_DEVICE void finish(const AttentionProblem& p, int d, float value, LogSumExp total,
+                        bool is_out_of_range) const {
+    const float factor = p.finish_row(b, head, query, total, is_out_of_range, d == 0);
+    if (d >= p.v_dim) return;
     store_float(in(p.out) + d * p.out.column, p.out.dtype, factor == 0.f ? 0.f : value * factor);
   }
 };
@@ -37,7 +39,7 @@ struct Split {
   const Splits& splits;
   int split, b, kv_head, rows;  // rows may be <= 0 in a packed batch
   Extent extent;
-  int64_t first_row, keys, first_key, end_key;  // keys < 0: the length is out of range
+  int64_t first_row, keys, first_seen, first_key, end_key;  // keys < 0: the length is out of range
 
   static int64_t blocks(const AttentionProblem& p, const Splits& splits) {
     return p.batch * p.kv_heads * p.row_blocks(Rowwise::kSharedRows, kGeneralRows) * splits.count;
@@ -60,6 +62,7 @@ struct Split {
     const auto seen =
         p.band.keys_of(row(0).query - extent.first_query, row(rows - 1).query - extent.first_query,
                        extent.queries, greater<int64_t>(keys, 0));
+    first_seen = seen.begin;
     const int64_t first_tile = seen.begin / kSplitKeys;
     const int64_t each = ceil_div(ceil_div(seen.end, kSplitKeys) - first_tile, splits.count);
     first_key = (first_tile + split * each) * kSplitKeys;
@@ -73,15 +76,17 @@ struct Split {
   }
 
   // New tokens are read from where they came, so no block waits for another to append them.
+  // A key that no row sees may have no page, so a seen one stands in for it.
   TS_DEVICE const char* element(const KvCache& cache, int64_t key, int d) const {
-    const int64_t old = p.cached ? keys - p.queries : keys;
+    key = greater(key, first_seen);
+    const int64_t old = p.cached ? keys - extent.queries : keys;
     const char* const row = key < old ? cache.slot(key) : cache.new_token(key - old);
     return row + d * (key < old ? cache.stored.column : cache.fresh.column);
   }
 
   // The block that holds a token's first query row appends that token.
   TS_DEVICE void append() const {
-    if (!p.cached || split != 0 || keys < 0) return;
+    if (!p.cached || p.is_paged() || split != 0) return;
     const int64_t group = p.group;
     for (int64_t i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
          i += blockDim.x / 16) {
@@ -91,7 +96,7 @@ struct Split {
 
   // `value` is the weighted sum of column d.
   TS_DEVICE void emit(const QueryRow& row, int d, float value, LogSumExp total) const {
-    if (splits.count == 1) return row.finish(p, d, value, total);
+    if (splits.count == 1) return row.finish(p, d, value, total, keys < 0);
     const int64_t slot = p.flat_row(b, row.head, row.query) * splits.count + split;
     splits.values[slot * p.v_dim + d] = value;
     if (d == 0) splits.totals[slot] = total;

@@ -108,9 +108,13 @@ TS_DEVICE float scaled_score(const AttentionProblem& p, float dot) {
   return p.softcap > 0 ? __fmul_rn(p.softcap, tanhf(score / p.softcap)) : score;
 }
 
-// With the bias and the mask, for a key within the band.
-TS_DEVICE float final_score(const AttentionProblem& p, float score, const QueryRow& row,
-                            int64_t key) {
+// With ALiBi, the bias and the mask, for a key within the band.
+TS_DEVICE float final_score(const AttentionProblem& p, float score, const Extent& e,
+                            const QueryRow& row, int64_t key) {
+  if (p.alibi_slopes) {
+    const int64_t position = p.band.position_of(row.query - e.first_query, e.queries, e.keys);
+    score = fmaf(-p.slope(row.head), fabsf(float(position - key)), score);
+  }
   if (p.bias.data)
     score = add_bias(score, load_float(row.in(p.bias) + key * p.bias.column, p.bias.dtype));
   return !p.mask.data || row.in(p.mask)[key * p.mask.column] ? score : -kInf;

@@ -24,9 +24,9 @@ struct Tiling {
   static constexpr int kStages = 2;
   static constexpr int kBlocks = kHasSmallBlocks<V> || kDim > (kOwnsKeys ? 64 : 128) ? 1 : 2;
   static constexpr int kTile = kDim == 64 ? 64 : kDim == 128 ? 64 / kBlocks : 16;
-  static constexpr int kSlice = lesser(kTile, kIsFlexible<V> || kBlocks == 2 ? 32 : 64);
+  static constexpr int kSlice = lesser(kTile, V::kIsFlexible || kBlocks == 2 ? 32 : 64);
   static constexpr int kResident = kDim == 64 && (kBlocks == 1 || !kOwnsKeys) ? 3 : 2;
-  static constexpr int kUnrolled = kOwnsKeys && !kIsFlexible<V> ? kTile / kSlice : 1;
+  static constexpr int kUnrolled = kOwnsKeys && !V::kIsFlexible ? kTile / kSlice : 1;
 };
 
 // With one stage, the other thread block works while this one waits for a tile.
@@ -62,7 +62,8 @@ template <class T, int kDim, class V, bool kOwnsKeys>
 __global__
 __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident) void backward(
     const __grid_constant__ GradientProblem g, const __grid_constant__ Schedule schedule,
-    const __grid_constant__ KeyMask key_mask, QueryTerms* all_terms) {
+    const __grid_constant__ KeyMask key_mask, const __grid_constant__ MaskBlocks mask,
+    QueryTerms* all_terms) {
 #if __CUDA_ARCH__ >= 800
   using S = BackwardShape<T, kDim, V, kOwnsKeys>;
   using Layout = TileOf<T, kDim>;
@@ -72,11 +73,12 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   const AttentionProblem& p = g.forward;
 
-  const Schedule::Place place = schedule.place(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries,
-                                               S::kRows, blockIdx.x / S::kParts);
-  if (place.block.rows <= 0) return;
-  const Extent& extent = place.block.extent;
-  const int b = place.b, part = blockIdx.x % S::kParts, block_row = place.block.first;
+  constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
+  const Schedule::Place place = schedule.place(kRowwise, blockIdx.x / S::kParts);
+  const RowBlock block = p.row_block(kRowwise, S::kRows, place.b, place.index);
+  if (block.rows <= 0) return;
+  const Extent& extent = block.extent;
+  const int b = place.b, part = blockIdx.x % S::kParts, block_row = block.first;
   const int rows = kOwnsKeys ? extent.keys : extent.queries,
             columns = kOwnsKeys ? extent.seeing_queries() : extent.seen_keys();
   const int first_row = kOwnsKeys ? extent.first_key : extent.first_query,
@@ -105,12 +107,16 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
     int head, column;  // of the streamed tile; past `end` when there are no more
   };
   const int group = p.group, last_head = place.head * group + group - 1;
-  const auto after = [&](Position at) -> Position {
-    if constexpr (kOwnsKeys) {
-      const bool next_head = at.column + S::kTile >= end && at.head < last_head;
-      return {at.head + next_head, next_head ? begin : at.column + S::kTile};
-    } else {
-      return {at.head, kept.next_tile<S::kTile>(at.column + S::kTile, end)};
+  const bool is_masked = V::template uses<DenseMask>(p);
+  const auto first_from = [&](Position at) {
+    for (;; at = {at.head + 1, begin}) {
+      if (is_masked) {
+        const int64_t start = mask.start(b, kOwnsKeys ? at.head : place.head, block_row);
+        at.column = mask.next_tile<S::kTile>(start, at.column, end);
+      } else if (!kOwnsKeys) {
+        at.column = kept.next_tile<S::kTile>(at.column, end);
+      }
+      if (!kOwnsKeys || at.column < end || at.head == last_head) return at;
     }
   };
   // Starts loading q and grad_out, or k and v.
@@ -136,14 +142,13 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
   const auto rows_of = [&](const View& view) {
     return view.at(b, place.head, first_row + warp_row) + part * S::kPartBytes;
   };
-  if (kOwnsKeys && begin >= end) {
+  Position at = first_from({kOwnsKeys ? last_head - group + 1 : place.kv_head, begin});
+  if (kOwnsKeys && at.column >= end) {
     Sums::store_zeros(rows_of(g.grad_k), g.grad_k.row, warp_rows, p.dim - part * S::kWidth);
     return Sums::store_zeros(rows_of(g.grad_v), g.grad_v.row, warp_rows,
                              p.v_dim - part * S::kWidth);
   }
   load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
-  Position at = kOwnsKeys ? Position{last_head - group + 1, begin}
-                          : Position{place.kv_head, kept.next_tile<S::kTile>(begin, end)};
   const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
   if constexpr (kOwnsKeys) {
     fetch(at, 0);
@@ -157,11 +162,14 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
     Layout::template load<S::kRows>(out, rows - block_row, p.v_dim,
                                     p.out.at(b, place.head, first_row + block_row), p.out.row);
     if (kFirstIsFree) fetch(at, 0);
-    const int64_t flat_row = p.flat_row(b, place.head, first_row + warp_row + lane_id());
+    const int query = first_row + warp_row + lane_id();
+    const int64_t flat_row = p.flat_row(b, place.head, query);
     const LogSumExp total = lane_id() < warp_rows ? p.log_sum_exp[flat_row] : LogSumExp{};
     await_copies();
-    const QueryTerms terms = terms_of_rows<T, kDim, S::kBlocks>(p, total, shared_address(own(1)),
-                                                                out + warp_offset * S::kPitch);
+    float mean =
+        dots_of_rows<T, kDim, S::kBlocks>(shared_address(own(1)), out + warp_offset * S::kPitch);
+    if (lane_id() < warp_rows) mean = g.start_row(b, place.head, query, total, mean, true);
+    const QueryTerms terms = terms_of<T>(p, total, mean);
     if (lane_id() < warp_rows) all_terms[flat_row] = terms;
     if (lane_id() < S::kWarpRows) {
       shared.terms[warp_offset + lane_id()] = {terms.divisor, terms.mean};
@@ -179,7 +187,7 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
   Sums grad_own;
   [[maybe_unused]] Sums grad_v;
   for (int stage = 0; at.column < end; stage ^= S::kStages - 1) {
-    const Position next = after(at);
+    const Position next = first_from({at.head, at.column + S::kTile});
     if (S::kStages == 2) fetch(next, stage ^ 1);
     const int head = kOwnsKeys ? at.head : place.head;
 #pragma unroll S::kUnrolled
@@ -200,8 +208,9 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
       ScoreGradients<T, S::kBlocks, S::kSlice, V, kOwnsKeys> tile;
       Weights& weights = tile.weights;
       const Patch patch{b, head, warp_row, rows, column, columns};
+      const PatchSite<Weights, kOwnsKeys> site(patch, mask, is_masked);
       weights.template add_dots<kDim, kOwnsKeys>(shared_address(own(0)), streamed(0));
-      tile.modify(p, patch);
+      tile.modify(p, site);
       if (kept_columns != kAll) weights.keep_columns(kept_columns);
       if (column < all_begin || column + S::kSlice > all_end) weights.keep_band(band, patch);
       constexpr int kTerms = kOwnsKeys ? S::kSlice : S::kWarpRows;
@@ -237,15 +246,15 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
 
 template <bool kOwnsKeys>
 void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_mask,
-                     QueryTerms* terms, const Launcher& launch) {
+                     const MaskBlocks& mask, QueryTerms* terms, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   const auto run = [&](auto element, auto dim, auto variant) {
     using S = BackwardShape<decltype(element), dim(), decltype(variant), kOwnsKeys>;
-    const Schedule schedule(p, kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries, heads, S::kRows,
-                            launch.gpu());
+    constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
+    const Schedule schedule(p, kRowwise, heads, p.row_blocks(kRowwise, S::kRows), launch.gpu());
     launch(backward<decltype(element), dim(), decltype(variant), kOwnsKeys>,
            schedule.blocks() * S::kParts, kTileThreads, sizeof(typename S::Shared), g, schedule,
-           key_mask, terms);
+           key_mask, mask, terms);
   };
   const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
@@ -264,10 +273,11 @@ void attention_backward(const GradientProblem& g, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   const int64_t heads = p.batch * p.q_heads();
   const KeyMask key_mask = pack_key_mask(p, launch);
+  const MaskSummary mask = summarise_mask(p, /*by_keys_too=*/true, launch);
   auto* const terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-  launch_backward<false>(g, {0, 1, heads}, key_mask, terms, launch);
+  launch_backward<false>(g, {0, 1, heads}, key_mask, mask.by_queries, terms, launch);
   for (int64_t turn = 0; turn < g.turns(); ++turn)
-    launch_backward<true>(g, g.heads_of_turn(turn), key_mask, terms, launch);
+    launch_backward<true>(g, g.heads_of_turn(turn), key_mask, mask.by_keys, terms, launch);
 }
 
 }  // namespace ts::cuda

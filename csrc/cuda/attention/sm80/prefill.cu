@@ -1,12 +1,13 @@
-// Attention for many queries, padded, packed or cached, on the tensor cores of sm_80 and later.
+// Attention for many queries, in every layout, on the tensor cores of sm_80 and later.
 //
 // A thread block of four warps owns 64 or 128 queries of one head and walks the key tiles that
-// neither the band nor a padding mask hides from them. The next K and V tiles arrive by cp.async
+// neither the band nor a mask hides from them. The next K and V tiles arrive by cp.async
 // while the warps work on the current ones, so a tile of halves costs one barrier. Each warp keeps
 // its rows to itself (warp_attention.cuh) and skips tiles that are hidden from all of them. Bound
 // by the mma.sync rate, and at small head sizes by exponentials, or in float32 by splitting the
 // operands (fragment_float32.cuh).
 #include "cuda/attention/common/key_mask.cuh"
+#include "cuda/attention/common/key_tiles.cuh"
 #include "cuda/attention/common/schedule.cuh"
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/common/warp_attention.cuh"
@@ -28,10 +29,10 @@ struct Shape {
   static constexpr int kResident = kDim <= 64 && !kIsFloat32<T> ? 3 : 2;
 };
 
-template <class T, int kDim, class V, bool kMayPad>
+template <class T, int kDim, class V, bool kIsRagged>
 __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void prefill(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Schedule schedule,
-    const __grid_constant__ KeyMask key_mask) {
+    const __grid_constant__ KeyMask key_mask, const __grid_constant__ MaskBlocks mask) {
 #if __CUDA_ARCH__ >= 800
   using S = Shape<T, kDim, V>;
   using Layout = TileOf<T, kDim>;
@@ -39,12 +40,13 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   using Weights = typename Warp::Weights;
   extern __shared__ __align__(128) char shared[];
 
-  const Schedule::Place place = schedule.place(p, Rowwise::kQueries, S::kRows, blockIdx.x);
-  if (place.block.rows <= 0) return;
-  const Extent& extent = place.block.extent;
+  const Schedule::Place place = schedule.place(Rowwise::kQueries, blockIdx.x);
+  const RowBlock block = p.row_block(Rowwise::kQueries, S::kRows, place.b, place.index);
+  const Extent& extent = block.extent;
+  if (block.rows <= 0 || !p.serves(extent)) return;
+  if constexpr (!kIsRagged) __builtin_assume(!p.is_paged());
   const unsigned b = place.b, head = place.head;
-  const int queries = extent.queries, first_query = extent.first_query,
-            block_row = place.block.first;
+  const int queries = extent.queries, first_query = extent.first_query, block_row = block.first;
   const int warp_offset = uniform(threadIdx.x / 32 * S::kWarpRows);
   const int warp_row = block_row + warp_offset;
   const int keys_or_error = extent.seen_keys(), keys = max(keys_or_error, 0);
@@ -52,28 +54,31 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   const auto keys_of = [&](int query) {
     return p.band.keys_of<int>(min(query, queries - 1), queries, keys);
   };
-  const int end_key = keys_of(block_row + S::kRows - 1).end;
+  const int begin_key = keys_of(block_row).begin, end_key = keys_of(block_row + S::kRows - 1).end;
   const auto top = keys_of(warp_row), bottom = keys_of(warp_row + S::kWarpRows - 1);
   const int any_begin = top.begin, any_end = warp_row < queries ? bottom.end : 0;
   const int all_begin = bottom.begin, all_end = top.end;
 
   const uint32_t q_tile = shared_address(shared), kv_tiles = q_tile + S::kQBytes;
-  const KvCache k = p.keys_of(extent, place.kv_head),
-                v = p.values_of(extent, place.kv_head);
+  const KvCache k = p.keys_of(extent, place.kv_head), v = p.values_of(extent, place.kv_head);
   const auto fetch_k = [&](int key, int stage) {
     if (key >= end_key) return;
-    Layout::template load<S::kKeys>(kv_tiles + stage, end_key - key, p.dim, k.slot(key), p.k.row);
+    load_keys<Layout, S::kKeys>(kv_tiles + stage, k, key, {begin_key, end_key});
   };
   const auto fetch_v = [&](int key, int stage) {
     if (key >= end_key) return;
-    Layout::template load<S::kKeys>(kv_tiles + stage + S::kTileBytes, end_key - key, p.v_dim,
-                                    v.slot(key), p.v.row);
+    load_keys<Layout, S::kKeys>(kv_tiles + stage + S::kTileBytes, v, key, {begin_key, end_key});
   };
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
                                   p.q.at(b, head, first_query + block_row), p.q.row);
-  const KeyBits kept(kMayPad ? key_mask : KeyMask{}, b);
-  int key = kept.next_tile<S::kKeys>(keys_of(block_row).begin / S::kKeys * S::kKeys, end_key);
+  const KeyBits kept(kIsRagged ? key_mask : KeyMask{}, b);
+  const bool is_masked = V::template uses<DenseMask>(p);
+  const auto next_tile = [&](int key) {
+    return is_masked ? mask.next_tile<S::kKeys>(mask.start(b, head, block_row), key, end_key)
+                     : kept.next_tile<S::kKeys>(key, end_key);
+  };
+  int key = next_tile(begin_key / S::kKeys * S::kKeys);
   fetch_k(key, 0);
   if (S::kStages == 2) fetch_v(key, 0);
   const uint64_t stream =
@@ -84,15 +89,16 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   Warp warp;
   constexpr int kOtherStage = (S::kStages - 1) * 2 * S::kTileBytes;
   for (int stage = 0; key < end_key; stage ^= kOtherStage) {
-    const int next = kept.next_tile<S::kKeys>(key + S::kKeys, end_key);
+    const int next = next_tile(key + S::kKeys);
     if (S::kStages == 2) fetch_k(next, stage ^ kOtherStage);
     fetch_v(S::kStages == 2 ? next : key, stage ^ kOtherStage);
     const bool sees = key < any_end && key + S::kKeys > any_begin;
     Weights scores;
     if (sees) {
-      scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
       const Patch patch{place.b, place.head, warp_row, queries, key, keys};
-      V::modify(p, scores, patch.elements<Weights>());
+      const PatchSite<Weights> site(patch, mask, is_masked);
+      scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
+      V::modify(p, scores, site);
       kept.hide(scores, key);
       if (key < all_begin || key + S::kKeys > all_end) scores.keep_band(p.band, patch);
       warp.to_weights(scores, to_log2);
@@ -120,17 +126,20 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
 
 void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   const KeyMask key_mask = pack_key_mask(p, launch);
+  const MaskBlocks mask = summarise_mask(p, /*by_keys_too=*/false, launch).by_queries;
   const int64_t heads = p.batch * p.q_heads();
   const auto run = [&](auto element, auto dim, auto variant) {
     using T = decltype(element);
     using V = decltype(variant);
     using S = Shape<T, dim(), V>;
-    const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads}, S::kRows, launch.gpu());
-    // The commonest calls are 5% faster without the code for a padding mask.
+    const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads},
+                            p.row_blocks(Rowwise::kQueries, S::kRows), launch.gpu());
+    // The commonest calls are 5% faster without the code for a padding mask and for pages.
     constexpr bool kCommon =
         !kIsFloat32<T> && std::is_same_v<V, Plain> && (dim() == 64 || dim() == 128);
-    launch(key_mask.words ? prefill<T, dim(), V, true> : prefill<T, dim(), V, !kCommon>,
-           schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask);
+    launch(key_mask.words || p.is_paged() ? prefill<T, dim(), V, true>
+                                          : prefill<T, dim(), V, !kCommon>,
+           schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask, mask);
   };
   const bool few = are_few(heads, p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {

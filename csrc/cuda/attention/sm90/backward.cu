@@ -5,24 +5,27 @@
 // it turns dot products into P and dS, the tensor cores work for the others. Bound by wgmma.
 #include "cuda/attention/sm90/gradient_task.cuh"
 #include "cuda/attention/sm90/kernel.cuh"
+#include "cuda/kernels.h"
 
 namespace ts::cuda::sm90 {
 namespace {
 
 template <class T, int kDim, class V, bool kOwnsKeys>
-struct Backward : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kDim,
-                                /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
-                                /*kTile=*/64, /*kStages=*/2> {
-  static constexpr bool kHoldsOwnTiles = V::kIsPlain && !kOwnsKeys;
+struct Backward
+    : PipelineShape<kOwnsKeys ? Pass::kKeyAndValueGradients : Pass::kQueryGradient, V, kDim,
+                    /*kConsumers=*/kDim == 64 && kIsLight<V> ? 3 : 2,
+                    /*kTile=*/64, /*kStages=*/V::kIsFlexible && kDim == 128 ? 1 : 2,
+                    kBiasBytesOf<V>> {
+  static constexpr bool kHoldsOwnTiles = kIsLight<V> && !kOwnsKeys;
   // Whether a tile's sums must be done before the next tile's dot products have registers.
-  static constexpr bool kDrains = V::kIsPlain || (kOwnsKeys && kDim == 128);
+  static constexpr bool kDrains = kIsLight<V> || (kOwnsKeys && kDim == 128);
   static constexpr bool kTakesTurns = kOwnsKeys || kDim == 128;
 
   template <class S>
   static TS_DEVICE void run(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
-    GradientTask<T, V, S> task(g, work, consumer);
-    const auto own_left = left_operand<S::kHoldsOwnTiles>(consumer.own(0));
-    const auto own_right = left_operand<S::kHoldsOwnTiles>(consumer.own(1));
+    GradientTask<T, S> task(g, work, consumer);
+    const auto own_left = left_operand<S::kHoldsOwnTiles>(consumer.own_left());
+    const auto own_right = left_operand<S::kHoldsOwnTiles>(consumer.own_right());
     task.start(own_right);
 
     Fragment<T, 1, S::kDim> grad_own;
@@ -49,8 +52,8 @@ struct Backward : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGra
         if (S::kDrains) finish_sums();
         typename decltype(task)::Gradients tile;
         begin_products();
-        start_dots(tile.weights, own_left, consumer.tile(left));
-        start_dots(tile.grads, own_right, consumer.tile(right));
+        start_dots(tile.weights, own_left, consumer.left(left));
+        start_dots(tile.grads, own_right, consumer.right(right));
         commit_products();
         consumer.end_turn();
 
@@ -67,8 +70,8 @@ struct Backward : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGra
         if constexpr (kOwnsKeys) weights.round(tile.weights);
         consumer.begin_turn();
         begin_products();
-        start_weighted(grad_own, grads, consumer.tile(left));
-        if constexpr (kOwnsKeys) start_weighted(grad_v, weights, consumer.tile(right));
+        start_weighted(grad_own, grads, consumer.left(left));
+        if constexpr (kOwnsKeys) start_weighted(grad_v, weights, consumer.right(right));
         commit_products();
       } while (task.has_tiles());
       consumer.end_turn();
@@ -86,12 +89,15 @@ struct Backward : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGra
 }  // namespace
 
 void attention_backward(const GradientProblem& g, const Launcher& launch) {
+  if (greater(g.forward.dim, g.forward.v_dim) > 128) return attention_backward_wide(g, launch);
+  if (getenv("TS_ONE") && *getenv("TS_ONE") == '1') return attention_backward_one_pass(g, launch);
   const auto run = [&](auto element, auto dim, auto variant) {
     using T = decltype(element);
     using V = decltype(variant);
     launch_backward<Backward<T, dim(), V, false>, Backward<T, dim(), V, true>>(g, launch);
   };
-  with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>,
+  with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128>,
+                    Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128>>(g.forward, run);
 }
 

@@ -12,15 +12,17 @@ namespace {
 
 template <int kHead, class V, bool kOwnsKeys>
 struct BackwardFloat32
-    : PipelineShape<kOwnsKeys ? Pass::kKeyGradient : Pass::kQueryGradient, kParts * kHead,
+    : PipelineShape<kOwnsKeys ? Pass::kKeyAndValueGradients : Pass::kQueryGradient, V,
+                    kParts * kHead,
                     /*kConsumers=*/kHead == 64 ? 2 : 1, /*kTile=*/kBox, /*kStages=*/1> {
   static constexpr bool kHoldsHigh = V::kIsPlain && kHead == 64;
-  static constexpr bool kTakesTurns = false;
+  static constexpr bool kTakesTurns = false, kStreamsRightFirst = !kOwnsKeys;
 
   template <class S>
   static TS_DEVICE void run(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
-    GradientTask<float, V, S> task(g, work, consumer);
-    const LeftParts<kHead, S::kHoldsHigh> own_left(consumer.own(0)), own_right(consumer.own(1));
+    GradientTask<float, S> task(g, work, consumer);
+    const LeftParts<kHead, S::kHoldsHigh> own_left(consumer.own_left()),
+        own_right(consumer.own_right());
     task.start(own_right);
 
     Fragment<float, 1, kHead> grad_own;
@@ -31,12 +33,12 @@ struct BackwardFloat32
       const int first = consumer.take_tile();
       begin_products();
       start_dots<kOwnsKeys>(kOwnsKeys ? tile.weights : tile.grads, kOwnsKeys ? own_left : own_right,
-                            consumer.tile(first));
+                            consumer.left(first));
       commit_products();
       const int second = consumer.take_tile();
       begin_products();
       start_dots<kOwnsKeys>(kOwnsKeys ? tile.grads : tile.weights, kOwnsKeys ? own_right : own_left,
-                            consumer.tile(second));
+                            consumer.left(second));
       commit_products();
       if constexpr (!kOwnsKeys) {
         wait_for_products<1>();
@@ -47,11 +49,11 @@ struct BackwardFloat32
       task.to_gradients(tile, place);
 
       if constexpr (kOwnsKeys) {
-        add_weighted(grad_own, tile.grads, consumer.tile(first));
+        add_weighted(grad_own, tile.grads, consumer.left(first));
         consumer.release(first);
-        add_weighted(grad_v, tile.weights, consumer.tile(second));
+        add_weighted(grad_v, tile.weights, consumer.left(second));
       } else {
-        add_weighted(grad_own, tile.grads, consumer.tile(second));
+        add_weighted(grad_own, tile.grads, consumer.left(second));
       }
       consumer.release(second);
     }

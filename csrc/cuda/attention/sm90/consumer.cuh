@@ -6,11 +6,23 @@
 
 namespace ts::cuda::sm90 {
 
+// A site whose bias has come through shared memory, if the kernel has room for that.
+template <class S, class Scores>
+struct PipelineSite : PatchSite<Scores, S::kOwnsKeys> {
+  const typename S::WarpBias& tile;
+
+  TS_DEVICE void apply_bias(const View& bias, Scores& scores) const {
+    if constexpr (S::kBiasBytes) {
+      tile.add_to(scores, bias, this->at);
+    } else {
+      PatchSite<Scores, S::kOwnsKeys>::apply_bias(bias, scores);
+    }
+  }
+};
+
 template <class S>
 class Consumer {
  public:
-  using OwnTile = Descriptor<kBox, S::kDim>;
-  using StreamedTile = Descriptor<S::kTile, S::kDim>;
   static constexpr int kNoSlot = -1;
 
   const int index;
@@ -30,7 +42,16 @@ class Consumer {
 
   TS_DEVICE const Task& task() const { return shared_.tasks[stage][index]; }
   TS_DEVICE int warp_offset() const { return threadIdx.x / 32 % 4 * 16; }
-  TS_DEVICE OwnTile own(int i) const { return {shared_address(shared_.own[stage][index][i])}; }
+  TS_DEVICE Descriptor<kBox, S::kDim> own_left() const {
+    return {shared_address(shared_.own_tile(stage, index, 0))};
+  }
+  TS_DEVICE Descriptor<kBox, S::kValueDim> own_right() const {
+    return {shared_address(shared_.own_tile(stage, index, 1))};
+  }
+
+  TS_DEVICE Walk<S> walk(const AttentionProblem& p, const Work& work) const {
+    return {p, work, shared_.tasks[stage]};
+  }
 
   // Where this warp's scores for the tile at `column` lie.
   TS_DEVICE Patch patch(int head, int column) const {
@@ -38,13 +59,29 @@ class Consumer {
     return {t.b, head, t.row + warp_offset(), t.rows, column, t.columns};
   }
 
+  template <class Scores>
+  TS_DEVICE PipelineSite<S, Scores> site(const AttentionProblem& p, const Work& work, int head,
+                                         int column) const {
+    return {{patch(head, column), work.mask, S::V::template uses<DenseMask>(p)}, bias_tile()};
+  }
+
+  // For the next site. The last one's bias must have been applied.
+  TS_DEVICE void fetch_bias(const AttentionProblem& p, int head, int column) const {
+    if constexpr (S::kBiasBytes) {
+      if (S::V::template uses<Bias>(p)) bias_tile().fetch(p.bias, patch(head, column));
+    }
+  }
+
   TS_DEVICE int take_tile() { return shared_.ring.take_full(at_); }
   TS_DEVICE void release(int slot) { shared_.ring.release(slot); }
-  TS_DEVICE StreamedTile tile(int slot) const { return {shared_address(shared_.streamed[slot])}; }
+  TS_DEVICE Descriptor<S::kTile, S::kDim> left(int slot) const { return {shared_.slot(slot)}; }
+  TS_DEVICE Descriptor<S::kTile, S::kValueDim> right(int slot) const {
+    return {shared_.slot(slot)};
+  }
 
-  // Lets the tiles go by that start before `column`.
-  TS_DEVICE void pass(Walk<S>& walk, int column) {
-    for (; walk.column < min(column, walk.end); walk.advance()) {
+  // Lets the tiles go by that start before `step`.
+  TS_DEVICE void pass(Walk<S>& walk, int step) {
+    for (; walk.step < min(step, walk.end); walk.advance()) {
       release(take_tile());
       release(take_tile());
       begin_turn();
@@ -70,7 +107,7 @@ class Consumer {
     if constexpr (kIsFloat32<T>) {
       store_floats(sums, first, to.row, t.rows - row, size, factor);
     } else {
-      char* const staging = shared_.own[stage][index][i] + warp_offset() * S::Own::kPitch;
+      char* const staging = shared_.own_tile(stage, index, i) + warp_offset() * S::Own::kPitch;
       sums.template store<typename S::Own>(first, to.row, t.rows - row, size, staging, factor);
     }
   }
@@ -87,12 +124,27 @@ class Consumer {
     });
   }
 
+  // For the one-pass kernel: a consumer's dS, this consumer's columns of its keys, and the outbox.
+  TS_DEVICE Descriptor<kBox, kBox> score_gradients(int lap, int consumer) const {
+    return {shared_address(shared_.exchange.score_gradients[lap][consumer])};
+  }
+  TS_DEVICE Descriptor<kBox, kBox> own_columns(int consumer) const {
+    return {shared_address(shared_.own_tile(stage, consumer, 0)) + index * S::Own::kPanelBytes};
+  }
+  TS_DEVICE void post(Accumulators<1, kBox>& addend, const Outbox::Label& label) {
+    shared_.exchange.outboxes[index].post(addend, label, posts_);
+  }
+  TS_DEVICE void close_outbox() { shared_.exchange.outboxes[index].close(posts_); }
+
   TS_DEVICE const QueryNotes<S>& notes() const { return shared_.notes; }
 
  private:
+  TS_DEVICE auto& bias_tile() const { return shared_.bias[4 * index + threadIdx.x / 32 % 4]; }
+
   Shared<S>& shared_;
   typename decltype(Shared<S>::own_ring)::Cursor own_at_;
   typename decltype(Shared<S>::ring)::Cursor at_;
+  int posts_ = 0;
 };
 
 // An own tile as the left operand of many products: in registers, or left where it is.

@@ -1,4 +1,4 @@
-// A consumer's task in either run of the backward pass, apart from its matrix products.
+// A consumer's task in any run of the backward pass, apart from its matrix products.
 #pragma once
 
 #include "cuda/attention/common/score_gradients.cuh"
@@ -6,8 +6,9 @@
 
 namespace ts::cuda::sm90 {
 
-template <class T, class V, class S>
+template <class T, class S>
 class GradientTask {
+  using V = typename S::V;
   static constexpr bool kOwnsKeys = S::kOwnsKeys;
 
  public:
@@ -15,7 +16,8 @@ class GradientTask {
 
   // A streamed tile.
   struct Place {
-    int column, head, pair;
+    PipelineSite<S, typename Gradients::Weights> site;
+    int column, head, note;
     bool is_cut, has_early;
   };
 
@@ -25,34 +27,38 @@ class GradientTask {
         work_(work),
         consumer_(consumer),
         task_(consumer.task()),
-        any_end_(uniform(task_.any_end)),
+        any_end_(uniform(S::kIsOnePass ? task_.end : task_.any_end)),
         all_begin_(uniform(task_.all_begin)),
         all_end_(uniform(task_.all_end)),
-        walk_(p_, work, uniform(task_.b), uniform(task_.begin), uniform(task_.end)) {}
+        walk_(consumer.walk(p_, work)) {}
 
   // Goes to the first tile that the task's rows see. `grad_out` is own tile 1, as a left operand.
   template <class Left>
   TS_DEVICE void start(const Left& grad_out) {
     if constexpr (!kOwnsKeys) find_terms(grad_out);
     has_early_row_ = __any_sync(kFullWarp, terms_[0].early != 0.f || terms_[1].early != 0.f);
-    consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
+    if (!S::kIsOnePass) consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
     first_stream_ = V::template uses<Dropping>(p_) ? p_.dropout_stream(task_.sequence, 0) : 0;
+    fetch_bias();
   }
 
-  TS_DEVICE bool has_tiles() const { return walk_.column < any_end_; }
+  TS_DEVICE bool has_tiles() const { return walk_.step < any_end_; }
 
-  // Steps over the pair of tiles that starts in `slot`, and says where that lies.
+  // Steps over the pair of tiles whose notes came with `slot`, and says where that lies.
   TS_DEVICE Place advance(int slot) {
-    const int column = walk_.column;
-    Place place{column, kOwnsKeys ? task_.head * walk_.heads + walk_.head : task_.head, slot / 2,
-                column < all_begin_ || column + S::kTile > all_end_,
+    const int column = walk_.column();
+    Place place{consumer_.template site<typename Gradients::Weights>(p_, work_, head(), column),
+                column,
+                head(),
+                S::note_of(slot),
+                walk_.step < all_begin_ || walk_.step + S::kTile > all_end_,
                 kIsFloat32<T> || has_early_row_};
     walk_.advance();
     if constexpr (kOwnsKeys && !kIsFloat32<T>) {
       bool any = false;
 #pragma unroll
       for (int run = 0; run < S::kTile; run += 32)
-        any |= consumer_.notes().early[place.pair][run + lane_id()] != 0.f;
+        any |= consumer_.notes().early[place.note][run + lane_id()] != 0.f;
       place.has_early = __any_sync(kFullWarp, any);
     }
     return place;
@@ -60,30 +66,18 @@ class GradientTask {
 
   // Turns both matrices of dot products into P and dS.
   TS_DEVICE void to_gradients(Gradients& tile, const Place& place) const {
-    const auto patch = [&] { return consumer_.patch(place.head, place.column); };
-    tile.modify(p_, patch());
-    walk_.kept.hide(tile.weights, place.column);
-    if (place.is_cut) tile.weights.keep_band(kOwnsKeys ? p_.band.transposed() : p_.band, patch());
-    if (place.has_early) {
-      tile.weights.for_each([&](float& s, int r, int i) {
-        if constexpr (kOwnsKeys) {
-          s -= consumer_.notes().early[place.pair][tile.weights.column(i)];
-        } else {
-          s -= terms_[r].early;
-        }
-      });
-    }
-    tile.differentiate(g_, patch(), first_stream_ + place.head,
-                       V::template kHas<Bias> ? kept_rows() : 0, [&](int r, int i) {
-                         if constexpr (kOwnsKeys) {
-                           return consumer_.notes().terms[place.pair][tile.weights.column(i)];
-                         } else {
-                           return float2{terms_[r].divisor, terms_[r].mean};
-                         }
-                       });
+    to_scores(tile, place);
+    tile.differentiate(g_, patch(place), first_stream_ + place.head,
+                       V::template kHas<Bias> ? kept_rows() : 0, terms_at(place));
   }
 
-  // Writes the gradients, and lets the item's other tiles go by.
+  // P alone.
+  TS_DEVICE void to_weights(Gradients& tile, const Place& place) const {
+    to_scores(tile, place);
+    tile.weigh(p_, patch(place), first_stream_ + place.head, terms_at(place));
+  }
+
+  // Writes those gradients that the run sums, and lets the item's other tiles go by.
   template <class Sums>
   TS_DEVICE void finish(Sums& grad_own, [[maybe_unused]] Sums& grad_v) {
     if (uniform(task_.row < task_.rows)) {
@@ -92,19 +86,59 @@ class GradientTask {
         consumer_.store(sums, i, to, size,
                         [&](int r) { return kept >> Sums::row(r) & 1 ? factor : 0.f; });
       };
-      store(grad_own, 0, kOwnsKeys ? g_.grad_k : g_.grad_q, p_.dim, p_.scale * p_.dropout.gain);
-      if constexpr (kOwnsKeys) store(grad_v, 1, g_.grad_v, p_.v_dim, p_.dropout.gain);
+      if constexpr (S::kPass != Pass::kValueGradient)
+        store(grad_own, 0, kOwnsKeys ? g_.grad_k : g_.grad_q, p_.dim, p_.scale * p_.dropout.gain);
+      if constexpr (kOwnsKeys && S::kPass != Pass::kKeyGradient)
+        store(grad_v, S::kOwnTiles - 1, g_.grad_v, p_.v_dim, p_.dropout.gain);
     }
     consumer_.pass(walk_, walk_.end);
   }
 
- private:
   // A hidden key that the warp owns is computed like any other, and its gradients discarded.
   TS_DEVICE uint32_t kept_rows() const {
     const int row = task_.row + consumer_.warp_offset(), count = clamp(task_.rows - row, 0, 16);
     if (count == 0 || task_.any_end == 0) return 0;
     return (1 << count) - 1 &
            KeyBits(kOwnsKeys ? work_.key_mask : KeyMask{}, task_.b).from<16>(row);
+  }
+
+ private:
+  // The query head of the walk's tile.
+  TS_DEVICE int head() const {
+    return kOwnsKeys ? task_.head * walk_.heads + walk_.head : task_.head;
+  }
+  TS_DEVICE Patch patch(const Place& place) const {
+    return consumer_.patch(place.head, place.column);
+  }
+
+  TS_DEVICE void fetch_bias() const {
+    if (has_tiles()) consumer_.fetch_bias(p_, head(), walk_.column());
+  }
+
+  TS_DEVICE void to_scores(Gradients& tile, const Place& place) const {
+    tile.modify(p_, place.site);
+    fetch_bias();
+    walk_.kept.hide(tile.weights, place.column);
+    if (place.is_cut)
+      tile.weights.keep_band(kOwnsKeys ? p_.band.transposed() : p_.band, patch(place));
+    if (!place.has_early) return;
+    tile.weights.for_each([&](float& s, int r, int i) {
+      if constexpr (kOwnsKeys) {
+        s -= consumer_.notes().early[place.note][tile.weights.column(i)];
+      } else {
+        s -= terms_[r].early;
+      }
+    });
+  }
+
+  TS_DEVICE auto terms_at(const Place& place) const {
+    return [this, note = place.note](int r, int i) {
+      if constexpr (kOwnsKeys) {
+        return consumer_.notes().terms[note][Gradients::Weights::column(i)];
+      } else {
+        return float2{terms_[r].divisor, terms_[r].mean};
+      }
+    };
   }
 
   // Works out the terms of this thread's two queries, and saves them for the second run.
@@ -124,7 +158,7 @@ class GradientTask {
 
     Fragment<T, 1, kBox> dots;
     begin_products();
-    start_dots(dots, grad_out, typename Consumer<S>::OwnTile{consumer_.tile(mine).tile});
+    start_dots(dots, grad_out, consumer_.right(mine));
     commit_products();
     wait_for_products<0>(dots);
     consumer_.release(mine);
@@ -137,11 +171,13 @@ class GradientTask {
         const int i = 4 * warp + 2 * r;
         if (consumer_.warp_offset() == 16 * warp) diagonal = row % 2 ? dots(r, i + 1) : dots(r, i);
       }
-      terms_[r] = terms_of<T>(p_, consumer_.notes().totals[consumer_.stage][consumer_.index][row],
-                              __shfl_sync(kFullWarp, diagonal, row % 8 / 2, 4));
-      if (lane_id() % 4 == 0 && task_.row + row < task_.rows)
-        work_.terms[p_.flat_row(task_.b, task_.head, task_.first_row + task_.row + row)] =
-            terms_[r];
+      const LogSumExp total = consumer_.notes().totals[consumer_.stage][consumer_.index][row];
+      const unsigned query = task_.first_row + task_.row + row, b = task_.b, head = task_.head;
+      const bool exists = task_.row + row < task_.rows, saves = exists && lane_id() % 4 == 0;
+      const float dot = __shfl_sync(kFullWarp, diagonal, row % 8 / 2, 4);
+      terms_[r] =
+          terms_of<T>(p_, total, exists ? g_.start_row(b, head, query, total, dot, saves) : 0.f);
+      if (saves) work_.terms[p_.flat_row(b, head, query)] = terms_[r];
     }
   }
 

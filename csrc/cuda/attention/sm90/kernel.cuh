@@ -25,18 +25,26 @@ __global__ __launch_bounds__(S::kThreads, 1) void pipeline(const __grid_constant
   if (warp == 0 && is_elected()) {
     shared.own_ring.set_up(4 * S::kConsumers);
     shared.ring.set_up(4 * S::kConsumers);
+    if constexpr (S::kIsOnePass) {
+      for (Outbox& outbox : shared.exchange.outboxes) outbox.set_up();
+    }
     publish_barriers();
   }
   __syncthreads();
+  if constexpr (S::kMayBePaged) allow_next_launch();
 
   if (warp < 4) {
     if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();
     if (warp == 0) Producer<S>(forward_of(problem), work, shared).run();
+    if constexpr (S::kIsOnePass) {
+      if (warp >= 2 && is_elected()) shared.exchange.outboxes[warp - 2].deliver_all(work.sums);
+    }
   } else {
     if constexpr (S::kConsumers > 1) grow_registers<S::kConsumerRegisters>();
     Consumer<S> consumer(shared, warp / 4 - 1);
     for (; consumer.take_task(); consumer.release_task()) S::run(problem, work, consumer);
     if (consumer.index == 0) consumer.begin_turn();
+    if constexpr (S::kIsOnePass) consumer.close_outbox();
   }
 }
 
@@ -45,9 +53,11 @@ template <class S, class Problem>
 void launch_pipeline(const Problem& problem, Heads heads, Work work, const Launcher& launch) {
   const AttentionProblem& p = forward_of(problem);
   const int blocks = launch.gpu().multiprocessors;
-  const auto items = [&](int units) {
-    return heads.count * p.row_blocks(S::kRowwise, units * kBox);
+  const auto row_blocks = [&](int units) {
+    return p.is_paged() ? ceil_div(p.queries, units * kBox)
+                        : p.row_blocks(S::kRowwise, units * kBox);
   };
+  const auto items = [&](int units) { return heads.count * row_blocks(units); };
   // Under a causal mask, a long item and a short one take as long as the longest alone.
   const bool is_triangular =
       p.band.right == 0 && p.band.left >= p.capacity && 2 * p.queries > p.capacity;
@@ -56,11 +66,13 @@ void launch_pipeline(const Problem& problem, Heads heads, Work work, const Launc
                          : round_up(items(units), blocks);
   };
   work.units = S::kConsumers;
-  while (work.units > 1 && items(work.units - 1) <= room(work.units)) --work.units;
-  work.schedule = Schedule(p, S::kRowwise, heads, work.units * kBox, launch.gpu());
+  while (!S::kIsOnePass && work.units > 1 && items(work.units - 1) <= room(work.units))
+    --work.units;
+  work.schedule =
+      Schedule(p, S::kRowwise, heads, row_blocks(work.units), launch.gpu(), S::kIsOnePass);
   work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
   const int64_t count = work.schedule.blocks();
-  work.tickets = count > 2 * blocks ? launch.counters() : nullptr;
+  work.tickets = S::kIsOnePass || count > 2 * blocks ? launch.counters() + kCounters - 1 : nullptr;
   launch(pipeline<S, Problem>, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>),
          problem, work);
 }
@@ -74,15 +86,16 @@ void launch_forward(const AttentionProblem& p, const Launcher& launch) {
                      {work.streamed[1], p.v, Rowwise::kKeys, p.v_dim}},
                     launch);
   work.key_mask = pack_key_mask(p, launch);
+  work.mask = summarise_mask(p, /*by_keys_too=*/false, launch).by_queries;
   launch_pipeline<S>(p, {0, 1, p.batch * p.q_heads()}, work, launch);
 }
 
-template <class OwnsQueries, class OwnsKeys>
+template <class OwnsQueries, class... OwnKeys>
 void launch_backward(const GradientProblem& g, const Launcher& launch) {
   const AttentionProblem& p = g.forward;
   const int64_t heads = p.batch * p.q_heads();
   Work work{};
-  describe_operands(p, OwnsKeys::kDim,
+  describe_operands(p, OwnsQueries::kDim,
                     {{work.own[0], p.q, Rowwise::kQueries, p.dim},
                      {work.own[1], g.grad_out, Rowwise::kQueries, p.v_dim},
                      {work.streamed[0], p.k, Rowwise::kKeys, p.dim},
@@ -91,13 +104,13 @@ void launch_backward(const GradientProblem& g, const Launcher& launch) {
                     launch);
   work.key_mask = pack_key_mask(p, launch);
   work.terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-  Work first = work;
-  // In float32 an owner of queries takes v before k (backward_float32.cu).
-  if (p.q.dtype == TS_FLOAT32) std::swap(first.streamed[0], first.streamed[1]);
-  launch_pipeline<OwnsQueries>(g, {0, 1, heads}, first, launch);
+  const MaskSummary mask = summarise_mask(p, /*by_keys_too=*/true, launch);
+  work.mask = mask.by_queries;
+  launch_pipeline<OwnsQueries>(g, {0, 1, heads}, work, launch);
   std::swap(work.own, work.streamed);
+  work.mask = mask.by_keys;
   for (int64_t turn = 0; turn < g.turns(); ++turn)
-    launch_pipeline<OwnsKeys>(g, g.heads_of_turn(turn), work, launch);
+    (launch_pipeline<OwnKeys>(g, g.heads_of_turn(turn), work, launch), ...);
 }
 
 }  // namespace ts::cuda::sm90

@@ -4,8 +4,9 @@
 
 namespace ts::cuda::sm90 {
 
-Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size)
-    : view_(view), rows_(int(rows)), size_(size) {
+Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size,
+                 int box_rows)
+    : view_(view), rows_(int(rows)), size_(size), box_rows_(box_rows) {
   static const auto encode = TS_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const auto stride = [](int64_t count, int64_t bytes) {
     return cuuint64_t(count > 1 ? bytes : 16);
@@ -14,7 +15,7 @@ Operand::Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, i
                               cuuint64_t(batch)};
   const cuuint64_t strides[] = {stride(rows, view.row), stride(heads, view.head),
                                 stride(batch, view.batch)};
-  const cuuint32_t box[] = {kBox, kBox, 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {kBox, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
   const CUresult status =
       encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, shape, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

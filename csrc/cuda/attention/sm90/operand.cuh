@@ -36,7 +36,9 @@ struct Rows {
 class Operand {
  public:
   Operand() = default;
-  Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size);
+  // Pages take the place of the batch, and may be shorter than kBox.
+  Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size,
+          int box_rows = kBox);
 
   TS_DEVICE void prefetch() const { prefetch_map(map_); }
 
@@ -70,7 +72,7 @@ class Operand {
     for (int row = rows.first; row < rows.first + kRows; row += kBox) {
       const Rows box{rows.b, rows.head, row < rows.end ? row : rows_, rows.end};
       if (row < rows.end && !is_whole<kBox>(box)) {
-        fetch_part<Layout, kDim>(tile, box);
+        fetch_part<Layout, kDim>(tile, box, kBox);
         barrier.hold_for_copies();
       } else {
         if (is_elected()) fetch_whole<kBox, kDim, Layout>(tile, barrier, box);
@@ -82,10 +84,34 @@ class Operand {
     return bytes;
   }
 
+  TS_DEVICE int box_rows() const { return box_rows_; }
+
+  // The same from pages. `rows` count from the start of their sequence, and lane l gives as `b` the
+  // page of the tile's box l, or -1 for zeros.
+  template <int kRows, int kDim>
+  TS_DEVICE int fetch_pages(uint32_t tile, Barrier& barrier, const Rows& rows) const {
+    using Layout = Panels<kRows, kDim>;
+    const int offset = lane_id() * box_rows_, left = rows.end - rows.first - offset;
+    const int first = rows.first + offset & rows_ - 1;
+    const bool is_cut = offset < kRows && left > 0 && left < box_rows_;
+    if (offset < kRows && !is_cut) {
+      fetch_whole<kBox, kDim, Layout>(tile + offset * Layout::kPitch, barrier,
+                                      {rows.b, rows.head, first, rows_});
+    }
+    const int cut = __ffs(__ballot_sync(kFullWarp, is_cut)) - 1;
+    if (cut < 0) return Layout::kBytes;
+    const auto theirs = [&](int x) { return __shfl_sync(kFullWarp, x, cut); };
+    fetch_part<Layout, kDim>(tile + cut * box_rows_ * Layout::kPitch,
+                             {theirs(rows.b), rows.head, theirs(first), theirs(first + left)},
+                             box_rows_);
+    barrier.hold_for_copies();
+    return Layout::kBytes - box_rows_ * kDim * 2;
+  }
+
  private:
   // The lanes copy the box in which a sequence ends.
   template <class Layout, int kDim>
-  TS_DEVICE void fetch_part(uint32_t tile, const Rows& box) const {
+  TS_DEVICE void fetch_part(uint32_t tile, const Rows& box, int box_rows) const {
     // Lanes take a row's chunks in passes of a power of two.
     constexpr int kChunks = kDim / 8, kAcross = kChunks & -kChunks, kStep = 32 / kAcross;
     const int first = lane_id() / kAcross;
@@ -96,14 +122,14 @@ class Operand {
       const char* from =
           view_.at(unsigned(box.b), unsigned(box.head), unsigned(box.first + first)) + 16 * chunk;
 #pragma unroll 4
-      for (int row = first; row < kBox; row += kStep, from += kStep * view_.row)
+      for (int row = first; row < box_rows; row += kStep, from += kStep * view_.row)
         copy_async(tile + Layout::offset(row, chunk), from, row < count);
     }
   }
 
   CUtensorMap map_;
   View view_;
-  int rows_, size_;
+  int rows_, size_, box_rows_;
 };
 
 }  // namespace ts::cuda::sm90

@@ -85,6 +85,12 @@ void describe_operands(const AttentionProblem& p, int width,
     const bool has_keys = one.rows == Rowwise::kKeys, is_cache = has_keys && p.cached;
     const int64_t heads = has_keys ? p.kv_heads : p.q_heads(),
                   rows = has_keys ? p.capacity : p.queries;
+    if (has_keys && p.is_paged()) {
+      const int64_t page_size = p.table.page_size();
+      one.operand = Operand(one.view, p.table.pages, heads, page_size, one.size,
+                            lesser<int64_t>(page_size, kBox));
+      continue;
+    }
     if (is_half(one.view.dtype)) {
       one.operand = Operand(one.view, p.batch, heads, rows, one.size);
       continue;

@@ -15,32 +15,69 @@
 #include "cuda/attention/common/query_terms.cuh"
 #include "cuda/attention/common/schedule.cuh"
 #include "cuda/attention/common/variants.cuh"
-#include "cuda/attention/sm90/operand.cuh"
+#include "cuda/attention/sm90/bias_tile.cuh"
+#include "cuda/attention/sm90/query_sums.cuh"
 
 namespace ts::cuda::sm90 {
 
 constexpr int kGroupThreads = 128, kSharedLimit = 227 * 1024;
 
-enum class Pass { kForward, kQueryGradient, kKeyGradient };
+enum class Pass {
+  kForward,
+  kQueryGradient,
+  kKeyAndValueGradients,
+  kKeyGradient,
+  kValueGradient,
+  kAllGradients
+};
 
-template <Pass kPassGiven, int kDimGiven, int kConsumersGiven, int kTileGiven, int kStagesGiven>
+// Of a pair of tiles, the left one is q or k, and the right one v or grad_out. A bias goes through
+// a BiasTile if kBiasBytes, the most that an element may have, is not 0.
+template <Pass kPassGiven, class VGiven, int kDimGiven, int kConsumersGiven, int kTileGiven,
+          int kStagesGiven, int kBiasBytesGiven = 0>
 struct PipelineShape {
+  using V = VGiven;
   static constexpr Pass kPass = kPassGiven;
-  static constexpr int kDim = kDimGiven, kConsumers = kConsumersGiven;
+  static constexpr int kDim = kDimGiven, kValueDim = V::kHasNarrowValues ? kNarrowValues : kDim;
+  static constexpr int kConsumers = kConsumersGiven, kBiasBytes = kBiasBytesGiven;
   static constexpr int kTile = kTileGiven;      // columns per streamed tile
   static constexpr int kStages = kStagesGiven;  // of the own ring
 
-  static constexpr bool kOwnsKeys = kPass == Pass::kKeyGradient;
+  // A kernel may declare these again.
+  static constexpr bool kStreamsRightFirst = false;
+  static constexpr bool kWalksBack = false;  // from the last tile to the first
+  static constexpr bool kMayBePaged = false;
+
+  static constexpr bool kOwnsKeys = kPass != Pass::kForward && kPass != Pass::kQueryGradient;
+  static constexpr bool kIsOnePass = kPass == Pass::kAllGradients;
+  static constexpr bool kSumsBoth = kPass == Pass::kKeyAndValueGradients || kIsOnePass;
   static constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
-  static constexpr int kOwnTiles = kPass == Pass::kForward ? 1 : 2;
+  static constexpr int kOwnTiles = kPass == Pass::kForward || kPass == Pass::kValueGradient ? 1 : 2;
+  // The tile of a pair that QueryNotes come and go with.
+  static constexpr int kNotedTile = kSumsBoth ? 0 : 1;
   using Own = Panels<kBox, kDim>;
-  using Streamed = Panels<kTile, kDim>;
-  // As many slots as fit beside the tasks and barriers. Either kind may carry QueryNotes.
-  static constexpr int kUnitBytes =
-                           kOwnTiles * Own::kBytes + (kPass == Pass::kQueryGradient) * 8 * kBox,
-                       kSlotBytes = Streamed::kBytes + kOwnsKeys * 6 * kTile;
-  static constexpr int kFit = (kSharedLimit - 768 - kStages * kConsumers * kUnitBytes) / kSlotBytes;
-  static constexpr int kSlots = lesser(kOwnsKeys ? kFit / 2 * 2 : kFit, 1024 / kTile);
+  using WarpBias = BiasTile<kTile, kOwnsKeys, kBiasBytes>;
+  static constexpr int kOwnBytes = Own::kBytes + (kOwnTiles - 1) * Panels<kBox, kValueDim>::kBytes;
+
+  // As many slots as fit beside the rest. In the forward pass, those for narrow values are smaller.
+  // If slots differ, or two tiles are done with together, a pair always has the same two.
+  static constexpr int kEvenBytes = Panels<kTile, kDim>::kBytes, kOddBytes = Panels < kTile,
+                       kPass == Pass::kForward ? kValueDim : kDim > ::kBytes;
+  static constexpr int kUnitBytes = kOwnBytes + (kPass == Pass::kQueryGradient) * 8 * kBox,
+                       kRoom = kSharedLimit - 768 - kStages * kConsumers * kUnitBytes -
+                               (kBiasBytes ? 4 * kConsumers * int(sizeof(WarpBias)) : 0) -
+                               (kIsOnePass ? 64 * 1024 : 0);
+  static constexpr bool kKeepsPairs = kEvenBytes != kOddBytes || kSumsBoth;
+  static constexpr int kFit = kKeepsPairs
+                                  ? kRoom / (kEvenBytes + kOddBytes + kOwnsKeys * 12 * kTile) * 2
+                                  : kRoom / (kEvenBytes + kOwnsKeys * 12 * kTile);
+  static constexpr int kSlots = lesser(kFit, 1024 / kTile);
+
+  static TS_INLINE constexpr int slot_offset(int slot) {
+    return kEvenBytes == kOddBytes ? slot * kEvenBytes
+                                   : slot / 2 * (kEvenBytes + kOddBytes) + slot % 2 * kEvenBytes;
+  }
+  static TS_INLINE constexpr int note_of(int slot) { return kKeepsPairs ? slot / 2 : slot; }
 
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
   // With one consumer, every thread has all the registers that it can name.
@@ -48,7 +85,12 @@ struct PipelineShape {
                        kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 };
 
-// One consumer's part of an item. Rows and columns count from the start of their sequence.
+// What a variant's BiasTile must have room for.
+template <class V>
+constexpr int kBiasBytesOf = V::kIsFlexible ? 4 : 2 * V::template kHas<Bias>;
+
+// One consumer's part of an item. Rows and columns count from the start of their sequence. In a
+// kernel that walks back, spans of columns count from the end of the sequence's last tile.
 struct alignas(16) Task {
   int begin, end;          // the item's columns; begin < 0 when no items are left
   int any_begin, any_end;  // those that some row of the unit sees
@@ -111,28 +153,47 @@ struct Ring {
 };
 
 // What the backward pass needs of each query, beside its tiles.
-template <class S, Pass = S::kPass>
+template <class S, bool = S::kPass != Pass::kForward, bool = S::kOwnsKeys>
 struct QueryNotes {};
 
 template <class S>
-struct QueryNotes<S, Pass::kQueryGradient> {
+struct QueryNotes<S, true, false> {
   LogSumExp totals[S::kStages][S::kConsumers][kBox];
 };
 
 template <class S>
-struct QueryNotes<S, Pass::kKeyGradient> {
-  alignas(16) float2 terms[S::kSlots / 2][S::kTile];
-  float early[S::kSlots / 2][S::kTile];
+struct QueryNotes<S, true, true> {
+  alignas(16) float2 terms[S::note_of(S::kSlots)][S::kTile];
+  float early[S::note_of(S::kSlots)][S::kTile];
+};
+
+// What the consumers of the one-pass kernel hand on.
+template <bool kIsOnePass>
+struct Exchange {};
+
+template <>
+struct Exchange<true> {
+  char score_gradients[2][2][Panels<kBox, kBox>::kBytes];  // by lap and by consumer
+  Outbox outboxes[2];
 };
 
 template <class S>
 struct Shared {
-  char own[S::kStages][S::kConsumers][S::kOwnTiles][S::Own::kBytes];
-  char streamed[S::kSlots][S::Streamed::kBytes];
+  char own[S::kStages][S::kConsumers][S::kOwnBytes];
+  char streamed[S::slot_offset(S::kSlots)];
+  Exchange<S::kIsOnePass> exchange;
+  typename S::WarpBias bias[4 * S::kConsumers];
   QueryNotes<S> notes;
   Task tasks[S::kStages][S::kConsumers];
   Ring<S::kStages, S::kConsumers, true> own_ring;
   Ring<S::kSlots, 1, S::kPass != Pass::kForward> ring;
+
+  TS_DEVICE char* own_tile(int stage, int consumer, int i) {
+    return own[stage][consumer] + i * S::Own::kBytes;
+  }
+  TS_DEVICE uint32_t slot(int index) const {
+    return shared_address(streamed) + S::slot_offset(index);
+  }
 };
 
 // A launch's work.
@@ -143,27 +204,9 @@ struct Work {
   int units;          // per item
   unsigned* tickets;  // a counter at 0; null if no thread block has more than two items
   KeyMask key_mask;
+  MaskBlocks mask;
   QueryTerms* terms;
-};
-
-// The streamed tiles of an item, in order. An owner of keys takes each run of queries from all the
-// heads that share them, so that items which start together read the same memory at the same time.
-template <class S>
-struct Walk {
-  KeyBits kept;
-  int end, heads, column, head = 0;
-
-  TS_DEVICE Walk(const AttentionProblem& p, const Work& work, int b, int begin, int end)
-      : kept(S::kOwnsKeys ? KeyMask{} : work.key_mask, b),
-        end(end),
-        heads(S::kOwnsKeys ? p.group : 1),
-        column(kept.next_tile<S::kTile>(begin, end)) {}
-
-  TS_DEVICE void advance() {
-    if (S::kOwnsKeys && ++head < heads) return;
-    head = 0;
-    column = kept.next_tile<S::kTile>(column + S::kTile, end);
-  }
+  QuerySums sums;
 };
 
 }  // namespace ts::cuda::sm90

@@ -1,4 +1,4 @@
-// fp16 and bf16 attention for many queries, padded, packed or cached, on sm_90a.
+// fp16 and bf16 attention for many queries, in every layout, on sm_90a.
 //
 // A consumer warpgroup (pipeline.cuh) owns 64 queries of one head. It starts the weighted values of
 // one tile and the scores of the next together, and makes the weights while the tensor cores work
@@ -9,45 +9,57 @@
 namespace ts::cuda::sm90 {
 namespace {
 
+template <int kDim, class V>
+constexpr int kTileOf = V::kIsFlexible || (kDim > 128 && !V::kHasNarrowValues) ? 64 : 128;
+
 // A third stage lets short items start their fetches while two are still in hand.
+template <int kDim, class V>
+constexpr int kStagesOf = kDim == 64                           ? 3
+                          : kDim == 256 || V::kHasNarrowValues ? 1
+                                                               : 2;
+
 template <class T, int kDim, class V>
-struct Prefill : PipelineShape<Pass::kForward, kDim,
-                               /*kConsumers=*/kDim == 64 && V::kIsPlain ? 3 : 2,
-                               /*kTile=*/kDim == 256 ? 64 : 128,
-                               /*kStages=*/kDim == 256 ? 1
-                               : kDim == 64            ? 3
-                                                       : 2> {
-  static constexpr bool kHoldsQueries = V::kIsPlain && kDim == 128;
+struct Prefill : PipelineShape<Pass::kForward, V, kDim,
+                               /*kConsumers=*/kDim == 64 && kIsLight<V> ? 3 : 2, kTileOf<kDim, V>,
+                               kStagesOf<kDim, V>, kBiasBytesOf<V>> {
+  static constexpr bool kHoldsQueries =
+      kIsLight<V> && (kDim == 128 || (kDim == 192 && !V::kHasNarrowValues));
   static constexpr bool kTakesTurns = kDim > 64;
+  // ALiBi's scores rise towards the diagonal. From there on down, a row's first reference lasts.
+  static constexpr bool kWalksBack = std::is_same_v<V, Sloped>;
+  static constexpr bool kMayBePaged =
+      V::kIsFlexible || (kIsLight<V> && !V::template kHas<DenseMask>);
 
   template <class S>
   static TS_DEVICE void run(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
-    using Softmax = OnlineSoftmax<T, S::kDim, S::kTile>;
+    using Softmax = OnlineSoftmax<T, S::kValueDim, S::kTile>;
     using Dots = typename Softmax::Dots;
     const Task& task = consumer.task();
     const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
               all_end = uniform(task.all_end);
     const float to_log2 = score_to_log2(p);
-    Walk<S> walk(p, work, uniform(task.b), uniform(task.begin), uniform(task.end));
+    Walk<S> walk = consumer.walk(p, work);
     consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
 
     Softmax softmax;
-    const auto queries = left_operand<S::kHoldsQueries>(consumer.own(0));
+    const auto queries = left_operand<S::kHoldsQueries>(consumer.own_left());
     const uint64_t stream =
         V::template uses<Dropping>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
+    if (walk.step < any_end) consumer.fetch_bias(p, task.head, walk.column());
     consumer.begin_turn();
-    if (walk.column < any_end) {
+    if (walk.step < any_end) {
       int v = consumer.kNoSlot;
       do {
-        const int key = walk.column;
-        const bool is_cut = key < all_begin || key + S::kTile > all_end;
+        const int key = walk.column();
+        const bool is_cut = walk.step < all_begin || walk.step + S::kTile > all_end;
         const int k = consumer.take_tile();
         Dots scores;
         begin_products();
-        start_dots(scores, queries, consumer.tile(k));
+        start_dots(scores, queries, consumer.left(k));
         commit_products();
         consumer.end_turn();
 
+        const auto site = consumer.template site<Dots>(p, work, task.head, key);
         const int summed = v;
         v = consumer.take_tile();
         walk.advance();
@@ -55,7 +67,8 @@ struct Prefill : PipelineShape<Pass::kForward, kDim,
         if (summed != consumer.kNoSlot) consumer.release(summed);
         consumer.release(k);
 
-        V::modify(p, scores, consumer.patch(task.head, key).template elements<Dots>());
+        V::modify(p, scores, site);
+        if (walk.step < any_end) consumer.fetch_bias(p, task.head, walk.column());
         walk.kept.hide(scores, key);
         if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
         Packed<S::kTile> weights;
@@ -70,9 +83,9 @@ struct Prefill : PipelineShape<Pass::kForward, kDim,
 
         consumer.begin_turn();
         begin_products();
-        start_weighted(softmax.values, weights, consumer.tile(v));
+        start_weighted(softmax.values, weights, consumer.right(v));
         commit_products();
-      } while (walk.column < any_end);
+      } while (walk.step < any_end);
       consumer.end_turn();
       wait_for_products<0>(softmax.values);
       consumer.release(v);
@@ -92,7 +105,9 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     launch_forward<Prefill<decltype(element), dim(), decltype(variant)>>(p, launch);
   };
-  with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Dropped, 64, 128>,
+  with_half_variant<Compiled<NarrowValues<Plain>, 192>, Compiled<Plain, 64, 128, 192, 256>,
+                    Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128, 256>,
+                    Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128, 256>>(p, run);
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 template <int kHead, class V>
 struct PrefillFloat32
-    : PipelineShape<Pass::kForward, kParts * kHead, /*kConsumers=*/2, /*kTile=*/kBox,
+    : PipelineShape<Pass::kForward, V, kParts * kHead, /*kConsumers=*/2, /*kTile=*/kBox,
                     /*kStages=*/kHead == 64 ? 2 : 1> {
   static constexpr bool kTakesTurns = kHead > 64;
 
@@ -22,25 +22,26 @@ struct PrefillFloat32
     const Task& task = consumer.task();
     const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
               all_end = uniform(task.all_end);
-    Walk<S> walk(p, work, uniform(task.b), uniform(task.begin), uniform(task.end));
+    Walk<S> walk = consumer.walk(p, work);
     consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
 
     Warp warp;
-    const LeftParts<kHead, true> queries(consumer.own(0));
-    while (walk.column < any_end) {
-      const int key = walk.column, k = consumer.take_tile();
+    const LeftParts<kHead, true> queries(consumer.own_left());
+    while (walk.step < any_end) {
+      const int key = walk.column(), k = consumer.take_tile();
       Weights scores;
       consumer.begin_turn();
       begin_products();
-      start_dots(scores, queries, consumer.tile(k));
+      start_dots(scores, queries, consumer.left(k));
       commit_products();
       consumer.end_turn();
+      const auto site = consumer.template site<Weights>(p, work, task.head, key);
       walk.advance();
       wait_for_products<0>(scores);
       consumer.release(k);
 
       const Patch patch = consumer.patch(task.head, key);
-      V::modify(p, scores, patch.elements<Weights>());
+      V::modify(p, scores, site);
       walk.kept.hide(scores, key);
       if (key < all_begin || key + S::kTile > all_end) scores.keep_band(p.band, patch);
       warp.to_weights(scores, score_to_log2(p));
@@ -48,7 +49,7 @@ struct PrefillFloat32
         scores.drop(p.dropout, p.dropout_stream(task.sequence, task.head), patch);
 
       const int v = consumer.take_tile();
-      add_weighted(warp.values, scores, consumer.tile(v));
+      add_weighted(warp.values, scores, consumer.right(v));
       consumer.release(v);
     }
     keep_to_here(queries, work);

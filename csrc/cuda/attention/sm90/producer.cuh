@@ -1,7 +1,8 @@
 // The warp that takes items of work, divides them among the consumers and fetches their tiles.
 #pragma once
 
-#include "cuda/attention/sm90/pipeline.cuh"
+#include "cuda/attention/sm90/token_range.cuh"
+#include "cuda/attention/sm90/walk.cuh"
 
 namespace ts::cuda::sm90 {
 
@@ -12,15 +13,22 @@ class Producer {
       : p_(p), work_(work), shared_(shared) {}
 
   // Items come longest first. A thread block's first two are fixed, the second in reverse order.
-  // It draws each later one as late as it can, which balances what the host cannot know.
+  // It draws each later one as late as it can, which balances what the host cannot know. The
+  // one-pass kernel draws them all, so that whatever an item waits for has started.
   TS_DEVICE void run() {
     const int items = work_.schedule.blocks(), blocks = gridDim.x;
-    for (int item = blockIdx.x; item < items;) {
+    const auto draw = [&](int draws) {
+      // The last draw of the launch takes the counter back to 0.
+      return lane_id() == 0 ? int(atomicInc(work_.tickets, draws - 1)) : 0;
+    };
+    for (int item = S::kIsOnePass ? uniform(draw(items + blocks)) : blockIdx.x; item < items;) {
       int next = item < blocks ? 2 * blocks - 1 - item : items;
-      serve(item, [&] {
-        // The last draw of the launch takes the counter back to 0.
-        if (item >= blocks && work_.tickets && lane_id() == 0)
-          next = 2 * blocks + atomicInc(work_.tickets, items - blocks - 1);
+      serve_item(item, [&] {
+        if (S::kIsOnePass) {
+          next = draw(items + blocks);
+        } else if (item >= blocks && work_.tickets) {
+          next = 2 * blocks + draw(items - blocks);
+        }
         __syncwarp();
       });
       item = uniform(next);
@@ -32,11 +40,41 @@ class Producer {
   }
 
  private:
+  TS_DEVICE bool is_paged() const { return S::kMayBePaged && p_.is_paged(); }
+
+  // Calls body(width) with the width of a pair's left or right tile.
+  template <class Body>
+  static TS_DEVICE auto with_width(int side, Body body) {
+    if constexpr (S::kValueDim != S::kDim) {
+      if (side == 1) return body(std::integral_constant<int, S::kValueDim>{});
+    }
+    return body(std::integral_constant<int, S::kDim>{});
+  }
+
   // Calls draw_next() once, shortly before the end.
   template <class DrawNext>
-  TS_DEVICE void serve(int item, DrawNext draw_next) {
-    const Schedule::Place place = work_.schedule.place(p_, S::kRowwise, work_.units * kBox, item);
-    const Task task = plan(place);
+  TS_DEVICE void serve_item(int item, DrawNext draw_next) {
+    const Schedule::Place place = work_.schedule.place(S::kRowwise, item);
+    const int size = work_.units * kBox;
+    const TokenRange range{place.index * size, size};
+    int sequence = is_paged() ? range.next_sequence(p_, p_.sequence_of(range.first)) : -1;
+    if (is_paged() && sequence < 0) return draw_next();
+#pragma unroll 1
+    do {
+      const int served = sequence;
+      if (is_paged()) sequence = range.next_sequence(p_, sequence + 1);
+      serve(place,
+            is_paged() ? range.block_of(p_, served)
+                       : p_.row_block(S::kRowwise, size, place.b, place.index),
+            [&] {
+              if (sequence < 0) draw_next();
+            });
+    } while (sequence >= 0);
+  }
+
+  template <class DrawNext>
+  TS_DEVICE void serve(const Schedule::Place& place, const RowBlock& block, DrawNext draw_next) {
+    const Task task = plan(place, block);
     const int busy = __popc(__ballot_sync(kFullWarp, task.row < task.rows));
     if (busy == 0) return draw_next();
     first_consumer_ = (first_consumer_ + busy) % S::kConsumers;
@@ -44,27 +82,27 @@ class Producer {
     const int stage = shared_.own_ring.take_empty(own_at_);
     if (lane_id() < S::kConsumers) shared_.tasks[stage][lane_id()] = task;
     __syncwarp();
-    const Extent& extent = place.block.extent;
+    const Extent& extent = block.extent;
     const int first = uniform(S::kOwnsKeys ? extent.first_query : extent.first_key),
               end = first + uniform(task.columns);
     fetch_own(stage, task);
     if constexpr (S::kPass == Pass::kQueryGradient) fetch_results(stage);
 
-    Walk<S> walk(p_, work_, place.b, task.begin, task.end);
-    if (walk.column >= walk.end) return draw_next();
+    Walk<S> walk(p_, work_, shared_.tasks[stage]);
+    if (walk.step >= walk.end) return draw_next();
     do {
       const int head = S::kOwnsKeys ? place.head * walk.heads + walk.head : place.kv_head;
-      const Rows rows{place.b, head, first + walk.column, end};
+      const Rows rows{place.b, head, first + walk.column(), end};
       walk.advance();
-      if (walk.column >= walk.end) draw_next();
-      fetch_pair(rows);
-    } while (walk.column < walk.end);
+      if (walk.step >= walk.end) draw_next();
+      is_paged() ? fetch_pages(shared_.tasks[stage][0], rows) : fetch_pair(rows);
+    } while (walk.step < walk.end);
   }
 
   // Lane c plans consumer c's task. Heads that share keys come first within a block of rows, since
   // they see the same tiles. Units go round the consumers, so short items keep all of them busy.
-  TS_DEVICE Task plan(const Schedule::Place& place) const {
-    const Extent& extent = place.block.extent;
+  TS_DEVICE Task plan(const Schedule::Place& place, const RowBlock& block) const {
+    const Extent& extent = block.extent;
     const int columns = S::kOwnsKeys ? extent.seeing_queries() : extent.seen_keys();
     const int unit = (lane_id() + S::kConsumers - first_consumer_) % S::kConsumers;
     const int group = work_.group.value, first_head = place.kv_head * group;
@@ -76,8 +114,8 @@ class Producer {
     task.sequence = extent.sequence;
     task.rows = S::kOwnsKeys ? extent.keys : extent.queries;
     task.first_row = S::kOwnsKeys ? extent.first_key : extent.first_query;
-    task.row = lane_id() < S::kConsumers && unit < work_.units ? int(place.block.first) + run * kBox
-                                                               : task.rows;
+    task.row =
+        lane_id() < S::kConsumers && unit < work_.units ? int(block.first) + run * kBox : task.rows;
     task.columns = max(columns, 0);
     task.is_out_of_range = columns < 0;
 
@@ -87,17 +125,49 @@ class Producer {
                    band.keys_of<int>(min(task.row + kBox, task.rows) - 1, task.rows, task.columns);
     bool sees = task.row < task.rows && top.begin < bottom.end;
     if (S::kOwnsKeys && sees) sees = KeyBits(work_.key_mask, task.b).from<kBox>(task.row);
-    task.any_begin = sees ? top.begin : kShortLength;
-    task.any_end = sees ? bottom.end : 0;
-    task.all_begin = bottom.begin;
-    task.all_end = top.end;
+    SpanOf<int> any{top.begin, sees ? bottom.end : 0}, all{bottom.begin, top.end};
+    if (S::V::template uses<DenseMask>(p_)) any = unmasked(task, any);
+    if constexpr (S::kWalksBack) {
+      const int last = round_up(task.columns, S::kTile);
+      any = {last - any.end, last - any.begin};
+      all = {last - all.end, last - all.begin};
+    }
+    task.any_begin = any.begin < any.end ? any.begin : kShortLength;
+    task.any_end = any.begin < any.end ? any.end : 0;
+    task.all_begin = all.begin;
+    task.all_end = all.end;
     task.begin = __reduce_min_sync(kFullWarp, task.any_begin) / S::kTile * S::kTile;
     task.end = __reduce_max_sync(kFullWarp, task.any_end);
     return task;
   }
 
+  // Cuts each task's span down to the blocks from its first visible one to its last.
+  TS_DEVICE SpanOf<int> unmasked(const Task& task, SpanOf<int> span) const {
+    const int heads = S::kOwnsKeys ? p_.group : 1;
+    const int64_t own_start = work_.mask.start(task.b, task.head * heads, task.row);
+#pragma unroll 1
+    for (int consumer = 0; consumer < S::kConsumers; ++consumer) {
+      const auto theirs = [&](auto x) { return __shfl_sync(kFullWarp, x, consumer); };
+      const int64_t start = theirs(own_start);
+      const int from = theirs(span.begin) / kMaskBlock * kMaskBlock, to = theirs(span.end);
+      int begin = kShortLength, end = 0;
+#pragma unroll 4
+      for (int column = from + lane_id() * kMaskBlock; column < to; column += 32 * kMaskBlock) {
+        if (work_.mask.template is_visible<kMaskBlock>(start, heads, column))
+          begin = min(begin, column), end = column + kMaskBlock;
+      }
+      begin = __reduce_min_sync(kFullWarp, begin);
+      end = __reduce_max_sync(kFullWarp, end);
+      if (lane_id() == consumer) span = {max(span.begin, begin), min(span.end, end)};
+    }
+    return span;
+  }
+
   // Empty if the consumer needs none.
   static TS_DEVICE Rows rows_of(const Task& task) {
+    // The one-pass kernel multiplies by both consumers' keys. An idle one has the other's.
+    if (S::kIsOnePass)
+      return {task.b, task.head, min(task.row, (task.rows - 1) / kBox * kBox), task.rows};
     const bool wanted = S::kPass == Pass::kQueryGradient || task.any_end > 0;
     return {task.b, task.head, task.first_row + task.row, wanted ? task.first_row + task.rows : 0};
   }
@@ -115,13 +185,15 @@ class Producer {
     if (is_whole) {
 #pragma unroll
       for (int i = 0; i < S::kOwnTiles; ++i) {
-        work_.own[i].fetch_whole<kBox, S::kDim>(shared_address(shared_.own[stage][lane_id()][i]),
-                                                barrier, mine);
+        with_width(i, [&](auto width) {
+          work_.own[i].template fetch_whole<kBox, width.value>(
+              shared_address(shared_.own_tile(stage, lane_id(), i)), barrier, mine);
+        });
       }
     }
     const unsigned wanted = __ballot_sync(kFullWarp, mine.first < mine.end),
                    done = __ballot_sync(kFullWarp, is_whole);
-    int bytes = __popc(done) * S::kOwnTiles * S::Own::kBytes;
+    int bytes = __popc(done) * S::kOwnBytes;
 #pragma unroll 1
     for (unsigned left = S::kPass == Pass::kQueryGradient ? wanted : wanted & ~done; left;
          left &= left - 1) {
@@ -129,8 +201,10 @@ class Producer {
       const Rows rows = own_rows(stage, consumer);
 #pragma unroll 1
       for (int i = 0; i < S::kOwnTiles && !(done >> consumer & 1); ++i) {
-        bytes += work_.own[i].fetch<kBox, S::kDim>(shared_address(shared_.own[stage][consumer][i]),
-                                                   barrier, rows);
+        bytes += with_width(i, [&](auto width) {
+          return work_.own[i].template fetch<kBox, width.value>(
+              shared_address(shared_.own_tile(stage, consumer, i)), barrier, rows);
+        });
       }
       if constexpr (S::kPass == Pass::kQueryGradient) {
         const LogSumExp* const totals = p_.log_sum_exp + p_.flat_row(rows.b, rows.head, rows.first);
@@ -152,53 +226,71 @@ class Producer {
       const int slot = shared_.ring.take_empty(at_);
       int bytes = 0;
       if (rows.first < rows.end) {
-        bytes = work_.out.fetch<kBox, S::kDim>(shared_address(shared_.streamed[slot]),
-                                               shared_.ring.full[slot], rows);
+        bytes =
+            work_.out.fetch<kBox, S::kValueDim>(shared_.slot(slot), shared_.ring.full[slot], rows);
       }
       shared_.ring.fill(slot, bytes);
     }
   }
 
-  TS_DEVICE void fetch_whole_pair(const Rows& rows) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int slot = shared_.ring.take_empty(at_);
-      Barrier& barrier = shared_.ring.full[slot];
-      if constexpr (S::kOwnsKeys) {
-        if (i == 0) fetch_terms(slot / 2, barrier, rows);
-      }
-      if (is_elected()) {
-        work_.streamed[i].fetch_whole<S::kTile, S::kDim>(shared_address(shared_.streamed[slot]),
-                                                         barrier, rows);
-        barrier.arrive_expecting(S::Streamed::kBytes);
-      }
-      __syncwarp();
+  // Calls fetch(operand, width, slot) for tile i of a pair, once there is room.
+  template <class Fetch>
+  TS_DEVICE void fetch_tile(int i, const Rows& rows, Fetch fetch) {
+    const int slot = shared_.ring.take_empty(at_), side = i ^ S::kStreamsRightFirst;
+    if constexpr (S::kOwnsKeys) {
+      if (i == S::kNotedTile) fetch_terms(S::note_of(slot), shared_.ring.full[slot], rows);
     }
+    with_width(side, [&](auto width) { fetch(work_.streamed[side], width, slot); });
   }
 
   TS_DEVICE void fetch_pair(const Rows& rows) {
-    if (work_.streamed[0].is_whole<S::kTile>(rows)) return fetch_whole_pair(rows);
+    auto& ring = shared_.ring;
+    if (work_.streamed[0].is_whole<S::kTile>(rows)) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        fetch_tile(i, rows, [&](const Operand& operand, auto width, int slot) {
+          if (is_elected()) {
+            operand.fetch_whole<S::kTile, width.value>(shared_.slot(slot), ring.full[slot], rows);
+            ring.full[slot].arrive_expecting(Panels<S::kTile, width.value>::kBytes);
+          }
+          __syncwarp();
+        });
+      }
+      return;
+    }
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
-      const int slot = shared_.ring.take_empty(at_);
-      Barrier& barrier = shared_.ring.full[slot];
-      const int bytes = work_.streamed[i].fetch<S::kTile, S::kDim>(
-          shared_address(shared_.streamed[slot]), barrier, rows);
-      if constexpr (S::kOwnsKeys) {
-        if (i == 0) fetch_terms(slot / 2, barrier, rows);
-      }
-      shared_.ring.fill(slot, bytes);
+      fetch_tile(i, rows, [&](const Operand& operand, auto width, int slot) {
+        ring.fill(slot,
+                  operand.fetch<S::kTile, width.value>(shared_.slot(slot), ring.full[slot], rows));
+      });
     }
   }
 
-  TS_DEVICE void fetch_terms(int pair, Barrier& barrier, const Rows& rows) {
+  // Each lane looks up one box. The pages of the keys that the sequence sees have been checked.
+  TS_DEVICE void fetch_pages(const Task& task, Rows rows) {
+    auto& ring = shared_.ring;
+    const int box = work_.streamed[0].box_rows(), key = rows.first + lane_id() * box;
+    const bool is_seen = key < min(rows.end, rows.first + S::kTile) &&
+                         key + box > p_.band.keys_of<int>(0, task.rows, task.columns).begin;
+    rows.b = is_seen ? p_.table.row(task.sequence)[key >> p_.table.shift] : -1;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      fetch_tile(i, rows, [&](const Operand& operand, auto width, int slot) {
+        ring.fill(slot, operand.fetch_pages<S::kTile, width.value>(shared_.slot(slot),
+                                                                   ring.full[slot], rows));
+      });
+    }
+  }
+
+  TS_DEVICE void fetch_terms(int note, Barrier& barrier, const Rows& rows) {
     const QueryTerms* const terms = work_.terms + p_.flat_row(rows.b, rows.head, rows.first);
 #pragma unroll
     for (int run = 0; run < S::kTile; run += 32) {
       const int i = run + lane_id();
       const bool exists = rows.first + i < rows.end;
-      copy_async<8>(shared_address(shared_.notes.terms[pair] + i), &terms[i].divisor, exists);
-      copy_async<4>(shared_address(shared_.notes.early[pair] + i), &terms[i].early, exists);
+      copy_async<8>(shared_address(shared_.notes.terms[note] + i), &terms[i].divisor, exists);
+      copy_async<4>(shared_address(shared_.notes.early[note] + i), &terms[i].early, exists);
     }
     barrier.hold_for_copies();
     __syncwarp();

@@ -48,6 +48,14 @@ struct Packed {
     for (int n = 0; n < kWidth / 16; ++n) load_matrices(blocks[n], Layout::block(lane, 0, n));
   }
 
+  TS_DEVICE void store(Descriptor<kBox, kWidth> to) const {
+    using Layout = Panels<kBox, kWidth>;
+    const uint32_t lane =
+        Layout::block(to.tile + Layout::operand_offset(), threadIdx.x / 32 % 4, 0);
+#pragma unroll
+    for (int n = 0; n < kWidth / 16; ++n) store_matrices(Layout::block(lane, 0, n), blocks[n]);
+  }
+
   template <class T>
   TS_DEVICE void round(Fragment<T, 1, kWidth>& from) {
     from.for_each([&](float& x, int r, int i) {
@@ -106,6 +114,12 @@ TS_DEVICE void multiply(float (*d)[4], const uint32_t (&left)[4], uint64_t right
              "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
   }
 }
+
+// The same for 64 columns, where the columns of `left` are rows of d.
+template <class T, bool kAdd, bool kWeighted = true>
+TS_DEVICE void multiply_transposed(float (*d)[4], uint64_t left, uint64_t right) {
+  TS_WGMMA("m64n64k16.%32 {" TS_LOW "}, %33, %34, %35, 1, 1, 1, %36;", TS_32, "l"(left), "l"(right))
+}
 // clang-format on
 #undef TS_WGMMA
 #undef TS_HIGH
@@ -137,18 +151,30 @@ TS_DEVICE void start_dots(Fragment<T, 1, kWidth>& dots, const Left& left,
   for (int column = 16; column < kDim; column += 16) step(std::true_type{}, column);
 }
 
+// Starts sums = left^T * right + (kAdd ? sums : 0).
+template <bool kAdd, class T>
+TS_DEVICE void start_transposed(Fragment<T, 1, kBox>& sums, Descriptor<kBox, kBox> left,
+                                Descriptor<kBox, kBox> right) {
+  instruction::multiply_transposed<T, kAdd>(sums.blocks[0], left.at(0, 0), right.at(0, 0));
+#pragma unroll
+  for (int row = 16; row < kBox; row += 16)
+    instruction::multiply_transposed<T, true>(sums.blocks[0], left.at(row, 0), right.at(row, 0));
+}
+
 // Starts sums += weights * rows.
 template <class T, int kDim, int kRows>
 TS_DEVICE void start_weighted(Fragment<T, 1, kDim>& sums, const Packed<kRows>& weights,
                               Descriptor<kRows, kDim> rows) {
-  constexpr int kWidth = lesser(kDim, 128);
 #pragma unroll
   for (int row = 0; row < kRows; row += 16) {
+    const auto multiply = [&](auto width, int column) {
+      instruction::multiply<T, width.value, true, true>(
+          sums.blocks[0] + column / 8, weights.blocks[row / 16], rows.at(row, column));
+    };
 #pragma unroll
-    for (int column = 0; column < kDim; column += kWidth) {
-      instruction::multiply<T, kWidth, true, true>(sums.blocks[0] + column / 8,
-                                                   weights.blocks[row / 16], rows.at(row, column));
-    }
+    for (int column = 0; column + 128 <= kDim; column += 128)
+      multiply(std::integral_constant<int, 128>{}, column);
+    if constexpr (kDim % 128) multiply(std::integral_constant<int, 64>{}, kDim - 64);
   }
 }
 

@@ -1,0 +1,82 @@
+// Where a warp's scores lie, as the modifiers need to know it. A site gives for row r
+//
+//   head(r)            the query head
+//   distance(band, r)  the steps from this thread's first key to the query's position
+//
+// and applies the problem's bias and dense mask, each from wherever its kernel keeps them.
+#pragma once
+
+#include "cuda/attention/common/mask_blocks.cuh"
+
+namespace ts::cuda {
+
+// element(view, r, i) is the address of score (r, i)'s element.
+template <class Scores, class Element, class T = typename Scores::Operand>
+TS_DEVICE void add_bias_elements(const View& bias, Scores& scores, Element element) {
+  const auto add = [&](auto type) {
+    scores.for_each([&](float& s, int r, int i) {
+      s = add_bias(s, __ldg(reinterpret_cast<const decltype(type)*>(element(bias, r, i))));
+    });
+  };
+  kIsFloat32<T> || bias.dtype == TS_FLOAT32 ? add(float{}) : add(T{});
+}
+
+// Neighbouring rows of one head. They are queries, or keys if kTransposed.
+template <class Scores, bool kTransposed = false>
+struct PatchSite {
+  Patch at;
+  MaskWords<4 * Scores::kColumns> kept;
+
+  // Starts loading the mask's bits, so a kernel makes its site before it waits for the scores.
+  TS_DEVICE PatchSite(const Patch& at, const MaskBlocks& mask, bool is_masked) : at(at) {
+    if (is_masked) kept = {mask, at};
+  }
+
+  TS_DEVICE int head(int) const { return at.head; }
+  TS_DEVICE int distance(const Band& band, int r) const {
+    return band.position_of<int>(at.row + Scores::row(r), at.rows, at.columns) - at.column -
+           Scores::column(0);
+  }
+
+  TS_DEVICE void apply_mask(const View&, Scores& scores) const { kept.hide(scores); }
+  TS_DEVICE void apply_bias(const View& bias, Scores& scores) const {
+    add_bias_elements(bias, scores, [&](const View& view, int r, int i) {
+      const int down = min(at.row + Scores::row(r), at.rows - 1),
+                across = min(at.column + Scores::column(i), at.columns - 1);
+      return view.at(at.b, at.head, kTransposed ? across : down) +
+             unsigned(kTransposed ? down : across) * unsigned(view.column);
+    });
+  }
+};
+
+struct SharedRow {
+  unsigned head, query;  // the query counts from the start of its sequence
+};
+
+// Rows of any of the heads that share the keys from `key` on.
+template <class Scores>
+struct SharedRowSite {
+  const SharedRow (&rows)[Scores::kRows];
+  unsigned b;
+  int queries, key, keys;
+
+  TS_DEVICE int head(int r) const { return rows[r].head; }
+  TS_DEVICE int distance(const Band& band, int r) const {
+    return band.position_of<int>(rows[r].query, queries, keys) - key - Scores::column(0);
+  }
+
+  TS_DEVICE void apply_mask(const View& mask, Scores& scores) const {
+    scores.for_each([&](float& s, int r, int i) { s = __ldg(element(mask, r, i)) ? s : -kInf; });
+  }
+  TS_DEVICE void apply_bias(const View& bias, Scores& scores) const {
+    add_bias_elements(bias, scores,
+                      [&](const View& view, int r, int i) { return element(view, r, i); });
+  }
+
+  TS_DEVICE const char* element(const View& view, int r, int i) const {
+    return view.at(b, rows[r].head, rows[r].query) +
+           unsigned(min(key + Scores::column(i), keys - 1)) * unsigned(view.column);
+  }
+};
+
+}  // namespace ts::cuda
