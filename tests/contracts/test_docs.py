@@ -87,7 +87,7 @@ def test_signatures():
     for name, listed in re.findall(r"te_softmax\.(\w+)(\(.*?\))", text):
         actual = inspect.signature(getattr(te_softmax, name)).parameters.values()
         assert listed == str(inspect.Signature([p.replace(annotation=p.empty) for p in actual]))
-    assert text.count("te_softmax.") == 5
+    assert text.count("te_softmax.") == 6
 
 
 def test_pictures_of_masks():
