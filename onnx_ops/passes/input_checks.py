@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_ops.graph.builder import BOOL, FLOAT, INT64, IrGraph, Value
+from onnx_ops.graph.builder import FLOAT, INT64, IrGraph, Value
 from onnx_ops.graph.patterns import inputs_of, producer
 
 _LOOKUP = "lookup_check"  # starts the names of the values that `check_lookups` adds
@@ -89,14 +89,14 @@ def check_encoder(
         own = g.op("Shape", inputs[name])
         grown = g.op("Add", own, g.op("Abs", g.op("Sub", own, shape)))
         checked[name] = g.require(inputs[name], grown, f"{name} must have the shape of input_ids")
-    ranges = [(checked[name], count - 1, _range_of(name, count)) for name, count in counts.items()]
+    ranges = [(checked[name], count, _range_of(name, count)) for name, count in counts.items()]
     if unnumbered is None:
         cut = g.op("Min", shape, g.constant([_UNBOUNDED, max_positions]))
         checked["input_ids"] = g.require(ids, cut, f"{too_long}, padding included")
     else:
         numbered = g.op("Not", g.op("Equal", ids, g.constant(unnumbered)))
         positions = g.op("CumSum", g.cast(numbered, INT64), g.constant(1))
-        ranges.append((positions, max_positions, too_long))
+        ranges.append((positions, max_positions + 1, too_long))
         for node in model.graph:
             if (table := _table_of(node)) is not None and "position" in str(table.name):
                 node.name = f"{too_long} (rows of {table.name})"
@@ -105,9 +105,9 @@ def check_encoder(
     for name, value in inputs.items():
         lookups = _name_lookups(value)
         g.redirect(value, checked[name], keeping=lookups)
-        for rows in (node.outputs[0] for node in lookups if value is not ids):
+        for node in lookups if value is not ids else []:
             # This changes nothing, but makes the check fail before a sum of embeddings can.
-            width = g.constant(rows.shape[2:])
+            rows, width = node.outputs[0], g.constant([_table_of(node).shape[1]])
             after_check = g.op("Concat", g.op("Shape", checked[name]), width, axis=0)
             g.redirect(rows, g.op("Reshape", rows, after_check, allowzero=1))
     g.finish()
@@ -119,24 +119,26 @@ def _search_for_faults_too(
     """Makes the run fail after the NonZero, with the message of the first range that is broken.
 
     Only a shape can fail a run on CUDA, and the one shape that depends on values is that of the
-    NonZero's result. So a block of flags for each range joins its input, all set from the first
-    broken range on. A block is as long as the batch, and a fault is in a kept token, so the count
-    tells how many blocks are set.
+    NonZero's result. So rows of flags join its input, each as long as the batch, and all set if
+    their range is broken. A range has more rows than all the later ones together, and a fault is in
+    a kept token, so the count tells which is the first.
+
+    Args:
+        ranges: a tensor, how many values from 0 it may take, and the message.
     """
-    kept, rows = search.inputs[0], len(ranges)
-    tensors, limits, messages = zip(*ranges, strict=True)
-    values = g.op("Reshape", g.op("Concat", *tensors, axis=0), g.constant([rows, -1]))
-    above = g.op("Greater", values, g.constant([[limit] for limit in limits]))
-    is_bad = g.op("And", g.op("Or", above, g.op("Less", values, g.constant(0))), kept)
-    faults = g.op("ReduceSum", g.cast(is_bad, FLOAT), g.constant([1]))
-    if rows > 1:
-        faults = g.op("CumSum", faults, g.constant(0))
-    block = g.op("Shape", kept)
-    flags = g.op("Reshape", g.op("Expand", g.cast(faults, BOOL), block), g.constant([-1]))
-    search.replace_input_with(0, g.op("Concat", kept, flags, axis=0))
-    found, count = search.outputs[0], g.op("Shape", search.outputs[0])
-    for row, message in enumerate(messages):
-        most = block if row == rows - 1 else g.op("Mul", block, g.constant(rows - row))
+    kept, shares = g.cast(search.inputs[0], FLOAT), [2**n for n in reversed(range(len(ranges)))]
+    # The first row makes room for the kept tokens. CUDA's Concat is quick only for equal parts.
+    rows = [ranges[0], *(row for row, n in zip(ranges, shares, strict=True) for _ in range(n))]
+    tensors, counts, _ = zip(*rows, strict=True)
+    values = g.op("Reshape", g.op("Concat", *tensors, axis=0), g.constant([len(rows), -1]))
+    is_good = g.op("Equal", g.op("Mod", values, g.constant([[n] for n in counts])), values)
+    faults = g.op("ReduceSum", g.op("Where", is_good, g.real(0.0), kept), g.constant([1]))
+    is_first = g.constant([[row == 0] for row in range(len(rows))], bool)
+    flags = g.op("Where", is_first, kept, faults)
+    search.replace_input_with(0, g.op("Reshape", flags, g.constant([-1])))
+    found, count, size = search.outputs[0], g.op("Shape", search.outputs[0]), g.op("Shape", kept)
+    for share, (_, _, message) in zip(shares, ranges, strict=True):
+        most = size if share == 1 else g.op("Mul", size, g.constant(share))
         found = g.require(found, g.op("Min", count, most), message)
     g.redirect(search.outputs[0], found)
 
@@ -151,7 +153,7 @@ def check_lookups(model: ir.Model) -> None:
     g = _Checks(model, _LOOKUP)
     for index in model.graph.inputs:
         for node in _name_lookups(index):
-            rows, table = node.outputs[0], node.inputs[0]
+            rows, table = node.outputs[0], _table_of(node)
             is_bad = g.op("Greater", index, g.constant(table.shape[0] - 1))
             if index.name == "input_ids":  # counting positions from a mask gives padding a -1
                 is_bad = g.op("Or", is_bad, g.op("Less", index, g.constant(0)))

@@ -63,7 +63,7 @@ class _Packing:
 
     def pad(self, packed: Tensor, width: int) -> Tensor:
         kept = self.kept.long()
-        # On CUDA, ONNX Runtime's CumSum is quadratic in the length of its axis.
+        # On CUDA, ONNX Runtime's CumSum is slow along a long axis, such as the whole batch.
         rows = (kept.cumsum(1) + self.starts[:, None]) * kept
         return torch.cat([packed.new_zeros(1, width), packed.reshape(-1, width)])[rows]
 

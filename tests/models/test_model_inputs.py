@@ -70,6 +70,18 @@ def test_encoder_refuses(name, library, folder_of, device):
     np.testing.assert_array_equal(encode(session), wanted)
 
 
+@pytest.mark.parametrize("real", [1, 8])
+@pytest.mark.parametrize(("token", "kind"), [(-1, 0), (7, -1), (-1, -1)])
+@pytest.mark.parametrize("name", ["bert", "roberta with types"])
+def test_the_first_broken_rule_is_named(name, token, kind, real, folder_of, device):
+    """The graph tells the rules apart by a count, which also holds the real tokens."""
+    session = open_session(folder_of(name) / "model.onnx", device, library=True)
+    mask = holding(1, others=int(real == 8))
+    feeds = {"input_ids": holding(token, 7), "token_type_ids": holding(kind)}
+    with pytest.raises(Exception, match=f"{'input_ids' if token < 0 else 'token_type_ids'} must"):
+        encode(session, attention_mask=mask, **feeds)
+
+
 @each_path
 @pytest.mark.parametrize("name", ENCODERS)
 def test_encoder_takes_the_extremes(name, library, folder_of, device):
