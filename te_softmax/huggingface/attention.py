@@ -112,7 +112,7 @@ def attend(
     rule = _rule(module, attention_mask, is_causal, sliding_window)
     mask, bias, sinks = rule.allowed, position_bias, s_aux if sinks is None else sinks
     if mask is not None and mask.is_floating_point():
-        mask, bias = None, mask if bias is None else mask + bias
+        bias, mask = (mask if bias is None else mask + bias), None
     if indices is not None:
         mask = _both(mask, _selected(indices, key.shape[2]))
     offsets = given = _given_offsets(query, key, rule, cu_seq_lens_q, cu_seq_lens_k)

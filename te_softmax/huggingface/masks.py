@@ -101,8 +101,9 @@ class _LazyMask(Tensor):
 
 def _offsets_of(sequences: Tensor) -> Tensor | None:
     """Their count has to reach the host, which would break a compiled graph or a CUDA graph."""
-    is_exporting = private.is_tracing() or torch.compiler.is_exporting()
-    if masking_utils.is_tracing(sequences) and not is_exporting:
+    # Under torch.compile, torch 2.11 says that it is exporting.
+    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    if masking_utils.is_tracing(sequences) and not (is_exporting or private.is_tracing()):
         return None
     changes = sequences[:, 1:] != sequences[:, :-1]
     is_first = torch.cat([torch.ones_like(sequences[:, :1], dtype=torch.bool), changes], 1)

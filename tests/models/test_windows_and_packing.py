@@ -128,7 +128,8 @@ def one_by_one(model, tokens, lengths=LENGTHS):
 @pytest.mark.parametrize(
     ("name", "told_by"),
     [
-        *itertools.product(["llama", *WINDOWED_DECODERS], ["positions", "both", "both, cached"]),
+        *itertools.product(["llama", "mistral", "gemma2"], ["positions", "both"]),
+        *itertools.product(["llama", *WINDOWED_DECODERS], ["both, cached"]),
         ("llama", "offsets"),
         ("modernbert", "both"),
     ],
@@ -144,17 +145,18 @@ def test_packed_sequences(name, told_by, calls, device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("offsets", [False, True])
-def test_training_on_a_flattened_batch_with_checkpoints(offsets, reentrant, calls):
+@pytest.mark.parametrize(("name", "offsets"), [("gemma2", False), ("gpt_oss", True)])
+def test_training_on_a_flattened_batch_with_checkpoints(name, offsets, reentrant, calls):
+    """In transformers 5.17, gpt-oss does not show its positions to its mask."""
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
     batch = collate([{"input_ids": torch.randint(99, (n,)).tolist()} for n in LENGTHS])
-    gradients = []
-    for model in pair("gpt_oss"):
-        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-        model(**batch, use_cache=False).loss.backward()
-        gradients.append({name: weight.grad for name, weight in model.named_parameters()})
-    assert_close(*gradients)
-    assert gradients[1]["model.layers.0.self_attn.sinks"].abs().min() > 0
+    eager, ours = pair(name)
+    ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ours(**batch, use_cache=False).loss.backward()
+    logits = one_by_one(eager, batch["input_ids"])
+    torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
+    assert_close(*([weight.grad for weight in model.parameters()] for model in (ours, eager)))
+    assert all(weight.grad.any() for weight in ours.parameters())
     assert {operator for operator, _ in calls} == {"packed_attention"}
 
 
