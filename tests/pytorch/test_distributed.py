@@ -154,7 +154,7 @@ def softmax_rules(mesh):
     check_rule(mesh, lambda x, mask: drop_in(x, mask, 0.5), [scores, mask], [HEADS, None])
     sunk = te_softmax.megatron.FusedScaleMaskSoftmax(False, False, "causal", True, None, True, 0.5)
     for placements in ([BATCH, None, WHOLE], [HEADS, None, Shard(0)]):
-        check_rule(mesh, sunk, [scores, mask, torch.randn(4)], placements)
+        check_rule(mesh, sunk.forward, [scores, mask, torch.randn(4)], placements)
 
 
 def cache_rules(mesh):
