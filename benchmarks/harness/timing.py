@@ -18,7 +18,7 @@ def _flush_buffer() -> torch.Tensor:
 
 
 def device_us(calls: Mapping[str, Call], repeats: int = 10) -> dict[str, float]:
-    """Each call's median GPU time: the sum of its kernels and copies, from the profiler.
+    """Each call's median GPU time: how long any of its kernels and copies ran, from the profiler.
 
     The calls take turns, so clock drift hits all alike. Before each, one kernel reads 128 MB,
     which empties the L2 cache and marks the boundary in the trace.
@@ -35,11 +35,14 @@ def device_us(calls: Mapping[str, Call], repeats: int = 10) -> dict[str, float]:
             torch.cuda.synchronize()
     events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     times: list[float] = []
+    busy_until = 0.0
     for event in sorted(events, key=lambda e: e.time_range.start):
         if "reduce_kernel" in event.name and "unsigned char" in event.name:
             times.append(0.0)
         else:
-            times[-1] += event.device_time
+            start, end = event.time_range.start, event.time_range.end
+            times[-1] += max(end - max(start, busy_until), 0.0)
+            busy_until = max(busy_until, end)
     if len(times) != len(calls) * repeats:
         raise RuntimeError(f"the trace holds {len(times)} calls, not {len(calls) * repeats}")
     return {name: statistics.median(times[i :: len(calls)]) for i, name in enumerate(calls)}

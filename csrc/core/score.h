@@ -24,19 +24,25 @@ struct alignas(8) LogSumExp {
 
   // Adds a logit that has no value. Returns what the weights so far must be multiplied by.
   TS_INLINE float add_sink(float sink, float unit) {
-    const float in_units = quick_quotient(sink, unit), top = greater(reference, in_units);
+    const float top = greater(reference, quick_quotient(sink, unit));
     const float decay = quick_exp((reference - pivot(top)) * unit);
     reference = top;
-    sum = __builtin_fmaf(sum, decay, quick_exp((in_units - pivot(top)) * unit));
+    sum = __builtin_fmaf(sum, decay, quick_exp(above_reference(sink, unit)));
     return decay;
   }
 
   TS_INLINE float weight_of(float sink, float unit) const {
-    return quick_exp((quick_quotient(sink, unit) - pivot(reference)) * unit) * normaliser(sum);
+    return quick_exp(above_reference(sink, unit)) * normaliser(sum);
   }
 
   TS_INLINE float value(float unit) const {
     return __builtin_fmaf(reference, unit, quick_log(sum));
+  }
+
+  // A huge sink that is itself the reference differs from it by a rounding, which must not overflow.
+  TS_INLINE float above_reference(float sink, float unit) const {
+    const float difference = __builtin_fmaf(-pivot(reference), unit, sink);
+    return quick_quotient(sink, unit) == pivot(reference) ? clamp(difference, -1.f, 1.f) : difference;
   }
 };
 

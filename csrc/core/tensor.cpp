@@ -132,12 +132,12 @@ void check_writable(const char* name, const TsTensor& t) {
   }
 }
 
-void check_lengths(const char* name, const TsTensor& t, const char* layout) {
+void check_lengths(const char* name, const TsTensor& t, const char* layout, int rank) {
   check_shape(name, t);
   if (t.dtype != TS_INT32 && t.dtype != TS_INT64) {
     fail(TS_BAD_TYPE, name, " is ", dtype_name(t.dtype), "; cast it to int32 or int64");
   }
-  if (t.rank != 1) fail(TS_BAD_VALUE, name, " has shape ", shape_text(t), "; expected ", layout);
+  if (t.rank != rank) fail(TS_BAD_VALUE, name, " has shape ", shape_text(t), "; expected ", layout);
 }
 
 void check_bias_type(const char* name, const TsTensor& bias) {

@@ -31,7 +31,8 @@ void check_like(const char* name, const TsTensor& t, const TsTensor& expected, c
 void check_contiguous(const char* name, const TsTensor& t, const TsTensor& expected,
                       const char* why);
 void check_writable(const char* name, const TsTensor& t);
-void check_lengths(const char* name, const TsTensor& t, const char* layout = "[batch]");
+void check_lengths(const char* name, const TsTensor& t, const char* layout = "[batch]",
+                   int rank = 1);
 void check_bias_type(const char* name, const TsTensor& bias);
 void check_mask_and_bias(const TsTensor& mask, const TsTensor& bias, const TsTensor& scores);
 void check_scale(float scale);

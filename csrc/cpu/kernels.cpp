@@ -3,12 +3,14 @@
 
 #include "cpu/attention/backward.h"
 #include "cpu/attention/decode.h"
+#include "cpu/attention/invariant.h"
 #include "cpu/attention/prefill.h"
 #include "cpu/softmax/softmax.h"
 
 namespace ts::cpu::TS_ISA {
 
-const KernelTable kTable{TS_ISA_NAME,       softmax_row,      softmax_backward_row,
-                         attention_prefill, attention_decode, attention_backward};
+const KernelTable kTable{TS_ISA_NAME,        softmax_row,      softmax_backward_row,
+                         attention_prefill,  attention_decode, attention_invariant,
+                         attention_backward, summarise_mask,   read_row};
 
 }  // namespace ts::cpu::TS_ISA

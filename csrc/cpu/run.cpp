@@ -8,6 +8,7 @@
 #include "core/dispatch/devices.h"
 #include "core/dispatch/kernels.h"
 #include "core/error.h"
+#include "core/tensor.h"
 #include "cpu/kernels.h"
 
 namespace ts::cpu {
@@ -67,17 +68,84 @@ int64_t work_of(const AttentionProblem& p) {
       double(p.batch * p.kv_heads * p.shared_rows()) * p.capacity * (p.dim + p.v_dim), 1e18));
 }
 
-void attend(Kernel kernel, const AttentionProblem& p, const TsContext& context) {
+// Points `t` to a contiguous float32 copy of itself, which the result owns.
+std::vector<float> to_floats(TsTensor& t) {
+  if (!present(t)) return {};
+  std::vector<float> floats(t.shape[0]);
+  table().read_row(floats.data(), static_cast<const char*>(t.data), t.dtype,
+                   t.strides[0] * size_of(t.dtype), t.shape[0]);
+  t = {floats.data(), TS_FLOAT32, 1, {t.shape[0]}, {1}};
+  return floats;
+}
+
+// attention/mask_summary.h says what it holds.
+struct MaskSummary {
+  std::vector<uint8_t> bytes;
+  View view{};
+
+  MaskSummary(const AttentionProblem& p, const TsContext& context) {
+    if (!p.mask.data || p.shared_rows() == 0) return;
+    int64_t longest = 0;
+    for (int64_t b = 0; b < p.batch; ++b) longest = greater(longest, p.keys(b, p.queries));
+    const int64_t batch = p.mask.batch ? p.batch : 1, heads = p.mask.head ? p.kv_heads : 1,
+                  runs = p.mask.row ? ceil_div(p.queries, kSummaryQueries) : 1,
+                  keys = p.mask.column ? longest : 1, rows = batch * heads * runs;
+    bytes.resize(rows * keys);
+    view = {reinterpret_cast<char*>(bytes.data()),
+            batch > 1 ? heads * runs * keys : 0,
+            heads > 1 ? runs * keys : 0,
+            runs > 1 ? keys : 0,
+            keys > 1,
+            TS_UINT8};
+    run_tasks(context, rows, rows * keys / 4, [&](int64_t i) {
+      table().summarise_mask(p, i / runs / heads, i / runs % heads, i % runs,
+                             bytes.data() + i * keys, keys);
+    });
+  }
+};
+
+// `choose` gives the kernel of a sequence, or kCount to leave it out. Tasks go sequence by
+// sequence, and then head by head, so that neighbours read the same keys.
+template <class Choose>
+void attend(const AttentionProblem& p, const MaskSummary& mask, const TsContext& context,
+            Choose choose) {
   const KernelTable& kernels = table();
-  const int64_t blocks = p.row_blocks(Rowwise::kSharedRows, kPrefillRows);
-  run_tasks(context, p.batch * p.kv_heads * blocks, work_of(p), [&](int64_t task) {
-    const int64_t b = task / blocks / p.kv_heads;
+  const auto blocks_of = [&](const Extent& e) {
+    return choose(e) == Kernel::kCount ? 0 : ceil_div(e.queries * p.group, kPrefillRows);
+  };
+  std::vector<int64_t> starts(p.sequences() + 1);
+  for (int64_t s = 0; s < p.sequences(); ++s)
+    starts[s + 1] = starts[s] + p.kv_heads * blocks_of(p.extent(s));
+  run_tasks(context, starts.back(), work_of(p), [&](int64_t task) {
+    const auto start = std::upper_bound(starts.begin(), starts.end(), task) - 1;
+    const Extent extent = p.extent(start - starts.begin());
+    const int64_t blocks = blocks_of(extent), index = task - *start;
+    const KeyHead head{extent.b, index / blocks, extent, mask.view};
     // Under a causal mask the last rows take longest, so they start first.
-    const RowBlock block =
-        p.row_block(Rowwise::kSharedRows, kPrefillRows, b, blocks - 1 - task % blocks);
-    const KeyHead head{b, task / blocks % p.kv_heads, block.extent};
-    if (kernel == Kernel::kCpuAttentionDecode) return kernels.attention_decode(p, head);
-    if (block.rows > 0) kernels.attention_prefill(p, head, block.first);
+    const int64_t first_row = (blocks - 1 - index % blocks) * kPrefillRows;
+    switch (choose(extent)) {
+      case Kernel::kCpuAttentionDecode: return kernels.attention_decode(p, head);
+      case Kernel::kCpuAttentionInvariant: return kernels.attention_invariant(p, head, first_row);
+      default: return kernels.attention_prefill(p, head, first_row);
+    }
+  });
+}
+
+bool runs(Kernel kernel, const AttentionProblem& p) {
+  for (int64_t sequence = 0; sequence < p.sequences(); ++sequence) {
+    const int64_t queries = p.extent(sequence).queries;
+    if (queries > 0 && choose_cpu_attention(p, queries) == kernel) return true;
+  }
+  return false;
+}
+
+void append(const AttentionProblem& p, const TsContext& context) {
+  const int64_t elements = p.batch * p.kv_heads * p.queries * (p.dim + p.v_dim);
+  if (elements == 0) return;
+  run_tasks(context, p.sequences() * p.kv_heads, elements, [&](int64_t i) {
+    const Extent extent = p.extent(i / p.kv_heads);
+    for (int64_t token = 0; token < extent.queries; ++token)
+      p.append(extent, i % p.kv_heads, token);
   });
 }
 
@@ -143,36 +211,45 @@ float* scratch(int64_t floats) {
 
 const char* instructions() { return table().name; }
 
-void run(const TsAttention& call, const TsContext& context) {
+void run(const TsAttention& given, const TsContext& context) {
+  TsAttention call = given;
+  const std::vector<float> sinks = to_floats(call.sinks), slopes = to_floats(call.alibi_slopes);
   const AttentionProblem p = describe(call);
-  const int64_t heads = p.batch * p.kv_heads, sizes = p.dim + p.v_dim;
-  if (p.cached && p.queries * sizes > 0) {
-    run_tasks(context, heads, heads * p.queries * sizes, [&](int64_t i) {
-      for (int64_t token = 0; token < p.queries; ++token)
-        p.append(p.extent(i / p.kv_heads), i % p.kv_heads, token);
-    });
+  if (p.cached) append(p, context);
+  if (p.batch * p.kv_heads * p.shared_rows() == 0) return;
+  if (p.v_dim == 0 && !p.log_sum_exp && !p.lse.data) return;
+
+  for (const Kernel kernel : {Kernel::kCpuAttentionPrefill, Kernel::kCpuAttentionDecode,
+                              Kernel::kCpuAttentionInvariant}) {
+    if (runs(kernel, p)) count_launch(kernel);
   }
-  if (heads == 0 || p.shared_rows() == 0 || (p.v_dim == 0 && !p.log_sum_exp)) return;
-  const Kernel kernel = choose_cpu_attention(p);
-  count_launch(kernel);
-  attend(kernel, p, context);
+  attend(p, MaskSummary(p, context), context,
+         [&](const Extent& e) { return choose_cpu_attention(p, e.queries); });
 }
 
-void run(const TsAttentionBackward& call, const TsContext& context) {
+void run(const TsAttentionBackward& given, const TsContext& context) {
   const KernelTable& kernels = table();
+  TsAttentionBackward call = given;
+  const std::vector<float> sinks = to_floats(call.forward.sinks),
+                           slopes = to_floats(call.forward.alibi_slopes);
+  call.forward.lse = {};
+  call.deterministic = true;
   GradientProblem g = describe(call);
   AttentionProblem& p = g.forward;
   if (p.batch * p.kv_heads == 0) return;
-  g.deterministic = true;
+  const MaskSummary mask(p, context);
 
   // The backward kernel adds up a score as the prefill kernel does, and needs its very bits.
   std::vector<LogSumExp> matching;
-  if (choose_cpu_attention(p) == Kernel::kCpuAttentionDecode) {
-    matching.resize(p.batch * p.kv_heads * p.shared_rows());
+  if (runs(Kernel::kCpuAttentionDecode, p)) {
+    matching.assign(p.log_sum_exp, p.log_sum_exp + p.batch * p.kv_heads * p.shared_rows());
     p.log_sum_exp = matching.data();
     AttentionProblem without_values = p;
     without_values.v_dim = 0;
-    attend(Kernel::kCpuAttentionPrefill, without_values, context);
+    attend(without_values, mask, context, [&](const Extent& e) {
+      const bool decoded = choose_cpu_attention(p, e.queries) == Kernel::kCpuAttentionDecode;
+      return decoded ? Kernel::kCpuAttentionPrefill : Kernel::kCount;
+    });
   }
 
   count_launch(Kernel::kCpuAttentionBackward);
@@ -180,8 +257,8 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
     for (int64_t turn = 0; turn < g.turns(); ++turn) {
       const Heads heads = g.heads_of_turn(turn);
       const int64_t head = heads.first + task * heads.step, sequence = head / p.kv_heads;
-      kernels.attention_backward(g,
-                                 {p.packed ? 0 : sequence, head % p.kv_heads, p.extent(sequence)});
+      kernels.attention_backward(
+          g, {p.packed ? 0 : sequence, head % p.kv_heads, p.extent(sequence), mask.view});
     }
   });
 }

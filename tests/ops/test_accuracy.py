@@ -11,6 +11,7 @@ from support import reference
 from support.accuracy import check, expected
 from support.paths import Path, as_tuple, runs_hopper_kernels
 from support.problems import PROBLEMS
+from support.training import random_like
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -42,13 +43,11 @@ def test_without_our_kernels(name, dtype, device):
         check(as_tuple(Path(kind, device)(problem.function(te_softmax), *inputs)), *wanted)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, p in PROBLEMS.items() if p.operator != "cached_attention"]
-)
+@pytest.mark.parametrize("name", [name for name, problem in PROBLEMS.items() if problem.learns])
 def test_gradients(name, dtype, device):
     problem = PROBLEMS[name]
     inputs = [t.to(device) for t in problem.inputs(dtype)]
-    incoming = torch.randn_like(problem.function(te_softmax)(*inputs))
+    incoming = random_like(problem.function(te_softmax)(*inputs))
 
     reference.assert_trains_accurately(
         problem.function(te_softmax), problem.function(reference), inputs, incoming
@@ -73,4 +72,4 @@ def test_every_tensor_core_head_size(size, queries, dtype):
         if suffix and dtype == torch.float32:
             suffix = "_float32_sm90" * (size <= 128 and queries > 64)
         forward = "cuda_attention_decode" if queries == 1 else "cuda_attention_prefill" + suffix
-        assert launched == {forward, "cuda_attention_backward" + suffix * (size <= 128)}
+        assert launched == {forward, "cuda_attention_backward" + suffix}

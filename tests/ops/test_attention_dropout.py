@@ -7,11 +7,18 @@ from torch.utils.checkpoint import checkpoint
 import te_softmax
 from support import reference
 from support.training import attention_problem, seeded
+from support.variants import on_each_device
 from te_softmax import attention, packed_attention
 
 DROPPED = [
     *("plain", "causal", "window", "everything", "size-256", "odd-size", "hidden-tiles"),
     *("hidden-tiles-few", "bias-per-key", "packed", "packed-cross", "packed-odd-size"),
+]
+DROPPED_VARIANTS = [
+    *("prefill-64-lse", "prefill-128-sinks", "prefill-64-causal-slopes", "decode-lse"),
+    *("prefill-256-dense-extras", "few-rows-padded-extras", "general-dense-extras", "packed-lse"),
+    *("mask-documents-odd", "mask-blocks-in-a-band", "bias-full", "bias-float32-128"),
+    *("bias-padded", "size-192-128", "size-256-256-packed"),
 ]
 
 
@@ -31,14 +38,23 @@ def kept_weights(q, k, *offsets, p):
     )
 
 
-@pytest.mark.parametrize("name", DROPPED)
-def test_dropout_is_drawn_again_in_backward(name, device, dtype):
+def check_against_the_kept_weights(name, device, dtype):
     problem, inputs, incoming = attention_problem(name, device, dtype)
     offsets = inputs[3:] if problem.operator == "packed_attention" else ()
     factors = kept_weights(*inputs[:2], *offsets, p=0.25).double() / 0.75
     ours = seeded(problem.function(te_softmax, dropout_p=0.25))
     plain = problem.function(reference, dropout_factors=factors)
     reference.assert_trains_accurately(ours, plain, inputs, incoming)
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_dropout_is_drawn_again_in_backward(name, device, dtype):
+    check_against_the_kept_weights(name, device, dtype)
+
+
+@on_each_device(DROPPED_VARIANTS)
+def test_dropout_with_a_variant(name, device, dtype):
+    check_against_the_kept_weights(name, device, dtype)
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])

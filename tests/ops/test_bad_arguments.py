@@ -5,11 +5,30 @@ import math
 import pytest
 import torch
 
-from te_softmax import attention, cached_attention, packed_attention, packed_softmax, softmax
+from te_softmax import (
+    attention,
+    cached_attention,
+    packed_attention,
+    packed_softmax,
+    paged_attention,
+    softmax,
+)
 
-Z = torch.zeros
+Z, T = torch.zeros, torch.tensor
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
 TOKENS, OFFSETS = [Z(2, 3, 8)] * 3, torch.tensor([0, 1, 2])
+
+
+def paged(**changed):
+    """Two sequences that bring one token each, and share their first page."""
+    tokens = Z(2, 2, 8)
+    good = {
+        **{"q": tokens, "k": tokens, "v": tokens},
+        **{"k_pages": Z(4, 2, 16, 8), "v_pages": Z(4, 2, 16, 8)},
+        **{"page_table": T([[0, 1], [0, 2]]), "lengths": T([16, 20]), "cu_seqlens": OFFSETS},
+    }
+    return paged_attention(**good | changed)
+
 
 BAD_CALLS = [
     (lambda: softmax(X, Z(8)), TypeError, "mask is float32.*as bias"),
@@ -70,6 +89,34 @@ BAD_CALLS = [
         ValueError,
         "share memory",
     ),
+    (lambda: attention(X, X, X, sinks=Z(3)), ValueError, r"sinks has shape \[3\]; expected \[2\]"),
+    (lambda: attention(X, X, X, sinks=Z(2, 1)), ValueError, "one value per query head"),
+    (lambda: attention(X, X, X, sinks=Z(2).long()), TypeError, "sinks is int64; cast it"),
+    (lambda: packed_attention(*TOKENS, OFFSETS, alibi_slopes=Z(2)), ValueError, r"slopes.*\[3\]"),
+    (lambda: paged(alibi_slopes=Z(2) > 0), TypeError, "alibi_slopes is bool"),
+    (lambda: attention(X, X, X, invariant=True, dropout_p=0.1), ValueError, "0.1 with invariant"),
+    (lambda: paged(q=X), ValueError, r"expected \[tokens, heads, head size\]"),
+    (lambda: paged(q=Z(3, 2, 8)), ValueError, "k has 2 tokens and q has 3"),
+    (lambda: paged(k_pages=Z(4, 16, 8)), ValueError, r"k_pages has shape \[4, 16, 8\]"),
+    (lambda: paged(k_pages=Z(4, 16, 2, 8)), ValueError, r"k_pages has.*k's heads, page size"),
+    (lambda: paged(v_pages=Z(5, 2, 16, 8)), ValueError, r"v_pages has.*\[4, 2, 16, 8\]"),
+    (lambda: paged(v_pages=Z(4, 2, 16, 8).half()), TypeError, "v_pages is float16"),
+    (lambda: paged(k_pages=Z(4, 2, 8, 8), v_pages=Z(4, 2, 8, 8)), ValueError, "page size is 8"),
+    (lambda: paged(k_pages=Z(4, 2, 48, 8), v_pages=Z(4, 2, 48, 8)), ValueError, "48.*power of two"),
+    (lambda: paged(k_pages=(pool := Z(4, 2, 16, 8)), v_pages=pool), ValueError, "same memory"),
+    (lambda: paged(k_pages=Z(2, 16, 8).expand(4, -1, -1, -1)), ValueError, "share memory"),
+    (lambda: paged(page_table=Z(2, 2)), TypeError, "page_table is float32"),
+    (lambda: paged(page_table=T([0, 1])), ValueError, r"expected \[batch, pages of each"),
+    (
+        lambda: paged(page_table=T([[0, 1], [0, 4]])),
+        ValueError,
+        r"\[1, 1\] is 4.*below 4.*token 16",
+    ),
+    (lambda: paged(page_table=T([[0, 1], [0, 1]])), ValueError, "page 1 twice, from rows 0 and 1"),
+    (lambda: paged(lengths=T([16])), ValueError, "one length per row of page_table"),
+    (lambda: paged(lengths=T([16, 32])), ValueError, r"lengths\[1\] is 32.*capacity 32"),
+    (lambda: paged(cu_seqlens=T([0, 2])), ValueError, r"expected \[3\], one offset more"),
+    (lambda: paged(cu_seqlens=T([0, 1, 3])), ValueError, r"cu_seqlens\[2\] is 3.*2 tokens"),
     (lambda: attention(X, X, X, softcap=1e-50), ValueError, "softcap is 1e-50"),
     (lambda: softmax(X, window=("a", 1)), TypeError, "a side of window is 'a'"),
     (lambda: packed_softmax(Z(4), 2, 1), TypeError, "seqlens is 2"),

@@ -21,8 +21,11 @@ ON_SM_80 = {
     "test_determinism.py": "test",
     "test_float32.py": "test",
     "test_forward_edge_cases.py": "torch-cuda",
+    "test_invariance.py": "not fp16",
     "test_kv_cache.py": "torch-cuda",
     "test_large_inputs.py": "torch-cuda",
+    "test_pages.py": "not fp16",
+    "test_variants.py": "not fp16",
 }
 PARTS = 10
 
@@ -49,6 +52,7 @@ def test_narrower_instruction_sets(isa):
     if widest in (isa, "baseline"):
         pytest.skip(f"the other tests already run {widest}")
     tests = [f"tests/ops/test_accuracy.py::{name}" for name in ("test_torch", "test_gradients")]
+    tests += ["tests/ops/test_invariance.py::test_left_padding_in_a_cache"]
     result = run_python(*PYTEST, "-m", "not gpu", *tests, TE_SOFTMAX_CPU_ISA=isa)
     assert result.returncode == 0, result.stdout[-3000:]
 

@@ -11,6 +11,9 @@ from support import reference
 from support.accuracy import check, expected
 from support.paths import Path, as_tuple, export, open_session
 from support.random_problems import drawn, scattered
+from support.training import random_like
+
+HAVE_OFFSETS = ("packed_attention", "paged_attention")
 
 
 def test_every_path_has_one_meaning(seed, device):
@@ -20,15 +23,18 @@ def test_every_path_has_one_meaning(seed, device):
     check(in_torch, *wanted)
     for a, b in zip(in_torch, as_tuple(Path("kernel", device)(function, *inputs)), strict=True):
         reference.assert_same_bits(a, b)
-    without = Path(("standard", "fallback")[seed // 5 % 2], device)
-    check(as_tuple(without(function, *inputs)), *wanted)
+    unasked = {"invariant": False} if "invariant" in problem.options else {}  # needs our kernels
+    without = Path(("standard", "fallback")[seed // 6 % 2], device)
+    check(as_tuple(without(problem.function(te_softmax, **unasked), *inputs)), *wanted)
 
 
 def test_gradients_are_accurate_in_any_layout(seed, device):
-    problem, inputs = drawn(seed + (seed % 5 == 3) * (10**6 - 1))  # a cache has no gradients
+    problem, inputs = drawn(seed, learns=True)
     function, inputs = problem.function(te_softmax), [t.to(device) for t in inputs]
-    incoming = torch.randn_like(function(*inputs))
-    *moved, moved_incoming = scattered([*inputs, incoming], seed)
+    incoming = random_like(function(*inputs))
+    moved, moved_incoming = scattered(inputs, seed), scattered(as_tuple(incoming), seed + 1)
+    if torch.is_tensor(incoming):
+        (moved_incoming,) = moved_incoming
     torch.use_deterministic_algorithms(True)
     try:
         dense = reference.differentiated(function, inputs, incoming)
@@ -79,6 +85,6 @@ def test_any_shapes_are_refused_or_served_alike(seed, device):
             continue
         actual = tuple(map(torch.from_numpy, session.run(None, feeds)))
         # On CUDA, bad offsets give unspecified values.
-        same = 1 if device == "cpu" or problem.operator != "packed_attention" else 0
+        same = 1 if device == "cpu" or problem.operator not in HAVE_OFFSETS else 0
         assert [t.shape for t in actual] == [t.shape for t in wanted]
         torch.testing.assert_close(actual[:same], wanted[:same], rtol=0, atol=0, equal_nan=True)

@@ -14,6 +14,9 @@ def expected(problem, inputs, device):
 
 
 def check(outputs, plain, truth):
-    reference.assert_accurate(outputs[0], plain[0], truth[0])
-    for cache, wanted in zip(outputs[1:], plain[1:], strict=True):
+    """The outputs are the result, any log-sum-exp, and any two caches."""
+    results = len(outputs) - 2 * (len(outputs) > 2)
+    for index in range(results):
+        reference.assert_accurate(outputs[index], plain[index], truth[index])
+    for cache, wanted in zip(outputs[results:], plain[results:], strict=True):
         torch.testing.assert_close(cache, wanted.cpu(), rtol=0, atol=0, equal_nan=True)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import te_softmax
+from support.paths import as_tuple
 
 
 def _normal(dtype, *shape, spread=1.0):
@@ -15,24 +16,43 @@ def _normal(dtype, *shape, spread=1.0):
 class Problem:
     """One call of an operator, whose tensors are drawn from torch's generator.
 
-    `mask` and `bias` are shapes. `padding` lists (batch, first, end) spans that the mask hides.
+    `mask` and `bias` are shapes. `pattern(queries, keys)` draws each matrix of the mask, and
+    `padding` lists (batch, first, end) spans that it hides. `sinks` is True, or values that repeat
+    over the heads. `slopes` is the first head's, and each later head has half the last one's.
     Any other keyword goes to the operator.
     """
 
     operator: str
+    learns = True
 
     def __init__(
-        self, *, mask=None, bias=None, mask_dtype=torch.bool, bias_dtype=None, padding=(), **options
+        self,
+        *,
+        mask=None,
+        bias=None,
+        mask_dtype=torch.bool,
+        bias_dtype=None,
+        pattern=None,
+        padding=(),
+        sinks=None,
+        slopes=None,
+        sinks_dtype=None,
+        **options,
     ):
-        self.mask_shape, self.mask_dtype, self.padding = mask, mask_dtype, padding
+        self.mask_shape, self.mask_dtype = mask, mask_dtype
+        self.pattern, self.padding = pattern, padding
         self.bias_shape, self.bias_dtype = bias, bias_dtype
+        self.sinks, self.sinks_dtype, self.slopes = sinks, sinks_dtype, slopes
         self.options = options
 
     def inputs(self, dtype):
-        """The required tensors, then any mask, then any bias."""
+        """The required tensors, then any mask, bias, sinks and slopes."""
         tensors = self._required_inputs(partial(_normal, dtype))
         if self.mask_shape:
             kept = torch.rand(self.mask_shape) < 0.7
+            if self.pattern:
+                for matrix in kept.view(-1, *kept.shape[-2:]):
+                    matrix[:] = self.pattern(*matrix.shape)
             for b, first, end in self.padding:
                 kept[b, ..., first:end] = False
             mask = kept.to(self.mask_dtype)
@@ -41,6 +61,13 @@ class Problem:
         if self.bias_shape:
             bias = _normal(dtype, *self.bias_shape).to(self.bias_dtype or dtype)
             tensors.append(bias.masked_fill(torch.rand(self.bias_shape) < 0.1, -math.inf))
+        if self.sinks:
+            sinks = torch.randn(self.heads) * 2 + 4
+            if self.sinks is not True:
+                sinks = torch.tensor(self.sinks * self.heads)[: self.heads]
+            tensors.append(sinks.to(self.sinks_dtype or dtype))
+        if self.slopes:
+            tensors.append(self.slopes / 2 ** torch.arange(self.heads).remainder(8))
         return tensors
 
     def function(self, module, **more):
@@ -55,8 +82,13 @@ class Problem:
         raise NotImplementedError
 
     def _call(self, operator, tensors, options):
+        tensors = list(tensors)
+        if self.slopes:
+            options["alibi_slopes"] = tensors.pop().detach()
+        if self.sinks:
+            options["sinks"] = tensors.pop()
         if self.bias_shape:
-            return operator(*tensors[:-1], bias=tensors[-1], **options)
+            options["bias"] = tensors.pop()
         return operator(*tensors, **options)
 
 
@@ -107,6 +139,7 @@ class CachedAttention(Attention):
     """`lengths` counts the tokens that each cache already holds. Its other slots hold NaN."""
 
     operator = "cached_attention"
+    learns = False
 
     def __init__(
         self, batch, heads, kv_heads, tokens, capacity, size, v_size=None, *, lengths, **keywords
@@ -121,8 +154,8 @@ class CachedAttention(Attention):
         return [*new, *(cache.masked_fill(stale, math.nan) for cache in caches), lengths]
 
     def _call(self, operator, tensors, options):
-        """The output, then both caches."""
-        return super()._call(operator, tensors, options), *tensors[3:5]
+        """The results, then both caches."""
+        return *as_tuple(super()._call(operator, tensors, options)), *tensors[3:5]
 
 
 class PackedAttention(Problem):
@@ -149,7 +182,76 @@ class PackedAttention(Problem):
         return [q, k, v, cu_q.int(), cu_k.clone()]
 
 
+class PagedAttention(Problem):
+    """Each of `sequences` is (tokens in its pages, new tokens), and `tail` unused tokens follow.
+
+    The pages are shuffled, and the first `shared` of each sequence are the same if they are full.
+    Unused slots and pages hold NaN, and unused entries of the table hold anything.
+    """
+
+    operator = "paged_attention"
+    learns = False
+
+    def __init__(
+        self,
+        heads,
+        kv_heads,
+        size,
+        v_size=None,
+        *,
+        sequences,
+        page_size=16,
+        shared=0,
+        tail=0,
+        index_dtype=torch.int32,
+        **keywords,
+    ):
+        super().__init__(**keywords)
+        self.batch, self.heads, self.kv_heads = len(sequences), heads, kv_heads
+        self.size, self.v_size = size, v_size or size
+        self.sequences, self.tail = list(sequences), tail
+        self.page_size, self.shared, self.index_dtype = page_size, shared, index_dtype
+
+    def _required_inputs(self, normal):
+        lengths, new = torch.tensor(self.sequences).T
+        table, filled = self._table(lengths[:, None], new[:, None])
+        stale = torch.arange(self.page_size)[:, None] >= filled[:, None, None, None]
+        total, sizes = int(new.sum()) + self.tail, (self.size, self.v_size)
+        offsets = torch.cat([new.new_zeros(1), new.cumsum(0)])
+        return [
+            normal(total, self.heads, self.size, spread=2),
+            *(normal(total, self.kv_heads, n) for n in sizes),
+            *(
+                normal(len(filled), self.kv_heads, self.page_size, n).masked_fill(stale, math.nan)
+                for n in sizes
+            ),
+            *(t.to(self.index_dtype).contiguous() for t in (table, lengths, offsets)),
+        ]
+
+    def _table(self, lengths, new):
+        """The table, and how many slots of each page are filled. The first and last are unused."""
+        starts = torch.arange(0, int((lengths + new).max()) + 1, self.page_size)
+        left = (self.options.get("window") or [None])[0]
+        first_seen = 0 if left is None else lengths - left
+        used = (new > 0) & (starts < lengths + new) & (starts + self.page_size > first_seen)
+        filled = (lengths - starts).clamp(0, self.page_size)
+        entries = torch.arange(len(starts))
+        common = used & (entries < self.shared) & (filled == self.page_size)
+        own = used & ~common
+        pages = torch.randperm(int(own.sum()) + self.shared) + 1
+        garbage = torch.tensor([0, -1, len(pages) + 1, len(pages) + 2, 2**31 - 1, -(2**31)])
+        table = garbage[torch.randint(len(garbage), used.shape)]
+        table[own] = pages[self.shared :]
+        table[common] = pages[entries.expand_as(used)[common]]
+        return table, filled.new_zeros(len(pages) + 2).index_put((table[used],), filled[used])
+
+    def _call(self, operator, tensors, options):
+        """The results, then both pools of pages."""
+        return *as_tuple(super()._call(operator, tensors, options)), *tensors[3:5]
+
+
 PADDING = ((0, 0, 200), (1, 70, 330), (2, 130, 390), (3, 0, 390))
+EXTRAS = {"sinks": True, "slopes": 0.3, "return_lse": True}
 RARE_TYPES = {"bias_dtype": torch.float64, "mask_dtype": torch.int64}
 
 SOFTMAX = {
@@ -247,6 +349,17 @@ ATTENTION = {
     "chunk": CachedAttention(2, 4, 2, 100, 320, 64, lengths=(0, 217), mask=(2, 1, 1, 320)),
     "chunk-window": CachedAttention(
         2, 2, 2, 40, 256, 128, 64, lengths=(216, 3), window=(33, None), bias=(40, 256)
+    ),
+    "extras": Attention(2, 6, 2, 70, 50, 32, mask=(2, 1, 1, 50), causal=True, **EXTRAS),
+    "packed-extras": PackedAttention(
+        6, 3, 16, sequences=((9, 70), 0, (40, 0), 33), tail=2, **EXTRAS
+    ),
+    "decode-extras": CachedAttention(2, 4, 2, 1, 300, 64, lengths=(299, 70), **EXTRAS),
+    "paged": PagedAttention(
+        4, 2, 64, sequences=((70, 1), (5, 0), (40, 50), (0, 3)), shared=2, tail=2
+    ),
+    "paged-extras": PagedAttention(
+        4, 2, 32, 16, sequences=((150, 2), (31, 1)), window=(40, None), **EXTRAS
     ),
 }
 

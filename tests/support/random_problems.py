@@ -4,7 +4,15 @@ import random
 
 import torch
 
-from support.problems import Attention, CachedAttention, PackedAttention, PackedSoftmax, Softmax
+from support.problems import (
+    Attention,
+    CachedAttention,
+    PackedAttention,
+    PackedSoftmax,
+    PagedAttention,
+    Softmax,
+)
+from support.variants import blocks, corners, holes, window
 
 
 def _length(draw, longest=300):
@@ -28,8 +36,11 @@ def _mask_and_bias(draw, scores):
         return tuple(shape[draw.choice([0, draw.randrange(len(shape))]) :])
 
     padding = (scores[0], *[1] * (len(scores) - 2), scores[-1])
+    dense = (*(draw.choice([1, n]) for n in scores[:-2]), *scores[-2:])
+    mask = draw.choice([None, None, padding, broadcast(), dense])
     return {
-        "mask": draw.choice([None, None, padding, broadcast()]),
+        "mask": mask,
+        "pattern": draw.choice([None, blocks, corners, holes, window]) if mask is dense else None,
         "bias": draw.choice([None, None, broadcast()]),
         "mask_dtype": draw.choice([torch.bool, torch.bool, torch.uint8, torch.int64]),
         "bias_dtype": draw.choice([None, torch.float32]),
@@ -43,10 +54,16 @@ def _heads(draw):
     return kv_heads * draw.choice([1, 1, 2, 3, 7]), kv_heads, sizes[0], draw.choice(sizes)
 
 
-def _score(draw):
+def _score(draw, heads):
+    # The gradient of a few sinks is a few numbers, where plain PyTorch may be exact by luck.
+    has_sinks = heads >= 4 and draw.random() < 0.6
     return {
         "scale": draw.choice([None, None, draw.uniform(-0.2, 0.2)]),
         "softcap": draw.choice([None, None, None, draw.uniform(1, 30)]),
+        "sinks": has_sinks,
+        "slopes": draw.choice([None, None, draw.uniform(-0.05, 1)]),
+        "return_lse": draw.random() < 0.3,
+        "invariant": draw.random() < 0.2,
     }
 
 
@@ -69,7 +86,9 @@ def _packed_softmax(draw):
 def _attention(draw):
     batch, (heads, kv_heads, *sizes) = draw.randint(1, 3), _heads(draw)
     queries, keys = _length(draw), _length(draw, 600)
-    options = _score(draw) | _band(draw) | _mask_and_bias(draw, (batch, heads, queries, keys))
+    options = (
+        _score(draw, heads) | _band(draw) | _mask_and_bias(draw, (batch, heads, queries, keys))
+    )
     return Attention(batch, heads, kv_heads, queries, keys, *sizes, **options)
 
 
@@ -77,7 +96,7 @@ def _cached_attention(draw):
     batch, (heads, kv_heads, *sizes) = draw.randint(1, 4), _heads(draw)
     queries, room = draw.choice([1, _length(draw, 100)]), _length(draw, 1500)
     capacity = queries + room
-    options = _score(draw) | {"window": _band(draw)["window"]}
+    options = _score(draw, heads) | {"window": _band(draw)["window"]}
     lengths = [draw.choice([0, room, draw.randint(0, room)]) for _ in range(batch)]
     options |= _mask_and_bias(draw, (batch, heads, queries, capacity))
     return CachedAttention(
@@ -90,16 +109,37 @@ def _packed_attention(draw):
         queries = _length(draw, 200)
         return draw.choice([(queries, queries), (queries, _length(draw)), (0, 3), (2, 0)])
 
-    options = _score(draw) | _band(draw)
+    heads, tail = _heads(draw), draw.choice([0, _length(draw, 100)])
+    options = _score(draw, heads[0]) | _band(draw)
     del options["align"]
     sequences = (*(pair() for _ in range(draw.randint(0, 4))), (_length(draw), _length(draw)))
-    heads, tail = _heads(draw), draw.choice([0, _length(draw, 100)])
     return PackedAttention(*heads, sequences=sequences, tail=tail, **options)
 
 
-def drawn(seed):
-    """A problem, and its inputs."""
-    makers = [_softmax, _packed_softmax, _attention, _cached_attention, _packed_attention]
+def _paged_attention(draw):
+    counts = draw.choice([[1], [0, 1], [0, 1, 1, _length(draw, 17), _length(draw, 200)]])
+    sequences = [
+        (draw.choice([0, _length(draw, 1000)]), draw.choice(counts))
+        for _ in range(draw.randint(0, 5))
+    ]
+    sequences.insert(draw.randint(0, len(sequences)), (_length(draw), counts[-1]))
+    heads = _heads(draw)
+    return PagedAttention(
+        *heads,
+        sequences=sequences,
+        page_size=16 << draw.randint(0, 4),
+        shared=draw.randint(0, 3),
+        tail=draw.choice([0, 0, _length(draw, 100)]),
+        index_dtype=draw.choice([torch.int32, torch.int64]),
+        window=_band(draw)["window"],
+        **_score(draw, heads[0]),
+    )
+
+
+def drawn(seed, *, learns=False):
+    """A problem, and its inputs. One that `learns` has no cache, and so has gradients."""
+    makers = [_softmax, _packed_softmax, _attention, _packed_attention]
+    makers += [_attention] if learns else [_cached_attention, _paged_attention]
     draw = random.Random(seed)
     torch.manual_seed(seed)
     problem = makers[seed % len(makers)](draw)

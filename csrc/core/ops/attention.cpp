@@ -1,6 +1,8 @@
 #include "core/ops/attention.h"
 
+#include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -8,9 +10,15 @@
 namespace ts {
 namespace {
 
-bool is_packed(const TsAttention& c) { return present(c.cu_seqlens_q) || present(c.cu_seqlens_k); }
-
 bool is_paged(const TsAttention& c) { return present(c.page_table); }
+
+bool is_cached(const TsAttention& c) {
+  return present(c.lengths) || present(c.k_cache) || present(c.v_cache);
+}
+
+bool is_packed(const TsAttention& c) {
+  return present(c.cu_seqlens_q) || present(c.cu_seqlens_k) || is_paged(c);
+}
 
 // [tokens, heads, size] as [1, heads, tokens, size].
 TsTensor with_four_axes(const TsTensor& t) {
@@ -97,8 +105,8 @@ void check_offsets(const char* name, const TsTensor& t, int64_t tokens, TsDevice
 }
 
 void check_packing(const TsAttention& c, TsDevice device) {
-  if (present(c.mask) || present(c.bias) || present(c.lengths))
-    fail(TS_BAD_VALUE, "packed attention takes no mask, bias or cache");
+  if (present(c.mask) || present(c.bias) || is_cached(c))
+    fail(TS_BAD_VALUE, "packed attention takes no mask or bias, and a cache only with page_table");
   check_offsets("cu_seqlens_q", c.cu_seqlens_q, c.q.shape[0], device);
   check_offsets("cu_seqlens_k", c.cu_seqlens_k, c.k.shape[0], device);
   check_like("cu_seqlens_k", c.cu_seqlens_k,
@@ -106,26 +114,34 @@ void check_packing(const TsAttention& c, TsDevice device) {
              "as many offsets as cu_seqlens_q");
 }
 
-void check_cache(const TsAttention& c, TsDevice device) {
-  const int64_t batch = c.q.shape[0], queries = c.q.shape[2], heads = c.k.shape[1];
-  if (c.k.shape[2] != queries) {
-    fail(TS_BAD_VALUE, "k has ", c.k.shape[2], " tokens and q has ", queries,
+void check_only_new_tokens(int64_t keys, int64_t queries) {
+  if (keys != queries) {
+    fail(TS_BAD_VALUE, "k has ", keys, " tokens and q has ", queries,
          "; pass only the new tokens' keys and values, since the earlier ones are in the cache");
   }
+}
+
+void check_caches_are_writable(const TsAttention& c, const char* k_name, const char* v_name,
+                               TsDevice device) {
+  check_writable(k_name, c.k_cache);
+  check_writable(v_name, c.v_cache);
+  if (device == TS_CHECK_ONLY) return;
+  if (c.k_cache.data == c.v_cache.data && numel(c.k_cache) > 0 && numel(c.v_cache) > 0)
+    fail(TS_BAD_VALUE, k_name, " and ", v_name, " are the same memory; give each its own");
+}
+
+void check_cache(const TsAttention& c, TsDevice device) {
+  const int64_t batch = c.q.shape[0], queries = c.q.shape[2], heads = c.k.shape[1];
+  check_only_new_tokens(c.k.shape[2], queries);
   check_values("k_cache", c.k_cache, 4, "[batch, key heads, capacity, head size]");
   const int64_t capacity = c.k_cache.shape[2];
   check_like("k_cache", c.k_cache, shaped(c.q.dtype, {batch, heads, capacity, c.k.shape[3]}),
              "k's shape with the capacity in place of the tokens");
   check_like("v_cache", c.v_cache, shaped(c.q.dtype, {batch, heads, capacity, c.v.shape[3]}),
              "v's shape with k_cache's capacity in place of the tokens");
-  check_writable("k_cache", c.k_cache);
-  check_writable("v_cache", c.v_cache);
+  check_caches_are_writable(c, "k_cache", "v_cache", device);
   check_lengths("lengths", c.lengths);
   check_like("lengths", c.lengths, shaped(c.lengths.dtype, {batch}), "one length per sequence");
-  if (device == TS_CHECK_ONLY) return;
-  if (c.k_cache.data == c.v_cache.data && numel(c.k_cache) > 0 && numel(c.v_cache) > 0) {
-    fail(TS_BAD_VALUE, "k_cache and v_cache are the same memory; give each its own");
-  }
   const Integers lengths = integers(c.lengths);
   for (int64_t b = 0; device == TS_CPU && b < batch; ++b) {
     if (lengths[b] < 0 || lengths[b] > capacity - queries) {
@@ -136,18 +152,105 @@ void check_cache(const TsAttention& c, TsDevice device) {
   }
 }
 
+// Reads only the entries of the table that the kernels will.
+void check_pages_in_use(const TsAttention& c) {
+  const PageTable table = page_table_of(c);
+  const Integers lengths = integers(c.lengths), offsets = integers(c.cu_seqlens_q);
+  const Band band = checked_band(c.band);
+  const int64_t entries = c.page_table.shape[1], capacity = entries * table.page_size();
+  std::vector<std::pair<int64_t, int64_t>> written;  // a page, and its sequence
+  for (int64_t b = 0; b < lengths.count; ++b) {
+    const int64_t length = lengths[b], tokens = offsets[b + 1] - offsets[b];
+    if (length < 0 || length > capacity - tokens) {
+      fail(TS_BAD_VALUE, "lengths[", b, "] is ", length, ", so ", tokens,
+           " new tokens do not fit the capacity ", capacity, " of a row of page_table (", entries,
+           " pages of ", table.page_size(), "); expected 0 <= length <= capacity - new tokens");
+    }
+    if (tokens == 0) continue;
+    const int64_t keys = length + tokens, first = band.keys_of(0, tokens, keys).begin;
+    for (int64_t entry = first >> table.shift; entry << table.shift < keys; ++entry) {
+      const int64_t page = table.row(b)[entry];
+      if (page < 0 || page >= table.pages) {
+        fail(TS_BAD_VALUE, "page_table[", b, ", ", entry, "] is ", page,
+             "; expected a page number from 0 and below ", table.pages, ", since token ",
+             greater(first, entry << table.shift), " of that sequence lies there");
+      }
+      if (entry >= length >> table.shift) written.emplace_back(page, b);
+    }
+  }
+  std::sort(written.begin(), written.end());
+  for (size_t i = 1; i < written.size(); ++i) {
+    if (written[i].first == written[i - 1].first) {
+      fail(TS_BAD_VALUE, "page_table sends new tokens to page ", written[i].first,
+           " twice, from rows ", written[i - 1].second, " and ", written[i].second,
+           "; only full pages may be shared, so give each a page of its own");
+    }
+  }
+}
+
+void check_paging(const TsAttention& c, TsDevice device) {
+  if (present(c.mask) || present(c.bias) || present(c.cu_seqlens_k) || c.dropout_p != 0)
+    fail(TS_BAD_VALUE, "paged attention takes no mask, bias, dropout or cu_seqlens_k");
+  check_only_new_tokens(c.k.shape[0], c.q.shape[0]);
+  check_values("k_pages", c.k_cache, 4, "[pages, key heads, page size, head size]");
+  const int64_t pages = c.k_cache.shape[0], heads = c.k.shape[1], size = c.k_cache.shape[2];
+  check_like("k_pages", c.k_cache, shaped(c.q.dtype, {pages, heads, size, head_size(c.k)}),
+             "which is [pages, k's heads, page size, k's head size]");
+  check_like("v_pages", c.v_cache, shaped(c.q.dtype, {pages, heads, size, head_size(c.v)}),
+             "like k_pages but with v's head size");
+  if (size < kLeastPageSize || (size & (size - 1)) != 0) {
+    fail(TS_BAD_VALUE, "the page size is ", size, "; expected a power of two from ", kLeastPageSize,
+         ". The layout is [pages, key heads, page size, head size]");
+  }
+  check_caches_are_writable(c, "k_pages", "v_pages", device);
+  check_lengths("page_table", c.page_table, "[batch, pages of each sequence]", 2);
+  const int64_t batch = c.page_table.shape[0];
+  check_lengths("lengths", c.lengths);
+  check_like("lengths", c.lengths, shaped(c.lengths.dtype, {batch}),
+             "one length per row of page_table");
+  check_offsets("cu_seqlens", c.cu_seqlens_q, c.q.shape[0], device);
+  check_like("cu_seqlens", c.cu_seqlens_q, shaped(c.cu_seqlens_q.dtype, {batch + 1}),
+             "one offset more than page_table has rows");
+  if (device == TS_CPU) check_pages_in_use(c);
+}
+
+void check_per_head(const char* name, const TsTensor& t, int64_t heads) {
+  if (!present(t)) return;
+  if (!is_floating(t.dtype))
+    fail(TS_BAD_TYPE, name, " is ", dtype_name(t.dtype), "; cast it to a floating-point type");
+  check_like(name, t, shaped(t.dtype, {heads}), "one value per query head");
+}
+
 void check_inputs(const TsAttention& c, TsDevice device) {
   check_operands(c);
-  if (!is_paged(c) && is_packed(c)) check_packing(c, device);
-  if (!is_paged(c) && (present(c.lengths) || present(c.k_cache) || present(c.v_cache)))
+  if (is_paged(c)) {
+    check_paging(c, device);
+  } else if (is_packed(c)) {
+    check_packing(c, device);
+  } else if (is_cached(c)) {
     check_cache(c, device);
+  }
   check_mask_and_bias(c.mask, c.bias, scores_of(c));
+  check_per_head("sinks", c.sinks, c.q.shape[1]);
+  check_per_head("alibi_slopes", c.alibi_slopes, c.q.shape[1]);
   checked_band(c.band);
   check_scale(c.scale);
   if (!(c.softcap >= 0) || std::isinf(c.softcap)) {
     fail(TS_BAD_VALUE, "softcap is ", c.softcap, "; expected a positive, finite number");
   }
   check_dropout(c.dropout_p, c.seed, device);
+  if (c.invariant && c.dropout_p > 0) {
+    fail(TS_BAD_VALUE, "dropout_p is ", c.dropout_p,
+         " with invariant, but what is dropped depends on a row's place; turn one of them off");
+  }
+}
+
+// An optional tensor with one number for each row of the result.
+void check_per_row(const char* name, const TsTensor& t, TsTensor q) {
+  if (!present(t)) return;
+  q.dtype = TS_FLOAT32;
+  --q.rank;
+  check_like(name, t, q, "like out without its last axis");
 }
 
 void check_results(const TsAttention& c, bool needs_log_sum_exp) {
@@ -167,6 +270,8 @@ void check(const TsAttention& c, TsDevice device) {
   if (device == TS_CHECK_ONLY) return;
   check_results(c, /*needs_log_sum_exp=*/false);
   check_writable("out", c.out);
+  check_per_row("lse", c.lse, c.q);
+  check_writable("lse", c.lse);
 }
 
 void check(const TsAttentionBackward& c, TsDevice device) {
@@ -175,6 +280,7 @@ void check(const TsAttentionBackward& c, TsDevice device) {
   if (present(forward.lengths)) fail(TS_BAD_VALUE, "attention with a cache has no backward pass");
   check_results(forward, /*needs_log_sum_exp=*/true);
   check_like("grad_out", c.grad_out, forward.out, "like out");
+  check_per_row("grad_lse", c.grad_lse, forward.q);
   if (device == TS_CHECK_ONLY) return;
   const auto check_gradient = [](const char* name, const TsTensor& gradient, const TsTensor& of) {
     check_like(name, gradient, of, "like the input");
@@ -183,6 +289,10 @@ void check(const TsAttentionBackward& c, TsDevice device) {
   check_gradient("grad_q", c.grad_q, forward.q);
   check_gradient("grad_k", c.grad_k, forward.k);
   check_gradient("grad_v", c.grad_v, forward.v);
+  if (present(c.grad_sinks) && !present(forward.sinks))
+    fail(TS_BAD_VALUE, "grad_sinks needs sinks");
+  check_per_row("grad_sinks", c.grad_sinks, forward.q);
+  check_writable("grad_sinks", c.grad_sinks);
   if (!present(c.grad_bias)) return;
   if (!present(forward.bias)) fail(TS_BAD_VALUE, "grad_bias needs a bias");
   const TsTensor scores = scores_of(forward);
@@ -227,10 +337,13 @@ AttentionProblem describe(const TsAttention& c) {
   p.v_dim = int(head_size(c.v));
   p.scale = c.default_scale ? float(1 / std::sqrt(double(greater(p.dim, 1)))) : c.scale;
   p.softcap = c.softcap;
+  p.scale_over_cap = p.softcap > 0 ? p.scale / p.softcap : 0;
+  p.served = {1, INT64_MAX};
   // Sinks and slopes are divided by a folded scale, and must not overflow.
   const float least_folded = p.sinks || p.alibi_slopes ? 1e-6f : 0.f;
   p.scale_is_folded = !p.bias.data && p.softcap == 0 && p.scale > least_folded;
   p.score_unit = p.scale_is_folded ? p.scale : 1.f;
+  p.to_log2 = p.score_unit * kLog2e;
   return p;
 }
 

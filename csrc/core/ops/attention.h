@@ -51,6 +51,7 @@ struct AttentionProblem {
   // as the bare dot product, and the scale joins the exponent as its unit.
   bool scale_is_folded;
   float score_unit;  // the scale if that is folded, or 1
+  float to_log2;     // the same in powers of two
 
   TS_INLINE bool is_paged() const { return table.shift; }
   TS_INLINE int64_t q_heads() const { return kv_heads * group; }

@@ -31,7 +31,7 @@ struct QuerySide {
   const int64_t rows;
   const int strips;  // panels across one row of q
   Panels q, grad_out, grad_q;
-  Panels mean;  // of grad_out . v under the weights, which is grad_out . out
+  Panels mean;  // of grad_out . v under the weights, which is grad_out . out, less grad_lse
 
   QuerySide(const GradientProblem& g, const KeyHead& head)
       : rows(head.extent.queries * g.forward.group),
@@ -49,7 +49,8 @@ struct QuerySide {
       read_row(grad, row.in(g.grad_out), p.q.dtype, g.grad_out.column, p.v_dim);
       read_row(out, row.in(p.out), p.q.dtype, p.out.column, p.v_dim);
       // Rounded as grad_out . v will be, so that a query with one key has no gradient at all.
-      mean.floats()[r] = dot(grad, out, p.v_dim);
+      mean.floats()[r] = g.start_row(head.b, row.head, row.token(), row.log_sum_exp(p),
+                                     dot(grad, out, p.v_dim), /*saves=*/true);
     }
   }
 
@@ -77,12 +78,14 @@ class KeyPanel {
     k_strips_ = grad_v_ + p.v_dim;
     for (int i = 0; i < rows_needed(p); ++i) memory[i] = {};
 
-    const Span kept = without_padding(p, head, {first, first + keys_});
-    const Span queries = p.band.transposed().keys_of(kept.begin, kept.end - 1, head.extent.keys,
+    const Span queries = p.band.transposed().keys_of(first, first + keys_ - 1, head.extent.keys,
                                                      head.extent.seeing_queries());
-    rows_ = kept.begin < kept.end ? Span{queries.begin * p.group, queries.end * p.group} : Span{};
+    rows_ = {queries.begin * p.group, queries.end * p.group};
+    if (rows_.begin >= rows_.end) return;
+    const SeenKeys seen = seen_keys(p, head, rows_, {first, first + keys_});
+    if (seen.count == 0) rows_ = {};
     float row[kMaxHeadSize];
-    for (int64_t key = kept.begin; key < kept.end; ++key) {
+    for (int64_t key = seen.first; key < seen.first + seen.count; ++key) {
       const int lane = int(key - first);
       read_row(row, head.keys(p).slot(key), p.k.dtype, p.k.column, p.dim);
       for (int d = 0; d < p.dim; ++d)
@@ -99,6 +102,9 @@ class KeyPanel {
     const int n = int(
         clamp<int64_t>(rows_.end - first, 0, greater<int64_t>(tile + kBackwardRows - first, 0)));
     if (n == 0) return;
+    const SeenKeys seen = seen_keys(p, *head_, {first, first + n}, {first_, first_ + keys_});
+    if (seen.count == 0) return;
+    const SeenKeys keys{first_, keys_, seen.needs_mask || seen.count < keys_};
     const float* const q = side.q.floats() + first * p.dim;
     const float* const grad_out = side.grad_out.floats() + first * p.v_dim;
 
@@ -109,7 +115,8 @@ class KeyPanel {
     }
     panel_dots(grads, grad_out, n, v_, p.v_dim);
     for (int i = 0; i < n; ++i)
-      differentiate({p, *head_, first + i}, side.mean.floats()[first + i], weights[i], grads[i]);
+      differentiate({p, *head_, first + i}, keys, side.mean.floats()[first + i], weights[i],
+                    grads[i]);
 
     panel_product(grad_out, 1, p.v_dim, weights, n, 0, p.v_dim,
                   [&](int d, Vec low, Vec high) { grad_v_[d].add(low, high); });
@@ -138,11 +145,11 @@ class KeyPanel {
 
  private:
   // Turns one query's scores into weights after dropout, and their gradients into the scores'.
-  void differentiate(const QueryRow& row, float mean, PanelRow& scores, PanelRow& grads) const {
+  void differentiate(const QueryRow& row, SeenKeys keys, float mean, PanelRow& scores,
+                     PanelRow& grads) const {
     const AttentionProblem& p = g_->forward;
     const PanelRow capped = scores;
-    row.bias_and_mask(p, scores.lanes(), first_, keys_);
-    row.keep_band(p, scores.lanes(), first_, keys_, kPanel);
+    row.modify(p, scores.lanes(), keys, kPanel);
     PanelRow kept{splat(1.f), splat(1.f)};
     if (p.dropout.seed) row.draw(p, kept.lanes(), first_, keys_);
 

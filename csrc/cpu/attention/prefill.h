@@ -11,37 +11,54 @@
 
 namespace ts::cpu::TS_ISA {
 
-constexpr int kPrefillKeys = 96;
+constexpr int kPrefillKeys = kLongestTile;
 
 class Panel {
  public:
-  void start(const AttentionProblem& p, const KeyHead& head, int64_t first_row, PanelRow* memory) {
+  static int rows_needed(const AttentionProblem& p) {
+    return round_up(p.dim, kLanes) + round_up(p.v_dim, kLanes);
+  }
+
+  // `buffer` is as large as `memory`, and only borrowed.
+  void start(const AttentionProblem& p, const KeyHead& head, int64_t first_row, PanelRow* memory,
+             float* buffer) {
     p_ = &p, head_ = &head, first_row_ = first_row;
     rows_ = int(lesser<int64_t>(kPanel, head.extent.queries * p.group - first_row));
+    const int pitch = round_up(p.dim, kLanes);
     q_ = memory;
-    out_ = memory + p.dim;
-    for (int d = 0; d < p.dim + p.v_dim; ++d) memory[d] = {};
+    out_ = memory + pitch;
+    for (int d = pitch; d < rows_needed(p); ++d) memory[d] = {};
     max_ = {splat(-kInf), splat(-kInf)};
     sum_ = {};
-    float q[kMaxHeadSize];
+    const float* q[kPanel];
+    for (int lane = 0; lane < kPanel; ++lane) q[lane] = buffer + lesser(lane, rows_ - 1) * pitch;
     for (int lane = 0; lane < rows_; ++lane) {
       visible_[lane] = row(lane).visible(p);
-      read_row(q, row(lane).in(p.q), p.q.dtype, p.q.column, p.dim);
-      for (int d = 0; d < p.dim; ++d) q_[d][lane] = q[d];
+      read_row(buffer + lane * pitch, row(lane).in(p.q), p.q.dtype, p.q.column, p.dim);
     }
+    to_panel(q_, q, pitch);
   }
 
   Span keys() const { return {visible_[0].begin, visible_[rows_ - 1].end}; }
 
-  // Takes in keys [first, first + n), whose rows are in k and v.
-  void attend(const float* k, const float* v, int64_t first, int n) {
+  SeenKeys seen_in_tile(int64_t tile) const {
+    return seen_keys(*p_, *head_, {first_row_, first_row_ + rows_},
+                     {greater(tile, keys().begin), lesser(tile + kPrefillKeys, keys().end)});
+  }
+
+  // Takes in the keys whose rows are in k and v.
+  void attend(const float* k, const float* v, SeenKeys keys) {
     const AttentionProblem& p = *p_;
+    const int64_t first = keys.first;
+    const int n = keys.count;
     PanelRow scores[kPrefillKeys];
     panel_dots(scores, k, n, q_, p.dim);
     for (int j = 0; j < n; ++j) {
       for (Vec& score : scores[j].half) score = scaled_score(p, score);
     }
-    hide(scores, first, n);
+    if (p.alibi_slopes) add_alibi(scores, first, n);
+    if (p.bias.data || keys.needs_mask) bias_and_mask(scores, keys);
+    keep_band(scores, first, n);
     const PanelRow decay = to_weights(scores, n);
     if (p.dropout.seed) drop(scores, first, n);
     panel_product(v, 1, p.v_dim, scores, n, 0, p.v_dim, [&](int d, Vec low, Vec high) {
@@ -49,33 +66,52 @@ class Panel {
     });
   }
 
-  void finish() {
-    float values[kMaxHeadSize];
-    for (int lane = 0; lane < rows_; ++lane) {
-      for (int d = 0; d < p_->v_dim; ++d) values[d] = out_[d][lane];
-      row(lane).write(*p_, values, {max_[lane], sum_[lane]});
-    }
+  void finish(float* buffer) {
+    const int pitch = round_up(p_->v_dim, kLanes);
+    from_panel(buffer, out_, pitch);
+    for (int lane = 0; lane < rows_; ++lane)
+      row(lane).write(*p_, buffer + lane * pitch, {max_[lane], sum_[lane]});
   }
 
  private:
   QueryRow row(int lane) const { return {*p_, *head_, first_row_ + lane}; }
 
-  void hide(PanelRow* scores, int64_t first, int n) const {
-    const AttentionProblem& p = *p_;
-    // The bias, or -inf where the mask hides: once for the panel if all its rows have the same.
-    float addend[kPrefillKeys];
-    const bool shared = p.mask_is_per_key() && !p.bias.data;
-    for (int lane = 0; (p.mask.data || p.bias.data) && lane < (shared ? 1 : rows_); ++lane) {
-      fill(addend, 0, n, 0.f);
-      row(lane).bias_and_mask(p, addend, first, n);
-      for (int j = 0; j < n; ++j) {
-        if (!shared) {
-          scores[j][lane] = add_bias(scores[j][lane], addend[j]);
-        } else if (addend[j] == -kInf) {
-          scores[j] = {splat(-kInf), splat(-kInf)};
-        }
+  void add_alibi(PanelRow* scores, int64_t first, int n) const {
+    PanelRow slopes{}, offsets{};
+    for (int lane = 0; lane < rows_; ++lane) {
+      slopes[lane] = p_->slope(row(lane).head);
+      offsets[lane] = float(row(lane).position(*p_) - first);
+    }
+    for (int j = 0; j < n; ++j) {
+      for (int h = 0; h < 2; ++h) {
+        scores[j].half[h] =
+            with_alibi(scores[j].half[h], slopes.half[h], offsets.half[h] - float(j));
       }
     }
+  }
+
+  void bias_and_mask(PanelRow* scores, SeenKeys keys) const {
+    const AttentionProblem& p = *p_;
+    // The bias, or -inf where the mask hides: once for the panel if all its rows have the same.
+    const int distinct = p.mask_is_per_key() && !p.bias.data ? 1 : rows_;
+    float by_row[kPanel][kPrefillKeys];
+    const float* rows[kPanel];
+    for (int lane = 0; lane < kPanel; ++lane) rows[lane] = by_row[lane < distinct ? lane : 0];
+    for (int lane = 0; lane < distinct; ++lane) {
+      fill(by_row[lane], 0, kPrefillKeys, 0.f);
+      row(lane).bias_and_mask(p, by_row[lane], keys);
+    }
+    PanelRow by_key[kPrefillKeys];
+    to_panel(by_key, rows, keys.count);
+    for (int j = 0; j < keys.count; ++j) {
+      for (int h = 0; h < 2; ++h) {
+        const Vec addend = by_key[j].half[h];
+        scores[j].half[h] = addend == -kInf ? addend : scores[j].half[h] + addend;
+      }
+    }
+  }
+
+  void keep_band(PanelRow* scores, int64_t first, int n) const {
     for (int lane = 0; lane < rows_; ++lane) {
       const int begin = int(clamp<int64_t>(visible_[lane].begin - first, 0, n));
       const int end = int(clamp<int64_t>(visible_[lane].end - first, 0, n));
@@ -119,7 +155,7 @@ class Panel {
 };
 
 inline void attention_prefill(const AttentionProblem& p, const KeyHead& head, int64_t first_row) {
-  const int both = p.dim + p.v_dim;
+  const int both = Panel::rows_needed(p);
   float* const memory = scratch((kPrefillRows + kPrefillKeys) * both);
   float* const k = memory + kPrefillRows * both;
   float* const v = k + kPrefillKeys * p.dim;
@@ -128,25 +164,29 @@ inline void attention_prefill(const AttentionProblem& p, const KeyHead& head, in
   const int count = int(
       ceil_div(lesser<int64_t>(kPrefillRows, head.extent.queries * p.group - first_row), kPanel));
   for (int i = 0; i < count; ++i) {
-    panels[i].start(p, head, first_row + i * kPanel,
-                    reinterpret_cast<PanelRow*>(memory) + i * both);
+    panels[i].start(p, head, first_row + i * kPanel, reinterpret_cast<PanelRow*>(memory) + i * both,
+                    k);
   }
 
   const int64_t end = panels[count - 1].keys().end;
   for (int64_t tile = panels[0].keys().begin; tile < end; tile += kPrefillKeys) {
-    const Span keys = without_padding(p, head, {tile, lesser(tile + kPrefillKeys, end)});
-    const int64_t first = keys.begin;
-    const int n = int(keys.end - first);
-    read_tile(k, p.dim, p.k, head.keys(p).slot(first), n, p.dim);
-    read_tile(v, p.v_dim, p.v, head.values(p).slot(first), n, p.v_dim);
+    SeenKeys seen[kPrefillRows / kPanel];
+    int64_t first = end, last = 0;
     for (int i = 0; i < count; ++i) {
-      const int from = int(clamp<int64_t>(panels[i].keys().begin - first, 0, n));
-      const int to = int(clamp<int64_t>(panels[i].keys().end - first, 0, n));
-      if (from < to)
-        panels[i].attend(k + from * p.dim, v + from * p.v_dim, first + from, to - from);
+      seen[i] = panels[i].seen_in_tile(tile);
+      if (seen[i].count == 0) continue;
+      first = lesser(first, seen[i].first);
+      last = greater(last, seen[i].first + seen[i].count);
+    }
+    if (first >= last) continue;
+    read_tile(k, p.dim, head.keys(p), first, int(last - first));
+    read_tile(v, p.v_dim, head.values(p), first, int(last - first));
+    for (int i = 0; i < count; ++i) {
+      const int64_t from = seen[i].first - first;
+      if (seen[i].count > 0) panels[i].attend(k + from * p.dim, v + from * p.v_dim, seen[i]);
     }
   }
-  for (int i = 0; i < count; ++i) panels[i].finish();
+  for (int i = 0; i < count; ++i) panels[i].finish(k);
 }
 
 }  // namespace ts::cpu::TS_ISA

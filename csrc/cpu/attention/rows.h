@@ -1,12 +1,23 @@
-// What the CPU attention kernels share: how rows are numbered, read and finished.
+// What the CPU attention kernels share: how query rows are numbered, scored and finished.
 #pragma once
 
 #include <initializer_list>
 
-#include "cpu/attention/tasks.h"
+#include "cpu/attention/mask_summary.h"
+#include "cpu/attention/tiles.h"
 #include "cpu/softmax/score_row.h"
 
 namespace ts::cpu::TS_ISA {
+
+TS_INLINE Vec scaled_score(const AttentionProblem& p, Vec dot) {
+  if (p.scale_is_folded) return dot;
+  return p.softcap > 0 ? soft_cap(dot * p.scale, p.softcap) : dot * p.scale;
+}
+
+// `offset` is the query's position less the key's.
+TS_INLINE Vec with_alibi(Vec score, Vec slope, Vec offset) {
+  return multiply_add(slope, offset < 0.f ? offset : -offset, score);
+}
 
 // One of the query rows that share a K/V head. `query` counts from its sequence's start.
 struct QueryRow {
@@ -16,22 +27,16 @@ struct QueryRow {
   QueryRow(const AttentionProblem& p, const KeyHead& owner, int64_t row)
       : owner(owner), head(owner.kv_head * p.group + row % p.group), query(row / p.group) {}
 
-  char* in(const View& view) const {
-    return view.at(owner.b, head, owner.extent.first_query + query);
-  }
+  int64_t token() const { return owner.extent.first_query + query; }
+  char* in(const View& view) const { return view.at(owner.b, head, token()); }
   LogSumExp log_sum_exp(const AttentionProblem& p) const {
-    return p.log_sum_exp[p.flat_row(owner.b, head, owner.extent.first_query + query)];
+    return p.log_sum_exp[p.flat_row(owner.b, head, token())];
+  }
+  int64_t position(const AttentionProblem& p) const {
+    return p.band.position_of(query, owner.extent.queries, owner.extent.keys);
   }
   Span visible(const AttentionProblem& p) const {
     return p.band.keys_of(query, owner.extent.queries, owner.extent.seen_keys());
-  }
-
-  // Hides the scores of keys [first, first + n) by position, and the rest of `capacity` too.
-  void keep_band(const AttentionProblem& p, float* scores, int64_t first, int n,
-                 int capacity) const {
-    const Span keys = visible(p);
-    fill(scores, 0, clamp<int64_t>(keys.begin - first, 0, n), -kInf);
-    fill(scores, clamp<int64_t>(keys.end - first, 0, n), capacity, -kInf);
   }
 
   // kept[j] becomes 1 or 0, as dropout decides for key first + j.
@@ -48,46 +53,35 @@ struct QueryRow {
     }
   }
 
-  // Applies the bias and the mask to the scores of keys [first, first + n).
-  void bias_and_mask(const AttentionProblem& p, float* scores, int64_t first, int64_t n) const {
+  void bias_and_mask(const AttentionProblem& p, float* scores, SeenKeys keys) const {
+    const auto [first, n, needs_mask] = keys;
     if (p.bias.data)
       apply_bias(scores, n, in(p.bias) + first * p.bias.column, p.bias.dtype, p.bias.column);
-    if (p.mask.data)
+    if (needs_mask)
       apply_mask(scores, n, in(p.mask) + first * p.mask.column, p.mask.dtype, p.mask.column);
   }
 
+  // Applies all that follows the scale and the cap. Scores past the keys, up to `room`, are hidden.
+  void modify(const AttentionProblem& p, float* scores, SeenKeys keys, int room) const {
+    if (p.alibi_slopes) {
+      const Vec slope = splat(p.slope(head)),
+                offset = float(position(p) - keys.first) - lane_numbers();
+      for (int j = 0; j < keys.count; j += kLanes)
+        store(scores + j, with_alibi(load(scores + j), slope, offset - float(j)));
+    }
+    bias_and_mask(p, scores, keys);
+    const Span band = visible(p);
+    fill(scores, 0, clamp<int64_t>(band.begin - keys.first, 0, keys.count), -kInf);
+    fill(scores, clamp<int64_t>(band.end - keys.first, 0, keys.count), room, -kInf);
+  }
+
   void write(const AttentionProblem& p, float* weighted_values, LogSumExp total) const {
-    const float factor = p.finish_row(owner.b, head, owner.extent.first_query + query, total,
+    const float factor = p.finish_row(owner.b, head, token(), total,
                                       /*is_out_of_range=*/false, /*saves=*/true);
     if (factor == 0.f) fill(weighted_values, 0, p.v_dim, 0.f);
     multiply(weighted_values, p.v_dim, factor);
     write_row(in(p.out), p.out.dtype, p.out.column, weighted_values, p.v_dim);
   }
 };
-
-// Leaves out the keys at either end that a padding mask hides.
-inline Span without_padding(const AttentionProblem& p, const KeyHead& head, Span keys) {
-  if (!p.mask_is_per_key()) return keys;
-  const auto is_hidden = [&](int64_t key) {
-    return !is_set(p.mask.at(head.b, 0, 0) + key * p.mask.column, size_of(p.mask.dtype));
-  };
-  while (keys.begin < keys.end && is_hidden(keys.begin)) ++keys.begin;
-  while (keys.begin < keys.end && is_hidden(keys.end - 1)) --keys.end;
-  return keys;
-}
-
-// Copies n rows of K or V to floats, `pitch` apart and padded with zeros.
-inline void read_tile(float* tile, int pitch, const View& view, const char* first_row, int n,
-                      int size) {
-  for (int j = 0; j < n; ++j) {
-    read_row(tile + j * pitch, first_row + j * view.row, view.dtype, view.column, size);
-    fill(tile + j * pitch, size, pitch, 0.f);
-  }
-}
-
-TS_INLINE Vec scaled_score(const AttentionProblem& p, Vec dot) {
-  if (p.scale_is_folded) return dot;
-  return p.softcap > 0 ? soft_cap(dot * p.scale, p.softcap) : dot * p.scale;
-}
 
 }  // namespace ts::cpu::TS_ISA

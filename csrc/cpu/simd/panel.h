@@ -15,6 +15,30 @@ struct PanelRow {
   void add(Vec low, Vec high) { half[0] += low, half[1] += high; }
 };
 
+// panel[d][lane] = rows[lane][d], for d up to `size` rounded up to whole vectors.
+inline void to_panel(PanelRow* panel, const float* const* rows, int size) {
+  for (int h = 0; h < 2; ++h) {
+    for (int d = 0; d < size; d += kLanes) {
+      Vec square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = load(rows[h * kLanes + i] + d);
+      transpose(square);
+      for (int i = 0; i < kLanes; ++i) panel[d + i].half[h] = square[i];
+    }
+  }
+}
+
+// The reverse, into kPanel rows of `size`, which is a whole number of vectors.
+inline void from_panel(float* rows, const PanelRow* panel, int size) {
+  for (int h = 0; h < 2; ++h) {
+    for (int d = 0; d < size; d += kLanes) {
+      Vec square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = panel[d + i].half[h];
+      transpose(square);
+      for (int i = 0; i < kLanes; ++i) store(rows + (h * kLanes + i) * size + d, square[i]);
+    }
+  }
+}
+
 // finish(i, sum over j of a[i * a_row + j * a_step] * b[j]) for i in [first, count). Six rows at a
 // time fill twelve accumulators, which leaves enough of sixteen registers for the operands.
 template <int kRows = 6, class Finish>

@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include <utility>
+
 #include "core/portable.h"
 
 namespace ts::cpu {
@@ -44,6 +46,33 @@ TS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+template <int... kLane>
+TS_INLINE Vec lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Vec{float(kLane)...};
+}
+TS_INLINE Vec lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
+
+// a[kFirst], b[kFirst], a[kFirst + 1], ...
+template <int kFirst, int... kLane>
+TS_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return Vec{(kLane % 2 ? b[kFirst + kLane / 2] : a[kFirst + kLane / 2])...};
+}
+
+TS_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll{};
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec mixed[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], kAll);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kAll);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
 }
 
 // Ignores a NaN in `x`. The NaN still reaches the row's sum through exp.

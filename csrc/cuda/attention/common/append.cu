@@ -33,6 +33,13 @@ __global__ void append_tokens(const __grid_constant__ AttentionProblem p, int ch
       (int64_t{blockIdx.x - checking_blocks} * kThreads + threadIdx.x) / kThreadsPerToken;
   const int64_t head = index / p.queries, b = head / p.kv_heads, token = index % p.queries;
   if (b >= p.batch) return;
+  // In a paged batch, the token is on its way while its place is looked up.
+  if (const int offset = threadIdx.x % kThreadsPerToken / 2 * 128; p.is_paged()) {
+    const bool is_value = threadIdx.x % 2;
+    const View& from = is_value ? p.new_v : p.new_k;
+    if (offset < (is_value ? p.v_dim : p.dim) * from.column)
+      prefetch_line(from.at(b, head % p.kv_heads, token) + offset);
+  }
   const Extent e = p.extent(p.packed ? p.sequence_of(token) : b);
   const int64_t i = token - e.first_query;
   if (p.serves(e) && i >= 0 && i < e.queries)

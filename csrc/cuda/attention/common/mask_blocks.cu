@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kThreads) void summarise(const __grid_constant__ At
 #pragma unroll 1
   for (int n = 0; n < kBlocks; ++n) {
     const int column = first_key + n * kMaskBlock;
-    if (column >= round_up(e.keys, p.mask.column ? 2 * kMaskBlock : kMaskBlock)) break;
+    if (n > 0 && p.mask.column == 0) break;
     const auto row_of = [&](int r) { return reinterpret_cast<const uint64_t*>(bits[r])[n]; };
     const uint64_t low = row_of(lane_id()), high = row_of(lane_id() + 32);
     const bool keeps_any = __any_sync(kFullWarp, (low | high) != 0),
@@ -118,7 +118,7 @@ MaskSummary summarise_mask(const AttentionProblem& p, bool by_keys_too, const La
   e.heads = mask.head ? p.q_heads() : 1;
   e.queries = mask.row ? p.queries : kMaskBlock;
   e.keys = mask.column ? p.capacity : kMaskBlock;
-  e.down = ceil_div(e.queries, kMaskBlock);
+  e.down = round_up(ceil_div(e.queries, kMaskBlock), by_keys_too && mask.row ? kBlocks : 1);
   e.runs = ceil_div(e.keys, kBlocks * kMaskBlock);
   e.skips_band = mask.row && mask.column && !p.cached;
 
@@ -132,9 +132,8 @@ MaskSummary summarise_mask(const AttentionProblem& p, bool by_keys_too, const La
                       rows_differ ? across : 0,
                       columns_differ};
   };
-  // A tile of keys may be two blocks wide.
   const int across = ceil_div(e.keys, kMaskBlock);
-  MaskSummary summary{allocate(e.down, round_up(across, 2), mask.row, mask.column), {}};
+  MaskSummary summary{allocate(e.down, round_up(across, kBlocks), mask.row, mask.column), {}};
   if (by_keys_too) summary.by_keys = allocate(across, e.down, mask.column, mask.row);
   launch(summarise, batch * e.heads * e.down * e.runs, kThreads, 0, p, e, summary);
   return summary;

@@ -9,21 +9,8 @@ namespace ts::cuda {
 
 constexpr int kMaskBlock = 64;
 
-// The first tile from `column` on that is_visible(column), or one at or past `end`. A warp tries 32
-// at a time.
-template <int kTile, class IsVisible>
-TS_DEVICE int next_visible_tile(int column, int end, IsVisible is_visible) {
-#pragma unroll 1
-  for (; column < end; column += 32 * kTile) {
-    const int mine = column + lane_id() * kTile;
-    const unsigned visible = __ballot_sync(kFullWarp, mine < end && is_visible(mine));
-    if (visible) return column + (__ffs(visible) - 1) * kTile;
-  }
-  return column;
-}
-
 // Rows are queries, or keys for a kernel that owns those. Strides count blocks, and are 0 where
-// the mask repeats.
+// the mask repeats. A row of blocks is padded to a multiple of four.
 struct MaskBlocks {
   // For each block, a word for each thread of a warpgroup: bit 16 * r + i keeps its score (r, i).
   uint32_t* words;
@@ -49,11 +36,30 @@ struct MaskBlocks {
     return any;
   }
 
-  // For the blocks of one head from `start` on.
+  // The same for four blocks, a byte each, from a multiple of four on.
+  TS_DEVICE uint32_t four_flags(int64_t start, int heads, int column) const {
+    const uint8_t* const flags = keeps_any + start + column / kMaskBlock * across;
+    const auto read = [&](int h) {
+      const uint8_t* const at = flags + h * head;
+      return across ? __ldg(reinterpret_cast<const uint32_t*>(at)) : __ldg(at) * 0x01010101u;
+    };
+    uint32_t any = read(0);
+#pragma unroll 1
+    for (int h = 1; head != 0 && h < heads; ++h) any |= read(h);
+    return any;
+  }
+
+  // One head's first visible tile from `column` on, or one at or past `end`. A warp tries 32 at a
+  // time.
   template <int kTile>
   TS_DEVICE int next_tile(int64_t start, int column, int end) const {
-    return next_visible_tile<kTile>(column, end,
-                                    [&](int at) { return is_visible<kTile>(start, 1, at); });
+#pragma unroll 1
+    for (; column < end; column += 32 * kTile) {
+      const int mine = column + lane_id() * kTile;
+      const unsigned visible = __ballot_sync(kFullWarp, mine < end && is_visible<kTile>(start, 1, mine));
+      if (visible) return column + (__ffs(visible) - 1) * kTile;
+    }
+    return column;
   }
 };
 
@@ -69,7 +75,10 @@ template <int kWidth>
 class MaskWords {
  public:
   MaskWords() = default;
-  TS_DEVICE MaskWords(const MaskBlocks& mask, const Patch& at) {
+
+  // Starts loading them, if they are `wanted`.
+  TS_DEVICE MaskWords(const MaskBlocks& mask, const Patch& at, bool wanted) {
+    if (!wanted) return;
     const int64_t block = mask.start(at.b, at.head, at.row) + at.column / kMaskBlock * mask.across;
     const uint32_t* const first = mask.words + block * 128 + at.row % kMaskBlock * 2 + lane_id();
 #pragma unroll

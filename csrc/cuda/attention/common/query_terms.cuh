@@ -25,7 +25,7 @@ template <class T>
 TS_DEVICE QueryTerms terms_of(const AttentionProblem& p, LogSumExp total, float mean) {
   if (p.dropout.seed && p.dropout.gain > 0) mean /= p.dropout.gain;
   if (kIsFloat32<T>) return {normaliser(total.sum), mean, pivot(total.reference)};
-  const float offset = pivot(total.reference) * score_to_log2(p);
+  const float offset = pivot(total.reference) * p.to_log2;
   const bool huge = fabsf(offset) > kLargestOffset;
   return {(huge ? 0.f : offset) + (total.sum == 0.f ? 0.f : __log2f(total.sum)), mean,
           huge ? total.reference : 0.f};

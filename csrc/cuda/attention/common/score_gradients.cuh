@@ -28,7 +28,7 @@ struct ScoreGradients {
   TS_DEVICE void differentiate(const GradientProblem& g, const Patch& at, uint64_t dropout_stream,
                                uint32_t bias_rows, TermsOf terms_of) {
     const AttentionProblem& p = g.forward;
-    const float to_log2 = score_to_log2(p);
+    const float to_log2 = p.to_log2;
     // The cap's derivative, which is 0 for a hidden score.
     const auto flattening = [inverse = quick_quotient(1, p.softcap)](float capped) {
       const float tanh = capped * inverse;
@@ -57,7 +57,7 @@ struct ScoreGradients {
   template <class TermsOf>
   TS_DEVICE void weigh(const AttentionProblem& p, const Patch& at, uint64_t dropout_stream,
                        TermsOf terms_of) {
-    const float to_log2 = score_to_log2(p);
+    const float to_log2 = p.to_log2;
     weights.for_each(
         [&](float& s, int r, int i) { s = weight_of<T>(s, to_log2, terms_of(r, i).x); });
     if (V::template uses<Dropping>(p))

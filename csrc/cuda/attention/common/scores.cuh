@@ -6,8 +6,6 @@
 
 namespace ts::cuda {
 
-TS_INLINE float score_to_log2(const AttentionProblem& p) { return p.score_unit * kLog2e; }
-
 // A weight is 2^(score * to_log2 - offset). The rounding error of an offset larger than this would
 // swamp the exponent, so then the reference score is subtracted before scaling. In float32 it
 // always is.

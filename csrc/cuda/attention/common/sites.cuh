@@ -27,11 +27,6 @@ struct PatchSite {
   Patch at;
   MaskWords<4 * Scores::kColumns> kept;
 
-  // Starts loading the mask's bits, so a kernel makes its site before it waits for the scores.
-  TS_DEVICE PatchSite(const Patch& at, const MaskBlocks& mask, bool is_masked) : at(at) {
-    if (is_masked) kept = {mask, at};
-  }
-
   TS_DEVICE int head(int) const { return at.head; }
   TS_DEVICE int distance(const Band& band, int r) const {
     return band.position_of<int>(at.row + Scores::row(r), at.rows, at.columns) - at.column -

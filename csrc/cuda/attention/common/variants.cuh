@@ -16,6 +16,8 @@ struct HeadSizes {
   }
 };
 
+enum class Pages { kMaybe, kNever, kAlways };
+
 // The modifiers that a kernel has code for, in the order in which they apply.
 template <bool kAsks, class... Modifiers>
 struct Modified {
@@ -23,6 +25,7 @@ struct Modified {
   static constexpr bool kHas = (std::is_same_v<Modifier, Modifiers> || ...);
   static constexpr bool kIsPlain = sizeof...(Modifiers) == 0, kIsFlexible = kAsks;
   static constexpr bool kIsSmall = false, kHasNarrowValues = false;
+  static constexpr Pages kPages = Pages::kMaybe;
 
   template <class Modifier>
   static TS_DEVICE bool uses(const AttentionProblem& p) {
@@ -75,6 +78,22 @@ struct Small : Base {
   static constexpr bool kIsSmall = true;
 };
 
+// The commonest calls are quicker without the code for the other layout.
+template <class Base>
+struct Contiguous : Base {
+  static constexpr Pages kPages = Pages::kNever;
+};
+
+template <class Base>
+struct Paged : Base {
+  static constexpr Pages kPages = Pages::kAlways;
+};
+
+template <Pages kPages>
+TS_INLINE bool is_paged(const AttentionProblem& p) {
+  return kPages == Pages::kMaybe ? p.is_paged() : kPages == Pages::kAlways;
+}
+
 // For values of at most kNarrowValues columns beside wider keys.
 constexpr int kNarrowValues = 128;
 template <class Base>
@@ -92,6 +111,7 @@ constexpr bool kIsLight = !V::template kHas<Bias> && !V::template kHas<Dropping>
 
 template <class V>
 bool serves(const AttentionProblem& p, bool few) {
+  if (is_paged<V::kPages>(p) != p.is_paged()) return false;
   if (V::kIsFlexible) return true;
   if (V::kIsSmall && !few) return false;
   if (V::kHasNarrowValues && (p.v_dim > kNarrowValues || p.dim <= kNarrowValues)) return false;

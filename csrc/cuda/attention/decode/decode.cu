@@ -43,28 +43,28 @@ class Piece {
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim>>;
+  using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim>, V::kPages>;
 
  public:
   TS_DEVICE Piece(const AttentionProblem& p, const Split& split, char* shared)
       : p_(p),
         split_(split),
         shared_(shared),
-        padding_(p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
+        padding_(!split.is_paged() && p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
                                      : nullptr),
         old_keys_(p.cached ? split.keys() - split.queries() : split.keys()),
         key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
-        to_log2_(score_to_log2(p)) {}
+        to_log2_(p.to_log2) {}
 
   TS_DEVICE void attend() {
     constexpr int kAhead = (S::kStages - 1) * S::kKeys;
     const unsigned first = split_.first_key + first_row();
-    if (p_.is_paged()) {
+    if (split_.is_paged()) {
       next_pages_ = read_pages(split_.first_key);
     } else {
-      next_k_ = keys().slot(first) + 16 * chunk();
-      next_v_ = values().slot(first) + 16 * chunk();
+      next_k_ = slot(keys(), first) + 16 * chunk();
+      next_v_ = slot(values(), first) + 16 * chunk();
     }
     if (kIsFloat32<T> && split_.first_key < split_.end_key) fetch_queries();
 #pragma unroll 1
@@ -120,6 +120,10 @@ class Piece {
 
   TS_DEVICE KvCache keys() const { return p_.keys_of(split_.extent(), split_.kv_head); }
   TS_DEVICE KvCache values() const { return p_.values_of(split_.extent(), split_.kv_head); }
+  TS_DEVICE char* slot(const KvCache& cache, unsigned key) const {
+    __builtin_assume(cache.is_paged() == split_.is_paged());
+    return cache.slot(key);
+  }
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
@@ -171,7 +175,7 @@ class Piece {
     if (key < split_.end_key && (wanted || has_new_keys(key))) {
       const uint32_t k = shared_address(shared_) + tile_at(stage), v = k + S::kTileBytes;
       const int old_rows = min(old_keys_, split_.end_key) - key;
-      if (p_.is_paged()) {
+      if (split_.is_paged()) {
         fetch_pages(key, old_rows, k);
       } else {
         fetch_rows<S::kKeys>(old_rows, k, next_k_, next_v_, true);
@@ -247,8 +251,8 @@ class Piece {
 #pragma unroll 1
     for (int r = max(old_keys_ - key, 0) + threadIdx.x % kHalf / Layout::kChunks;
          r < min(split_.keys() - key, S::kKeys); r += kHalf / Layout::kChunks) {
-      if (!keys().has_slot(unsigned(key + r))) continue;
-      *reinterpret_cast<uint4*>((i ? values() : keys()).slot(unsigned(key + r)) + 16 * chunk()) =
+      if (split_.is_paged() && !keys().has_slot(unsigned(key + r))) continue;
+      *reinterpret_cast<uint4*>(slot(i ? values() : keys(), key + r) + 16 * chunk()) =
           *reinterpret_cast<const uint4*>(shared_ + tile_at(stage) + i * S::kTileBytes +
                                           Layout::offset(r, chunk()));
     }
@@ -288,7 +292,7 @@ class Piece {
   }
 
   TS_DEVICE void spill(Part<kDim>* parts) {
-    if (__any_sync(kFullWarp, lacks_page_)) warp_.sum[0] = warp_.sum[1] = kNaN;
+    if (split_.is_paged() && __any_sync(kFullWarp, lacks_page_)) warp_.sum[0] = warp_.sum[1] = kNaN;
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       const int row = warp_row_ + Weights::row(r);
@@ -333,13 +337,13 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decod
     const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Partials<kDim> partials) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>>;
-  for (Split split = look_ahead.during(p, [&] { return Split(p, plan); }); split.advance();) {
+  using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>, V::kPages>;
+  for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); }); split.advance();) {
     Piece<T, kDim, V> piece(p, split, shared);
     piece.attend();
     piece.finish(plan, partials);
   }
-  await_last_launch();
+  if (is_paged<V::kPages>(p)) await_last_launch();
 #endif
 }
 
@@ -358,9 +362,9 @@ void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& 
            plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<Compiled<Flexible, 64, 128, 256>>(p, run);
+    with_float32_variant<Compiled<Contiguous<Flexible>, 64, 128, 256>, Compiled<Paged<Flexible>, 64, 128, 256>>(p, run);
   } else {
-    with_half_variant<Compiled<Plain, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p, run);
+    with_half_variant<Compiled<Contiguous<Plain>, 64, 128, 256>, Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p, run);
   }
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "core/divisor.h"
-#include "cuda/primitives/ptx.cuh"
-#include "cuda/runtime/launch.h"
+#include "cuda/attention/common/variants.cuh"
 
 namespace ts::cuda {
 
@@ -18,7 +17,7 @@ struct DecodePlan {
   static constexpr int kMostSequences = 1024;
 
   Divisor items;  // per sequence; one of a paged batch may turn out to have more, or none
-  Divisor group;
+  Divisor row_blocks, group;
   int clusters, cluster_shift = 0;
   bool may_cut;     // false gives each item a cluster, however many that makes
   int least_split;  // the tiles that a cluster gets through in the time it takes to meet others
@@ -27,7 +26,8 @@ struct DecodePlan {
   DecodePlan(const AttentionProblem& p, int tile_keys, int resident, bool has_clusters)
       : group(p.group) {
     const int64_t batch = greater<int64_t>(batch_of(p), 1), rows = usual_queries(p) * p.group;
-    items = Divisor(p.kv_heads * ceil_div(rows, kItemRows));
+    row_blocks = Divisor(ceil_div(rows, kItemRows));
+    items = Divisor(p.kv_heads * row_blocks.value);
     const int64_t all = batch * items.value,
                   longest = greater<int64_t>(ceil_div(p.capacity, tile_keys), 1);
     resident = lesser(resident, kCounters - 1);
@@ -43,12 +43,12 @@ struct DecodePlan {
     const int64_t wanted = needs_even_load ? fit : clamp<int64_t>(all, fit - fit / 3, fit);
     clusters = int(lesser(all * ceil_div(longest, size), wanted));
     least_split = size > 1 ? 4 * size : 2;
-    may_cut =
-        longest > greater<int64_t>(least_split, 2 * all / resident) && batch <= kMostSequences;
+    // A page table may name far more than is ever used, so there the kernel counts the tiles.
+    may_cut = (p.is_paged() || all * longest < kMostTiles) && longest > greater<int64_t>(least_split, 2 * all / resident) && batch <= kMostSequences;
     part_cost = float((ceil_div(lesser<int64_t>(rows, kItemRows), size) + 1) * size) / tile_keys;
   }
 
-  static TS_INLINE int64_t batch_of(const AttentionProblem& p) {
+  static int64_t batch_of(const AttentionProblem& p) {
     return p.is_paged() ? p.lengths.count : p.batch;
   }
 
@@ -83,18 +83,21 @@ class LookAhead {
     if (p.lengths.count == 0 || !is_dense || p.band.left < p.capacity) return;
     const int64_t runs = greater<int64_t>(blocks / heads_.value, 1);
     rows_ = int(lesser(p.capacity, kBytes / (heads_.value * (p.k.row + p.v.row))) / runs);
-    if (p.is_paged()) rows_ = rows_ / kLeastPageSize * kLeastPageSize;
+    if (p.is_paged()) {
+      while (2 * step_ <= lesser<int64_t>(rows_, p.table.page_size())) step_ *= 2;
+      rows_ = rows_ / step_ * step_;
+    }
     blocks_ = rows_ ? int(lesser(runs * heads_.value, blocks)) : 0;
   }
 
   // Returns read_lengths(). They are asked for first, or they would queue behind it all.
-  template <class ReadLengths>
+  template <Pages kPages, class ReadLengths>
   TS_DEVICE auto during(const AttentionProblem& p, ReadLengths read_lengths) const {
     const unsigned b = 4 * threadIdx.x;
     const uint32_t word = b < unsigned(p.lengths.count) ? load_now(p.lengths.address(b)) : 0;
-    const uint32_t offset =
-        b < unsigned(p.query_offsets.count) ? load_now(p.query_offsets.address(b)) : 0;
-    if (threadIdx.x >= 96 && blockIdx.x < blocks_) start(p);
+    const bool paged = is_paged<kPages>(p);
+    const uint32_t offset = paged && b < unsigned(p.query_offsets.count) ? load_now(p.query_offsets.address(b)) : 0;
+    if ((paged ? threadIdx.x >= 96 : threadIdx.x == 96) && blockIdx.x < blocks_) start(p, paged);
     const auto result = read_lengths();
     // Never true. It keeps the load, which unlike a prefetch the hardware cannot drop.
     if (p.dim == 0) *reinterpret_cast<uint32_t*>(p.out.data) = word ^ offset;
@@ -102,24 +105,28 @@ class LookAhead {
   }
 
  private:
-  TS_DEVICE void start(const AttentionProblem& p) const {
+  TS_DEVICE void start(const AttentionProblem& p, bool paged) const {
     const unsigned run = heads_.quotient(int(blockIdx.x)),
                    flat = blockIdx.x - run * unsigned(heads_.value),
                    b = kv_heads_.quotient(int(flat)), head = flat - b * unsigned(kv_heads_.value);
-    const Extent sequence{b, p.is_paged() ? 0 : b};
-    const KvCache k = p.keys_of(sequence, head), v = p.values_of(sequence, head);
-    const unsigned step = p.is_paged() ? kLeastPageSize : rows_;
+    if (!paged) {
+      for (const View* cache : {&p.k, &p.v})
+        prefetch(cache->at(b, head, run * rows_), rows_ * unsigned(cache->row));
+      return;
+    }
 #pragma unroll 1
-    for (unsigned row = lane_id() * step; row < rows_; row += 32 * step) {
+    for (unsigned row = lane_id() * step_; row < rows_; row += 32 * step_) {
       const unsigned key = run * rows_ + row;
-      if (!k.has_slot(key)) continue;
-      prefetch(k.slot(key), step * unsigned(p.k.row));
-      prefetch(v.slot(key), step * unsigned(p.v.row));
+      const int64_t page = p.table.page_of(b, key);
+      if (page < 0) continue;
+      for (const View* pages : {&p.k, &p.v})
+        prefetch(pages->at(page, head, p.table.place_in_page(key)), step_ * unsigned(pages->row));
     }
   }
 
   Divisor heads_, kv_heads_;
   unsigned blocks_ = 0, rows_ = 0;  // each of these thread blocks fetches this many rows
+  unsigned step_ = 1;               // and this many of a page at a time
 };
 
 }  // namespace ts::cuda

@@ -9,7 +9,7 @@
 // Every warp works this out for itself, so it needs no barrier.
 #pragma once
 
-#include "cuda/attention/common/sites.cuh"
+#include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/decode/plan.cuh"
 
 namespace ts::cuda {
@@ -22,7 +22,7 @@ struct Owners {
 #if __CUDA_ARCH__ >= 800
 // A thread block's part of its cluster's split, one piece of an item at a time. No item is cut into
 // more than kMostOwners.
-template <int kKeys, int kMostOwners>
+template <int kKeys, int kMostOwners, Pages kPages>
 class DecodeSplit {
  public:
   unsigned sequence, kv_head;
@@ -30,7 +30,7 @@ class DecodeSplit {
   int first_key, end_key;  // of this thread block
 
   TS_DEVICE DecodeSplit(const AttentionProblem& p, const DecodePlan& plan) : p_(p), plan_(plan) {
-    const int count = p.sequences(), batch = DecodePlan::batch_of(p), items = plan.items.value;
+    const int count = sequences(), batch = count - is_paged(), items = plan.items.value;
     sequence = plan.items.quotient(plan.cluster());
     Sequence mine;
     int total = 0, longest = 0, first = (plan.may_cut ? count - 1 : sequence) / 32 * 32;
@@ -40,16 +40,16 @@ class DecodeSplit {
       mine = read_from(first);
       if (first == sequence / 32 * 32) current_ = mine;
       const int64_t tiles = int64_t{mine.tiles} * items_of(mine);
-      total = lesser<int64_t>(total + tiles, DecodePlan::kMostTiles);
+      total = is_paged() ? int(lesser<int64_t>(total + tiles, DecodePlan::kMostTiles)) : total + int(tiles);
       longest = max(longest, mine.tiles);
       is_usual &= items_of(mine) <= (first + lane_id() < batch ? items : 0);
     } while (plan.may_cut && (first -= 32) >= 0);
     total = __reduce_add_sync(kFullWarp, total);
     longest = __reduce_max_sync(kFullWarp, longest);
-    is_usual = __all_sync(kFullWarp, is_usual);
+    is_usual = !is_paged() || __all_sync(kFullWarp, is_usual);
 
     const bool is_even = longest <= plan.least_split || 2u * longest * plan.clusters <= 3u * total;
-    if (plan.may_cut && total < DecodePlan::kMostTiles &&
+    if (plan.may_cut && (!is_paged() || total < DecodePlan::kMostTiles) &&
         !(is_even && is_usual && plan.clusters >= batch * items)) {
       find_start(mine, total, longest);
     } else {
@@ -74,16 +74,17 @@ class DecodeSplit {
     end_key = min(key_of(plan_.rank() + 1), current_.seen.end);
     if (size_) at_ += tiles;
     const unsigned row_blocks = row_blocks_of(current_);
-    kv_head = row_blocks == 1 ? item_ : item_ / row_blocks;
+    kv_head = !is_paged() ? plan_.row_blocks.quotient(item_) : row_blocks == 1 ? item_ : item_ / row_blocks;
     first_row = (item_ - kv_head * row_blocks) * kItemRows;
-    rows = min(current_.queries * int(p_.group) - first_row, kItemRows);
+    rows = min(queries() * int(p_.group) - first_row, kItemRows);
     return true;
   }
 
-  TS_DEVICE unsigned b() const { return p_.is_paged() ? 0 : sequence; }
+  TS_DEVICE bool is_paged() const { return cuda::is_paged<kPages>(p_); }
+  TS_DEVICE unsigned b() const { return is_paged() ? 0 : sequence; }
   TS_DEVICE int keys() const { return current_.keys; }  // < 0 if its length is out of range
-  TS_DEVICE int queries() const { return current_.queries; }
-  TS_DEVICE int first_query() const { return current_.first_query; }
+  TS_DEVICE int queries() const { return is_paged() ? current_.queries : int(p_.queries); }
+  TS_DEVICE int first_query() const { return is_paged() ? current_.first_query : 0; }
   TS_DEVICE int first_seen_key() const { return current_.seen.begin; }
   TS_DEVICE Extent extent() const { return {sequence, b(), first_query(), queries(), 0, keys()}; }
 
@@ -110,15 +111,19 @@ class DecodeSplit {
     int tiles;  // of each item
   };
 
+  // A paged batch's tail counts as one.
+  TS_DEVICE int sequences() const { return is_paged() ? p_.query_offsets.count : p_.batch; }
   TS_DEVICE int row_blocks_of(const Sequence& s) const {
+    if (!is_paged()) return plan_.row_blocks.value;
     return ceil_div(unsigned(s.queries) * unsigned(p_.group), kItemRows);
   }
-  TS_DEVICE int items_of(const Sequence& s) const { return row_blocks_of(s) * int(p_.kv_heads); }
+  TS_DEVICE int items_of(const Sequence& s) const { return is_paged() ? row_blocks_of(s) * int(p_.kv_heads) : int(plan_.items.value); }
 
   // One that sees nothing has a tile all the same, since its result must be written.
   TS_DEVICE Sequence read(unsigned index) const {
     Sequence s{0, int(p_.queries)};
-    if (p_.is_paged()) {
+    if (is_paged()) {
+      __builtin_assume(p_.packed && p_.cached);
       const Extent e = p_.extent(index);
       s = {int(e.first_query), p_.serves(e) ? int(e.queries) : 0, int(e.keys)};
     } else {
@@ -126,13 +131,13 @@ class DecodeSplit {
     }
     s.seen = p_.band.keys_of<int>(0, s.queries - 1, s.queries, max(s.keys, 0));
     const int tiles = ceil_div(unsigned(s.seen.end), kKeys) - unsigned(s.seen.begin) / kKeys;
-    s.tiles = s.queries ? max(tiles, 1) : 0;
+    s.tiles = !is_paged() || s.queries ? max(tiles, 1) : 0;
     return s;
   }
 
   // Each lane reads one.
   TS_DEVICE Sequence read_from(int first) const {
-    const int count = p_.sequences();
+    const int count = sequences();
     Sequence mine = read(min(first + lane_id(), count - 1));
     if (first + lane_id() >= count) mine.queries = mine.tiles = 0;
     return mine;
@@ -153,8 +158,9 @@ class DecodeSplit {
     start_ = at_;
     if (++item_ < items_of(current_)) return true;
     item_ = 0;
+    if (!is_paged()) return current_ = read(++sequence), true;
 #pragma unroll 1
-    for (++sequence; sequence < p_.sequences(); sequence += 32) {
+    for (++sequence; sequence < sequences(); sequence += 32) {
       const Sequence mine = read_from(sequence);
       const int lane = __ffs(__ballot_sync(kFullWarp, mine.tiles > 0)) - 1;
       if (lane < 0) continue;
@@ -168,6 +174,7 @@ class DecodeSplit {
   // Uncut, each sequence has the planned number of places, which the clusters take in turn. The
   // owner of a place takes its item, and those a multiple of that number after it.
   TS_DEVICE bool next_item() {
+    if (!is_paged()) return !started_;
     const int items = plan_.items.value;
     if (started_) item_ += items;
 #pragma unroll 1
@@ -199,7 +206,7 @@ class DecodeSplit {
 
   // `mine` is from the first 32 sequences.
   TS_DEVICE void find_start(Sequence mine, int total, int longest) {
-    if (total == 0) return;
+    if (is_paged() && total == 0) return;
     size_ = split_size(total, longest);
     const auto start_of = [&](unsigned cluster) {
       return int(lesser<uint64_t>(uint64_t{cluster} * size_ >> DecodePlan::kFractionBits, total));

@@ -122,7 +122,7 @@ __global__ __launch_bounds__(kGeneralThreads,
                 !p.dropout.seed || p.dropout.keeps(p.dropout_stream(e.sequence, head), query, key);
             const float gain = kept ? p.dropout.gain : 0.f;
             weight = fast_exp2((final_score(p, score, e, row, key) - pivot(total.reference)) *
-                               score_to_log2(p)) *
+                               p.to_log2) *
                      normaliser(total.sum);
             grad = weight * (grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]));
             weight *= gain;

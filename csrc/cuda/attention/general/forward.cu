@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kGeneralThreads, kValueTiles <= 2 ? 3 : 2) void gen
                      p.q.dtype, as_float4,
                      [&](int r, int d) { return work.element(cache, key + r, d); });
   };
-  const float to_log2 = score_to_log2(p);
+  const float to_log2 = p.to_log2;
 
   bool q_is_loaded = false;
   Square values[kValueTiles] = {};

@@ -17,7 +17,7 @@ __global__ void merge(const __grid_constant__ AttentionProblem p, Splits splits)
   for (int s = lane_id(); s < kMaxSplits; s += 32) most = fmaxf(most, totals[s].reference);
   most = max_over_lanes(most);
   const float offset = pivot(most);
-  weights[thread] = fast_exp2((totals[thread].reference - offset) * score_to_log2(p));
+  weights[thread] = fast_exp2((totals[thread].reference - offset) * p.to_log2);
   __syncthreads();
   for (int s = lane_id(); s < kMaxSplits; s += 32) sum += weights[s] * totals[s].sum;
   sum = sum_over_lanes(sum);

@@ -208,7 +208,7 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
       ScoreGradients<T, S::kBlocks, S::kSlice, V, kOwnsKeys> tile;
       Weights& weights = tile.weights;
       const Patch patch{b, head, warp_row, rows, column, columns};
-      const PatchSite<Weights, kOwnsKeys> site(patch, mask, is_masked);
+      const PatchSite<Weights, kOwnsKeys> site{patch, {mask, patch, is_masked}};
       weights.template add_dots<kDim, kOwnsKeys>(shared_address(own(0)), streamed(0));
       tile.modify(p, site);
       if (kept_columns != kAll) weights.keep_columns(kept_columns);

@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kTileThreads,
 
   const SharedRow rows[] = {row_at(warp_row + Weights::row(0)), row_at(warp_row + Weights::row(1))};
   const KvCache k = p.keys_of(extent, kv_head), v = p.values_of(extent, kv_head);
-  const float to_log2 = score_to_log2(p);
+  const float to_log2 = p.to_log2;
   Warp warp;
   const auto attend = [&](const Anchor& pass) {
     const SpanOf<int> all{int(pass.seen.begin), int(pass.seen.end)};

@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   if (S::kStages == 2) fetch_v(key, 0);
   const uint64_t stream =
       V::template uses<Dropping>(p) ? p.dropout_stream(extent.sequence, head) : 0;
-  const float to_log2 = score_to_log2(p);
+  const float to_log2 = p.to_log2;
   await_copies();
 
   Warp warp;
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
     Weights scores;
     if (sees) {
       const Patch patch{place.b, place.head, warp_row, queries, key, keys};
-      const PatchSite<Weights> site(patch, mask, is_masked);
+      const PatchSite<Weights> site{patch, {mask, patch, is_masked}};
       scores.template add_dots<kDim>(q_tile + warp_offset * Layout::kPitch, kv_tiles + stage);
       V::modify(p, scores, site);
       kept.hide(scores, key);

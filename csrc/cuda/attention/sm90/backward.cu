@@ -19,6 +19,8 @@ struct Backward
   static constexpr bool kHoldsOwnTiles = kIsLight<V> && !kOwnsKeys;
   // Whether a tile's sums must be done before the next tile's dot products have registers.
   static constexpr bool kDrains = kIsLight<V> || (kOwnsKeys && kDim == 128);
+  // Whether the scores are modified while the second dot products run.
+  static constexpr bool kModifiesEarly = !V::kIsPlain && !std::is_same_v<V, Dropped>;
   static constexpr bool kTakesTurns = kOwnsKeys || kDim == 128;
 
   template <class S>
@@ -53,15 +55,21 @@ struct Backward
         typename decltype(task)::Gradients tile;
         begin_products();
         start_dots(tile.weights, own_left, consumer.left(left));
+        if (kModifiesEarly) commit_products();
         start_dots(tile.grads, own_right, consumer.right(right));
         commit_products();
         consumer.end_turn();
 
-        if (!S::kDrains) wait_for_products<1>();
+        if (!S::kDrains) wait_for_products<1 + kModifiesEarly>();
         if (summed != consumer.kNoSlot) release_summed(summed);
         const auto place = task.advance(left);
+        if (kModifiesEarly) {
+          wait_for_products<1>(tile.weights);
+          task.to_scores(tile, place);
+        }
         wait_for_products<0>(tile.weights, tile.grads);
         if (!kOwnsKeys) consumer.release(right);
+        if (!kModifiesEarly) task.to_scores(tile, place);
         task.to_gradients(tile, place);
 
         Packed<S::kTile> grads;
@@ -96,9 +104,13 @@ void attention_backward(const GradientProblem& g, const Launcher& launch) {
     using V = decltype(variant);
     launch_backward<Backward<T, dim(), V, false>, Backward<T, dim(), V, true>>(g, launch);
   };
+#ifdef TS_FEW
+  with_half_variant<Compiled<Plain, 64>, Compiled<Biased, 64, 128>>(g.forward, run);
+#else
   with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128>,
                     Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128>>(g.forward, run);
+#endif
 }
 
 }  // namespace ts::cuda::sm90

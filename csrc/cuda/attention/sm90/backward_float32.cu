@@ -46,6 +46,7 @@ struct BackwardFloat32
       }
       const auto place = task.advance(first);
       wait_for_products<0>(tile.weights, tile.grads);
+      task.to_scores(tile, place);
       task.to_gradients(tile, place);
 
       if constexpr (kOwnsKeys) {

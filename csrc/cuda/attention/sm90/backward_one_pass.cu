@@ -51,12 +51,15 @@ struct BackwardOnePass : PipelineShape<Pass::kAllGradients, V, QuerySums::kDim, 
       wait_for_products<0>(grad_k, grad_v);
       begin_products();
       start_dots(tile.weights, consumer.own_left(), consumer.left(left));
+      commit_products();
       start_dots(tile.grads, consumer.own_right(), consumer.right(right));
       commit_products();
       consumer.end_turn();
       if (summed != consumer.kNoSlot) consumer.release(summed), consumer.release(summed + 1);
 
       const auto place = task.advance(left);
+      wait_for_products<1>(tile.weights);
+      task.to_scores(tile, place);
       wait_for_products<0>(tile.weights, tile.grads);
       task.to_gradients(tile, place);
       if (kept != 0xFFFF)

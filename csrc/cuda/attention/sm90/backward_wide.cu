@@ -61,10 +61,12 @@ template <class T, int kDim, class V, Pass kPass>
         if constexpr (kSumsValues) {
           wait_for_products<0>(tile.weights);
           consumer.release(first);
+          task.to_scores(tile, place);
           task.to_weights(tile, place);
           factors.round(tile.weights);
         } else {
           wait_for_products<0>(tile.weights, tile.grads);
+          task.to_scores(tile, place);
           task.to_gradients(tile, place);
           factors.round(tile.grads);
         }

@@ -21,6 +21,22 @@ class BiasTile {
     is_float(bias) ? fetch_as<4>(bias, at) : fetch_as<2>(bias, at);
   }
 
+  // A warp asks the L2 cache for all 64 rows of a consumer.
+  static TS_DEVICE void prefetch(const View& bias, const Patch& at) {
+    constexpr int kRows = 64, kQueries = kOwnsKeys ? kWidth : kRows;
+    const int query = kOwnsKeys ? at.column : at.row, key = kOwnsKeys ? at.row : at.column;
+    const int lines = min((kOwnsKeys ? at.columns : at.rows) - query, kQueries),
+              bytes = min((kOwnsKeys ? at.rows : at.columns) - key, kOwnsKeys ? kRows : kWidth) * int(bias.column);
+    const char* const first = bias.at(unsigned(at.b), unsigned(at.head), unsigned(query)) + unsigned(key) * bias.column;
+#pragma unroll 1
+    for (int offset = 0; offset < bytes; offset += 128) {
+#pragma unroll
+      for (int line = 0; line < kQueries; line += 32) {
+        if (line + lane_id() < lines) prefetch_line(first + (line + lane_id()) * bias.row + offset);
+      }
+    }
+  }
+
   template <class T>
   TS_DEVICE void add_to(Scores<T, 1, kWidth>& scores, const View& bias, const Patch& at) const {
     wait_for_all_copies();

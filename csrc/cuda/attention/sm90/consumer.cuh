@@ -59,17 +59,17 @@ class Consumer {
     return {t.b, head, t.row + warp_offset(), t.rows, column, t.columns};
   }
 
-  template <class Scores>
-  TS_DEVICE PipelineSite<S, Scores> site(const AttentionProblem& p, const Work& work, int head,
-                                         int column) const {
-    return {{patch(head, column), work.mask, S::V::template uses<DenseMask>(p)}, bias_tile()};
-  }
-
-  // For the next site. The last one's bias must have been applied.
-  TS_DEVICE void fetch_bias(const AttentionProblem& p, int head, int column) const {
+  // Starts fetching the bias and the mask of the next site. The last one's must have been applied.
+  TS_DEVICE void prepare_site(const AttentionProblem& p, const Work& work, int head, int column) {
+    mask_words_ = {work.mask, patch(head, column), S::V::template uses<DenseMask>(p)};
     if constexpr (S::kBiasBytes) {
       if (S::V::template uses<Bias>(p)) bias_tile().fetch(p.bias, patch(head, column));
     }
+  }
+
+  template <class Scores>
+  TS_DEVICE PipelineSite<S, Scores> site(int head, int column) const {
+    return {{patch(head, column), mask_words_}, bias_tile()};
   }
 
   TS_DEVICE int take_tile() { return shared_.ring.take_full(at_); }
@@ -144,6 +144,7 @@ class Consumer {
   Shared<S>& shared_;
   typename decltype(Shared<S>::own_ring)::Cursor own_at_;
   typename decltype(Shared<S>::ring)::Cursor at_;
+  MaskWords<S::kTile> mask_words_;
   int posts_ = 0;
 };
 

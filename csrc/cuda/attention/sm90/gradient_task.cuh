@@ -16,7 +16,6 @@ class GradientTask {
 
   // A streamed tile.
   struct Place {
-    PipelineSite<S, typename Gradients::Weights> site;
     int column, head, note;
     bool is_cut, has_early;
   };
@@ -39,7 +38,7 @@ class GradientTask {
     has_early_row_ = __any_sync(kFullWarp, terms_[0].early != 0.f || terms_[1].early != 0.f);
     if (!S::kIsOnePass) consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
     first_stream_ = V::template uses<Dropping>(p_) ? p_.dropout_stream(task_.sequence, 0) : 0;
-    fetch_bias();
+    prepare_site();
   }
 
   TS_DEVICE bool has_tiles() const { return walk_.step < any_end_; }
@@ -47,7 +46,7 @@ class GradientTask {
   // Steps over the pair of tiles whose notes came with `slot`, and says where that lies.
   TS_DEVICE Place advance(int slot) {
     const int column = walk_.column();
-    Place place{consumer_.template site<typename Gradients::Weights>(p_, work_, head(), column),
+    Place place{
                 column,
                 head(),
                 S::note_of(slot),
@@ -64,16 +63,31 @@ class GradientTask {
     return place;
   }
 
-  // Turns both matrices of dot products into P and dS.
+  // Modifies and masks q . k.
+  TS_DEVICE void to_scores(Gradients& tile, const Place& place) const {
+    tile.modify(p_, consumer_.template site<typename Gradients::Weights>(place.head, place.column));
+    prepare_site();
+    walk_.kept.hide(tile.weights, place.column);
+    if (place.is_cut)
+      tile.weights.keep_band(kOwnsKeys ? p_.band.transposed() : p_.band, patch(place));
+    if (!place.has_early) return;
+    tile.weights.for_each([&](float& s, int r, int i) {
+      if constexpr (kOwnsKeys) {
+        s -= consumer_.notes().early[place.note][tile.weights.column(i)];
+      } else {
+        s -= terms_[r].early;
+      }
+    });
+  }
+
+  // Turns the scores and the other dot products into P and dS.
   TS_DEVICE void to_gradients(Gradients& tile, const Place& place) const {
-    to_scores(tile, place);
     tile.differentiate(g_, patch(place), first_stream_ + place.head,
                        V::template kHas<Bias> ? kept_rows() : 0, terms_at(place));
   }
 
   // P alone.
   TS_DEVICE void to_weights(Gradients& tile, const Place& place) const {
-    to_scores(tile, place);
     tile.weigh(p_, patch(place), first_stream_ + place.head, terms_at(place));
   }
 
@@ -111,24 +125,8 @@ class GradientTask {
     return consumer_.patch(place.head, place.column);
   }
 
-  TS_DEVICE void fetch_bias() const {
-    if (has_tiles()) consumer_.fetch_bias(p_, head(), walk_.column());
-  }
-
-  TS_DEVICE void to_scores(Gradients& tile, const Place& place) const {
-    tile.modify(p_, place.site);
-    fetch_bias();
-    walk_.kept.hide(tile.weights, place.column);
-    if (place.is_cut)
-      tile.weights.keep_band(kOwnsKeys ? p_.band.transposed() : p_.band, patch(place));
-    if (!place.has_early) return;
-    tile.weights.for_each([&](float& s, int r, int i) {
-      if constexpr (kOwnsKeys) {
-        s -= consumer_.notes().early[place.note][tile.weights.column(i)];
-      } else {
-        s -= terms_[r].early;
-      }
-    });
+  TS_DEVICE void prepare_site() const {
+    if (has_tiles()) consumer_.prepare_site(p_, work_, head(), walk_.column());
   }
 
   TS_DEVICE auto terms_at(const Place& place) const {

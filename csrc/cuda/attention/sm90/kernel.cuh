@@ -31,7 +31,7 @@ __global__ __launch_bounds__(S::kThreads, 1) void pipeline(const __grid_constant
     publish_barriers();
   }
   __syncthreads();
-  if constexpr (S::kMayBePaged) allow_next_launch();
+  if constexpr (S::kPages != Pages::kNever) allow_next_launch();
 
   if (warp < 4) {
     if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();

@@ -94,9 +94,14 @@ class Operand {
     const int offset = lane_id() * box_rows_, left = rows.end - rows.first - offset;
     const int first = rows.first + offset & rows_ - 1;
     const bool is_cut = offset < kRows && left > 0 && left < box_rows_;
-    if (offset < kRows && !is_cut) {
-      fetch_whole<kBox, kDim, Layout>(tile + offset * Layout::kPitch, barrier,
-                                      {rows.b, rows.head, first, rows_});
+#pragma unroll 2
+    for (int box = 0, row = rows.first; row < rows.first + kRows; ++box, row += box_rows_) {
+      const int page = __shfl_sync(kFullWarp, rows.b, box);
+      if ((row >= rows.end || row + box_rows_ <= rows.end) && is_elected()) {
+        fetch_whole<kBox, kDim, Layout>(tile + (row - rows.first) * Layout::kPitch, barrier,
+                                        {page, rows.head, row & rows_ - 1, rows_});
+      }
+      __syncwarp();
     }
     const int cut = __ffs(__ballot_sync(kFullWarp, is_cut)) - 1;
     if (cut < 0) return Layout::kBytes;

@@ -46,7 +46,7 @@ struct PipelineShape {
   // A kernel may declare these again.
   static constexpr bool kStreamsRightFirst = false;
   static constexpr bool kWalksBack = false;  // from the last tile to the first
-  static constexpr bool kMayBePaged = false;
+  static constexpr Pages kPages = Pages::kNever;
 
   static constexpr bool kOwnsKeys = kPass != Pass::kForward && kPass != Pass::kQueryGradient;
   static constexpr bool kIsOnePass = kPass == Pass::kAllGradients;
@@ -99,6 +99,7 @@ struct alignas(16) Task {
   int b, head, row;        // row >= rows if the consumer sits this item out
   int first_row;           // where the sequence starts in the tensor
   int sequence;
+  unsigned first_visible;  // under a dense mask, visible_tiles from `begin` on
   bool is_out_of_range;
 };
 

@@ -27,8 +27,8 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
   static constexpr bool kTakesTurns = kDim > 64;
   // ALiBi's scores rise towards the diagonal. From there on down, a row's first reference lasts.
   static constexpr bool kWalksBack = std::is_same_v<V, Sloped>;
-  static constexpr bool kMayBePaged =
-      V::kIsFlexible || (kIsLight<V> && !V::template kHas<DenseMask>);
+  static constexpr Pages kPages =
+      V::kIsFlexible || (kIsLight<V> && !V::template kHas<DenseMask>) ? V::kPages : Pages::kNever;
 
   template <class S>
   static TS_DEVICE void run(const AttentionProblem& p, const Work& work, Consumer<S>& consumer) {
@@ -37,7 +37,7 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
     const Task& task = consumer.task();
     const int any_end = uniform(task.any_end), all_begin = uniform(task.all_begin),
               all_end = uniform(task.all_end);
-    const float to_log2 = score_to_log2(p);
+    const float to_log2 = p.to_log2;
     Walk<S> walk = consumer.walk(p, work);
     consumer.pass(walk, uniform(task.any_begin) - S::kTile + 1);
 
@@ -45,33 +45,41 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
     const auto queries = left_operand<S::kHoldsQueries>(consumer.own_left());
     const uint64_t stream =
         V::template uses<Dropping>(p) ? p.dropout_stream(task.sequence, task.head) : 0;
-    if (walk.step < any_end) consumer.fetch_bias(p, task.head, walk.column());
+    const auto prepare_site = [&] {
+      if (walk.step < any_end) consumer.prepare_site(p, work, task.head, walk.column());
+    };
+    prepare_site();
     consumer.begin_turn();
     if (walk.step < any_end) {
       int v = consumer.kNoSlot;
+      Packed<S::kTile> weights;
       do {
-        const int key = walk.column();
+        const int key = walk.column(), summed = v;
         const bool is_cut = walk.step < all_begin || walk.step + S::kTile > all_end;
         const int k = consumer.take_tile();
         Dots scores;
         begin_products();
         start_dots(scores, queries, consumer.left(k));
         commit_products();
+        if (summed != consumer.kNoSlot) {
+          start_weighted(softmax.values, weights, consumer.right(summed));
+          commit_products();
+        } else {
+          commit_nothing();
+        }
         consumer.end_turn();
 
-        const auto site = consumer.template site<Dots>(p, work, task.head, key);
-        const int summed = v;
         v = consumer.take_tile();
         walk.advance();
-        wait_for_products<0>(scores, softmax.values);
-        if (summed != consumer.kNoSlot) consumer.release(summed);
+        wait_for_products<1>(scores);
         consumer.release(k);
-
-        V::modify(p, scores, site);
-        if (walk.step < any_end) consumer.fetch_bias(p, task.head, walk.column());
+        V::modify(p, scores, consumer.template site<Dots>(task.head, key));
+        prepare_site();
         walk.kept.hide(scores, key);
         if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
-        Packed<S::kTile> weights;
+
+        wait_for_products<0>(softmax.values, scores);
+        if (summed != consumer.kNoSlot) consumer.release(summed);
         softmax.weigh(scores, weights, to_log2);
         if (V::template uses<Dropping>(p)) {
           Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
@@ -82,10 +90,10 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
         }
 
         consumer.begin_turn();
-        begin_products();
-        start_weighted(softmax.values, weights, consumer.right(v));
-        commit_products();
       } while (walk.step < any_end);
+      begin_products();
+      start_weighted(softmax.values, weights, consumer.right(v));
+      commit_products();
       consumer.end_turn();
       wait_for_products<0>(softmax.values);
       consumer.release(v);
@@ -105,10 +113,14 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     launch_forward<Prefill<decltype(element), dim(), decltype(variant)>>(p, launch);
   };
-  with_half_variant<Compiled<NarrowValues<Plain>, 192>, Compiled<Plain, 64, 128, 192, 256>,
+#ifdef TS_FEW
+  with_half_variant<Compiled<Contiguous<Plain>, 64, 128>, Compiled<Sloped, 128>, Compiled<Masked, 64>>(p, run);
+#else
+  with_half_variant<Compiled<NarrowValues<Plain>, 192>, Compiled<Contiguous<Plain>, 64, 128, 192, 256>, Compiled<Paged<Plain>, 64, 128, 256>,
                     Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128, 256>,
                     Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128, 256>>(p, run);
+#endif
 }
 
 }  // namespace ts::cuda::sm90

@@ -35,16 +35,16 @@ struct PrefillFloat32
       start_dots(scores, queries, consumer.left(k));
       commit_products();
       consumer.end_turn();
-      const auto site = consumer.template site<Weights>(p, work, task.head, key);
+      consumer.prepare_site(p, work, task.head, key);
       walk.advance();
       wait_for_products<0>(scores);
       consumer.release(k);
 
       const Patch patch = consumer.patch(task.head, key);
-      V::modify(p, scores, site);
+      V::modify(p, scores, consumer.template site<Weights>(task.head, key));
       walk.kept.hide(scores, key);
       if (key < all_begin || key + S::kTile > all_end) scores.keep_band(p.band, patch);
-      warp.to_weights(scores, score_to_log2(p));
+      warp.to_weights(scores, p.to_log2);
       if (V::template uses<Dropping>(p))
         scores.drop(p.dropout, p.dropout_stream(task.sequence, task.head), patch);
 

@@ -40,7 +40,7 @@ class Producer {
   }
 
  private:
-  TS_DEVICE bool is_paged() const { return S::kMayBePaged && p_.is_paged(); }
+  TS_DEVICE bool is_paged() const { return cuda::is_paged<S::kPages>(p_); }
 
   // Calls body(width) with the width of a pair's left or right tile.
   template <class Body>
@@ -56,20 +56,21 @@ class Producer {
   TS_DEVICE void serve_item(int item, DrawNext draw_next) {
     const Schedule::Place place = work_.schedule.place(S::kRowwise, item);
     const int size = work_.units * kBox;
-    const TokenRange range{place.index * size, size};
-    int sequence = is_paged() ? range.next_sequence(p_, p_.sequence_of(range.first)) : -1;
-    if (is_paged() && sequence < 0) return draw_next();
+    if constexpr (S::kPages == Pages::kNever) {
+      serve(place, p_.row_block(S::kRowwise, size, place.b, place.index), draw_next);
+    } else {
+      TokenRange range(place.index * size, size);
+      if (is_paged() && !range.start(p_)) return draw_next();
+      bool has_more;
 #pragma unroll 1
-    do {
-      const int served = sequence;
-      if (is_paged()) sequence = range.next_sequence(p_, sequence + 1);
-      serve(place,
-            is_paged() ? range.block_of(p_, served)
-                       : p_.row_block(S::kRowwise, size, place.b, place.index),
-            [&] {
-              if (sequence < 0) draw_next();
-            });
-    } while (sequence >= 0);
+      do {
+        const RowBlock block = is_paged() ? range.take(p_) : p_.row_block(S::kRowwise, size, place.b, place.index);
+        has_more = is_paged() && range.seek(p_);
+        serve(place, block, [&] {
+          if (!has_more) draw_next();
+        });
+      } while (has_more);
+    }
   }
 
   template <class DrawNext>
@@ -93,6 +94,7 @@ class Producer {
     do {
       const int head = S::kOwnsKeys ? place.head * walk.heads + walk.head : place.kv_head;
       const Rows rows{place.b, head, first + walk.column(), end};
+      if constexpr (S::kBiasBytes) prefetch_bias(stage, walk);
       walk.advance();
       if (walk.step >= walk.end) draw_next();
       is_paged() ? fetch_pages(shared_.tasks[stage][0], rows) : fetch_pair(rows);
@@ -138,29 +140,57 @@ class Producer {
     task.all_end = all.end;
     task.begin = __reduce_min_sync(kFullWarp, task.any_begin) / S::kTile * S::kTile;
     task.end = __reduce_max_sync(kFullWarp, task.any_end);
+    if (S::V::template uses<DenseMask>(p_)) {
+      const int64_t start = task.any_end > 0 ? mask_start(task) : -1;
+      task.first_visible = visible_tiles<S>(work_.mask, heads(), task.begin, task.end,
+                                 [&](int consumer) { return __shfl_sync(kFullWarp, start, consumer); });
+    }
     return task;
+  }
+
+  // The query heads whose tiles pass by one unit of rows.
+  TS_DEVICE int heads() const { return S::kOwnsKeys ? p_.group : 1; }
+  TS_DEVICE int64_t mask_start(const Task& task) const {
+    return work_.mask.start(task.b, task.head * heads(), task.row);
   }
 
   // Cuts each task's span down to the blocks from its first visible one to its last.
   TS_DEVICE SpanOf<int> unmasked(const Task& task, SpanOf<int> span) const {
-    const int heads = S::kOwnsKeys ? p_.group : 1;
-    const int64_t own_start = work_.mask.start(task.b, task.head * heads, task.row);
+    constexpr int kLaneColumns = 4 * kMaskBlock;
+    const int64_t start = mask_start(task);
+    const int from = __reduce_min_sync(kFullWarp, span.begin < span.end ? span.begin : kShortLength),
+              to = __reduce_max_sync(kFullWarp, span.end);
+    SpanOf<int> visible{kShortLength, 0};
+#pragma unroll 1
+    for (int run = from / kLaneColumns * kLaneColumns; run < to; run += 32 * kLaneColumns) {
+      const int column = run + lane_id() * kLaneColumns;
+      uint32_t flags[S::kConsumers];
+#pragma unroll
+      for (int c = 0; c < S::kConsumers; ++c) {
+        const int64_t theirs = __shfl_sync(kFullWarp, start, c);
+        flags[c] = column < __shfl_sync(kFullWarp, span.end, c) ? work_.mask.four_flags(theirs, heads(), column) : 0;
+      }
+#pragma unroll
+      for (int c = 0; c < S::kConsumers; ++c) {
+        const int first = column + (__ffs(flags[c]) - 1) / 8 * kMaskBlock, last = column + (4 - __clz(flags[c]) / 8) * kMaskBlock;
+        const int begin = __reduce_min_sync(kFullWarp, flags[c] ? first : kShortLength),
+                  end = __reduce_max_sync(kFullWarp, flags[c] ? last : 0);
+        if (lane_id() == c) visible = {min(visible.begin, begin), max(visible.end, end)};
+      }
+    }
+    return {max(span.begin, visible.begin), min(span.end, visible.end)};
+  }
+
+  // The consumers fetch a bias only a turn ahead, which is too late for the memory. The producer is
+  // further on, and brings it as far as the L2 cache.
+  TS_DEVICE void prefetch_bias(int stage, const Walk<S>& walk) const {
+    if (!S::V::template uses<Bias>(p_) || p_.bias.row == 0) return;
 #pragma unroll 1
     for (int consumer = 0; consumer < S::kConsumers; ++consumer) {
-      const auto theirs = [&](auto x) { return __shfl_sync(kFullWarp, x, consumer); };
-      const int64_t start = theirs(own_start);
-      const int from = theirs(span.begin) / kMaskBlock * kMaskBlock, to = theirs(span.end);
-      int begin = kShortLength, end = 0;
-#pragma unroll 4
-      for (int column = from + lane_id() * kMaskBlock; column < to; column += 32 * kMaskBlock) {
-        if (work_.mask.template is_visible<kMaskBlock>(start, heads, column))
-          begin = min(begin, column), end = column + kMaskBlock;
-      }
-      begin = __reduce_min_sync(kFullWarp, begin);
-      end = __reduce_max_sync(kFullWarp, end);
-      if (lane_id() == consumer) span = {max(span.begin, begin), min(span.end, end)};
+      const Task& t = shared_.tasks[stage][consumer];
+      if (walk.step >= t.any_end) continue;
+      S::WarpBias::prefetch(p_.bias, {t.b, t.head * walk.heads + walk.head, t.row, t.rows, walk.column(), t.columns});
     }
-    return span;
   }
 
   // Empty if the consumer needs none.
@@ -180,7 +210,7 @@ class Producer {
   // Each lane starts its own task's tiles if they are whole. The warp sees to the rest.
   TS_DEVICE void fetch_own(int stage, const Task& task) {
     Barrier& barrier = shared_.own_ring.full[stage];
-    const Rows mine = rows_of(task);
+    const Rows mine = !S::kIsOnePass || lane_id() < S::kConsumers ? rows_of(task) : Rows{};
     const bool is_whole = mine.first < mine.end && work_.own[0].is_whole<kBox>(mine);
     if (is_whole) {
 #pragma unroll

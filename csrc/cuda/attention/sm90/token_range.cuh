@@ -8,28 +8,46 @@
 
 namespace ts::cuda::sm90 {
 
-struct TokenRange {
-  int first, size;
+// For a whole warp, which tries 32 sequences at a time.
+class TokenRange {
+ public:
+  TS_DEVICE TokenRange(int first, int size) : first_(first), size_(size) {}
 
+  // Both say whether there is a block to take.
+  TS_DEVICE bool start(const AttentionProblem& p) {
+    next_run_ = p.sequences() > 32 ? p.sequence_of(first_) : 0;
+    return seek(p);
+  }
+
+  TS_DEVICE bool seek(const AttentionProblem& p) {
+    const int count = p.sequences();
+#pragma unroll 1
+    while (waiting_ == 0 && next_run_ < count) {
+      run_ = next_run_;
+      const RowBlock mine = block_of(p, min(run_ + lane_id(), count - 1));
+      waiting_ = __ballot_sync(kFullWarp, run_ + lane_id() < count && mine.rows > 0);
+      next_run_ = __any_sync(kFullWarp, mine.extent.first_query >= first_ + size_) ? count : run_ + 32;
+    }
+    return waiting_;
+  }
+
+  TS_DEVICE RowBlock take(const AttentionProblem& p) {
+    const int sequence = run_ + __ffs(waiting_) - 1;
+    waiting_ &= waiting_ - 1;
+    return block_of(p, sequence);
+  }
+
+ private:
   // It has no rows unless the sequence starts one here.
   TS_DEVICE RowBlock block_of(const AttentionProblem& p, int sequence) const {
     const Extent e = p.extent(sequence);
-    const int start = e.first_query, row = round_up(unsigned(max(first - start, 0)), size);
-    const int64_t from = p.serves(e) && start + row < first + size ? row : e.queries;
-    return {e, from, e.queries - from};
+    const int start = e.first_query, row = round_up(unsigned(max(first_ - start, 0)), size_);
+    return {e, row, p.serves(e) && start + row < first_ + size_ ? e.queries - row : 0};
   }
 
-  // The first sequence from this one on that has a block, or -1. A warp tries 32 at a time.
-  TS_DEVICE int next_sequence(const AttentionProblem& p, int from) const {
-    const int count = p.sequences();
-#pragma unroll 1
-    for (; from < count && p.query_offsets[from] < first + size; from += 32) {
-      const unsigned have =
-          __ballot_sync(kFullWarp, block_of(p, min(from + lane_id(), count - 1)).rows > 0);
-      if (have) return from + __ffs(have) - 1;
-    }
-    return -1;
-  }
+  const int first_, size_;
+  int run_, next_run_;    // the first of 32 sequences
+  unsigned waiting_ = 0;  // those of the run whose blocks are still to be taken
 };
 
 }  // namespace ts::cuda::sm90

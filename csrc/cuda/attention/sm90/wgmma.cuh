@@ -10,6 +10,10 @@ namespace ts::cuda::sm90 {
 TS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+// In the branch that has no products. Were its text the same, the compiler would move both commits
+// to after the branch, where ptxas counts the other branch's products twice.
+TS_DEVICE void commit_nothing() { asm volatile("wgmma.commit_group.sync.aligned; // nothing" ::: "memory"); }
+
 // Waits for all but the latest kStillRunning commits. The compiler uses no result before that.
 template <int kStillRunning, class... Results>
 TS_DEVICE void wait_for_products(Results&... results) {
