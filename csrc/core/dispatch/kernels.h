@@ -26,7 +26,8 @@ namespace ts {
   X(kCudaNextToken, "cuda_next_token")                                         \
   X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90")   \
   X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90") \
-  X(kCudaAttentionInvariant, "cuda_attention_invariant")
+  X(kCudaAttentionInvariant, "cuda_attention_invariant") \
+  X(kCudaAttentionBackwardOnePassSm90, "cuda_attention_backward_one_pass_sm90")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
@@ -38,10 +39,12 @@ struct Gpu {
   bool is_hopper;    // the sm_90a kernels can and may run
 };
 
-// For one sequence of the call, with so many queries.
 // The most queries of a sequence that count as a decode step on CUDA.
 constexpr int kDecodeQueries = 16;
+// A larger soft cap is left to the kernels that serve every modifier.
+constexpr float kLargestUsualCap = 512;
 
+// For one sequence of the call, with so many queries.
 Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu);

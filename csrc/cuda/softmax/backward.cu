@@ -15,7 +15,7 @@ namespace {
 template <class T, bool kPlain>
 struct Backward {
   using Element = T;
-  static constexpr bool kIsPlain = kPlain;
+  static constexpr bool kIsPlain = kPlain, kIsOnGrid = kPlain;
   using General = Backward<T, false>;
   static constexpr int kChunks = kChunksPerThread<T>;
   Chunk<T> y[kChunks], g[kChunks];

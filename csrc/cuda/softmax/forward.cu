@@ -10,12 +10,15 @@
 namespace ts::cuda {
 namespace {
 
+// kKeyBiased is packed, and its bias has the scores' type.
+enum class Form { kPlain, kKeyBiased, kGeneral };
+
 // Statistics are a maximum, x, and the sum of e^(score - maximum), y.
-template <class T, bool kPlain>
+template <class T, Form kForm>
 struct Forward {
   using Element = T;
-  static constexpr bool kIsPlain = kPlain;
-  using General = Forward<T, false>;
+  static constexpr bool kIsPlain = kForm == Form::kPlain, kIsOnGrid = kForm != Form::kGeneral;
+  using General = Forward<T, Form::kGeneral>;
   static constexpr int kChunks = kChunksPerThread<T>;
   float weights[kChunks][kChunk];
 
@@ -37,7 +40,7 @@ struct Forward {
   static TS_DEVICE float2 of_sink(float logit) { return {logit, 1.f}; }
 
   static TS_DEVICE Sink load_sink(const SoftmaxProblem& p, int64_t row) {
-    if (kPlain || !p.sinks.data) return {};
+    if (kIsOnGrid || !p.sinks.data) return {};
     const char* const at = p.rows < kShortLength ? p.sinks.at(int(row)) : p.sinks.at(row);
     if (p.sinks.dtype == TS_FLOAT64) return {true, float(*reinterpret_cast<const double*>(at))};
     return {true, load_float(at, p.sinks.dtype)};
@@ -49,20 +52,27 @@ struct Forward {
       p.sink_weights[row] = sum_against(of_sink(logit), total.x) * normaliser(total.y);
   }
 
+  // Returns the largest score so far.
   template <class E>
-  TS_DEVICE void apply_bias(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch,
-                            int c) {
-    Chunk<E> bias[1];
-    stretch.load(bias, p.addend, row.addend, c);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) weights[c][i] = add_bias(weights[c][i], bias[0][i]);
+  TS_DEVICE float set_biased(int c, uint32_t part, const Chunk<T>& scores, float scale,
+                             const Chunk<E>& bias, float most) {
+    for_each(c, [&](float& x, int i) {
+      const bool is_seen = (part >> i & 1) & (bias[i] != -kInf);
+      x = is_seen ? fmaf(scores[i], scale, bias[i]) : -kInf;
+      most = fmaxf(most, x);
+    });
+    return most;
   }
 
   TS_DEVICE float2 load(const SoftmaxProblem& p, const Row& row, const Stretch<T>& stretch) {
     Chunk<T> scores[kChunks];
-    stretch.template load_input<kPlain>(scores, p.input, row.input);
+    stretch.template load_input<kIsOnGrid>(scores, p.input, row.input);
+    [[maybe_unused]] Chunk<T> bias[kChunks];
+#ifdef TS_SHIFTED
+    if constexpr (kForm == Form::kKeyBiased) stretch.load(bias, p.addend, row.addend);
+#endif
     Elements visible = stretch.visible;
-    if (row.mask) {
+    if (kForm != Form::kKeyBiased && row.mask) {
       Chunk<uint8_t> mask[kChunks];
       stretch.load(mask, p.mask, row.mask);
       Elements set = 0;
@@ -79,12 +89,24 @@ struct Forward {
         for_each(c, [](float& x, int) { x = 0.f; });
         continue;
       }
-      for_each(c, [&](float& x, int i) { x = __fmul_rn(scores[c][i], p.scale); });
-      if (!kPlain && p.addend.data) {
-        const bool own_type = sizeof(T) == 4 || p.addend.dtype != TS_FLOAT32;
-        own_type ? apply_bias<T>(p, row, stretch, c) : apply_bias<float>(p, row, stretch, c);
+      const auto fetch_bias = [&](auto type) {
+        Chunk<decltype(type)> fetched[1];
+        stretch.load(fetched, p.addend, row.addend, c);
+        most = set_biased(c, part, scores[c], p.scale, fetched[0], most);
+      };
+      if constexpr (kForm == Form::kKeyBiased) {
+#ifndef TS_SHIFTED
+        bias[c] = stretch.key_bias(p, row, c);
+#endif
+        most = set_biased(c, part, scores[c], p.scale, bias[c], most);
+      } else if (!kIsPlain && p.addend.data) {
+        sizeof(T) == 4 || p.addend.dtype != TS_FLOAT32 ? fetch_bias(T{}) : fetch_bias(float{});
+      } else {
+        for_each(c, [&](float& x, int i) {
+          x = part >> i & 1 ? __fmul_rn(scores[c][i], p.scale) : -kInf;
+          most = fmaxf(most, x);
+        });
       }
-      for_each(c, [&](float& x, int i) { most = fmaxf(most, x = part >> i & 1 ? x : -kInf); });
     }
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
@@ -101,7 +123,12 @@ struct Forward {
     for (int c = 0; c < kChunks; ++c) {
       if (is_empty(stretch.part(stretch.in_row, c))) continue;
       for_each(c, [&](float& y, int) { y *= factor; });
-      if constexpr (!kPlain) {
+      #ifdef TS_NODROP
+      if constexpr (!kIsOnGrid) {
+#else
+      if constexpr (!kIsPlain) {
+#endif
+
         if (p.extra) stretch.template store<T>(p.extra, c, weights[c]);
         if (p.dropout.seed && !is_empty(stretch.part(stretch.visible, c))) {
           float factors[kChunk];
@@ -127,11 +154,14 @@ void softmax_forward(const SoftmaxProblem& p, const Launcher& launch) {
     using Pass = decltype(pass);
     p.packed ? launch_packed<Pass>(p, Lengths(p, launch), launch) : launch_dense<Pass>(p, launch);
   };
-  const bool plain =
-      !p.addend.data && !p.sinks.data && !p.dropout.seed && !p.extra && is_on_grid(p.input, p);
+  const bool on_grid = !p.sinks.data && is_on_grid(p.input, p);
   with_element_type(p.input.dtype, [&](auto element) {
     using T = decltype(element);
-    plain ? run(Forward<T, true>{}) : run(Forward<T, false>{});
+    if (on_grid && !p.addend.data && !p.dropout.seed && !p.extra)
+      return run(Forward<T, Form::kPlain>{});
+    if (on_grid && p.packed && p.addend.dtype == p.input.dtype && p.addend.column && p.key_count < kShortLength)
+      return launch_packed<Forward<T, Form::kKeyBiased>>(p, Lengths(p, launch), launch);
+    run(Forward<T, Form::kGeneral>{});
   });
 }
 

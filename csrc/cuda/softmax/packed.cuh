@@ -116,7 +116,7 @@ __global__ __launch_bounds__(kPackedThreads,
   __shared__ unsigned planned;  // bit i: plans[i] has rows
   __shared__ bool more;
 
-  const Fetched own = Fetched::start<T>(p, range_size, Pass::kIsPlain && stages, memory);
+  const Fetched own = Fetched::start<T>(p, range_size, Pass::kIsOnGrid && stages, memory);
   if (threadIdx.x == 0) fetched = own, too_wide[0].rows = too_wide[1].rows = 0;
   approach(unplanned, p, lengths, [&](const Sequence& s) { return s.start > own.range.begin; });
 
@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kPackedThreads,
   for (int r = 0; r < too_wide[0].rows + too_wide[1].rows; ++r) {
     const Row row =
         r < too_wide[0].rows ? too_wide[0].row(p, r) : too_wide[1].row(p, r - too_wide[0].rows);
-    streamed_row<Pass>(p, row, {int(threadIdx.x), kPackedThreads, 0, exchange});
+    streamed_row<std::conditional_t<Pass::kIsPlain, Pass, typename Pass::General>>(p, row, {int(threadIdx.x), kPackedThreads, 0, exchange});
     __syncthreads();
   }
 }
@@ -169,9 +169,9 @@ void launch_packed(const SoftmaxProblem& p, const Lengths& lengths, const Launch
   const int threads = half_is_enough ? kPackedThreads / 2 : kPackedThreads;
   const int inputs = p.backward ? 2 : 1;
   const bool short_rows = p.elements / p.heads < p.seqlens.count * 400 * 400;
-  const bool stages = Pass::kIsPlain && short_rows && launch.gpu().code_version >= 90;
+  const bool stages = Pass::kIsOnGrid && short_rows && launch.gpu().code_version >= 90;
   // A search, which more than 32 sequences need, takes a larger range to pay for.
-  const int bytes_per_thread = stages ? 176 : p.seqlens.count > 32 || !Pass::kIsPlain ? 128 : 104;
+  const int bytes_per_thread = stages ? 176 : p.seqlens.count > 32 || !Pass::kIsOnGrid ? 128 : 104;
   const int range = threads * bytes_per_thread / (inputs * sizeof(T));
   const int shared_bytes = stages ? inputs * (range + kOverhang) * sizeof(T) : 0;
   launch(packed_softmax<Pass>, ceil_div(p.elements, range), threads, shared_bytes, p, lengths,

@@ -125,6 +125,20 @@ struct Stretch {
     });
   }
 
+  // A packed row's bias lies off the grid, but in the cache. Beside it lie other sequences' keys,
+  // which do no harm to read.
+  TS_DEVICE Chunk<T> key_bias(const SoftmaxProblem& p, const Row& row, int c) const {
+    const char* const start = chunk_at<T>(row.addend + column * int{sizeof(T)}, c);
+    const unsigned key = int(start - p.addend.data) / int{sizeof(T)};
+    Chunk<T> bias{};
+    if (key < unsigned(max(int(p.key_count) - kChunk - 1, 0))) {
+      bias.load_by_words(start);
+    } else {
+      bias.complete(start, part(visible, c));
+    }
+    return bias;
+  }
+
   template <class E>
   TS_DEVICE void store(char* tensor, int c, const float (&x)[kChunk]) const {
     Chunk<E>::store(chunk_at<E>(tensor + element * int{sizeof(E)}, c), part(in_row, c), c == 0, x);

@@ -89,8 +89,8 @@ struct Paged : Base {
   static constexpr Pages kPages = Pages::kAlways;
 };
 
-template <Pages kPages>
-TS_INLINE bool is_paged(const AttentionProblem& p) {
+template <Pages kPages, class ProblemOrCache>
+TS_INLINE bool is_paged(const ProblemOrCache& p) {
   return kPages == Pages::kMaybe ? p.is_paged() : kPages == Pages::kAlways;
 }
 
@@ -118,7 +118,8 @@ bool serves(const AttentionProblem& p, bool few) {
   // Biased has room for halves only. Capped takes the cap's derivative from the score as weighed,
   // which is the capped one unless that is huge.
   if (V::template kHas<Bias> && p.bias.dtype != p.q.dtype) return false;
-  if (V::template kHas<Softcap> && p.softcap > kLargestOffset / 2) return false;
+  static_assert(kLargestUsualCap <= kLargestOffset / 2);
+  if (V::template kHas<Softcap> && p.softcap > kLargestUsualCap) return false;
   return Flexible::wants_exactly<V>(p);
 }
 

@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   const RowBlock block = p.row_block(Rowwise::kQueries, S::kRows, place.b, place.index);
   const Extent& extent = block.extent;
   if (block.rows <= 0 || !p.serves(extent)) return;
-  if constexpr (!kIsRagged) __builtin_assume(!p.is_paged());
+  if constexpr (V::kPages == Pages::kNever) __builtin_assume(!p.is_paged());
   const unsigned b = place.b, head = place.head;
   const int queries = extent.queries, first_query = extent.first_query, block_row = block.first;
   const int warp_offset = uniform(threadIdx.x / 32 * S::kWarpRows);
@@ -63,11 +63,11 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   const KvCache k = p.keys_of(extent, place.kv_head), v = p.values_of(extent, place.kv_head);
   const auto fetch_k = [&](int key, int stage) {
     if (key >= end_key) return;
-    load_keys<Layout, S::kKeys>(kv_tiles + stage, k, key, {begin_key, end_key});
+    load_keys<Layout, S::kKeys, V::kPages>(kv_tiles + stage, k, key, {begin_key, end_key});
   };
   const auto fetch_v = [&](int key, int stage) {
     if (key >= end_key) return;
-    load_keys<Layout, S::kKeys>(kv_tiles + stage + S::kTileBytes, v, key, {begin_key, end_key});
+    load_keys<Layout, S::kKeys, V::kPages>(kv_tiles + stage + S::kTileBytes, v, key, {begin_key, end_key});
   };
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
@@ -134,21 +134,21 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
     using S = Shape<T, dim(), V>;
     const Schedule schedule(p, Rowwise::kQueries, {0, 1, heads},
                             p.row_blocks(Rowwise::kQueries, S::kRows), launch.gpu());
-    // The commonest calls are 5% faster without the code for a padding mask and for pages.
+    // The commonest calls are 5% faster without the code for a padding mask.
     constexpr bool kCommon =
-        !kIsFloat32<T> && std::is_same_v<V, Plain> && (dim() == 64 || dim() == 128);
-    launch(key_mask.words || p.is_paged() ? prefill<T, dim(), V, true>
+        !kIsFloat32<T> && std::is_same_v<V, Contiguous<Plain>> && (dim() == 64 || dim() == 128);
+    launch(key_mask.words ? prefill<T, dim(), V, true>
                                           : prefill<T, dim(), V, !kCommon>,
            schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask, mask);
   };
   const bool few = are_few(heads, p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
     // Its products are slow enough to hide what dropout costs in Flexible.
-    with_float32_variant<Compiled<Small<Plain>, 32, 64>, Compiled<Plain, 32, 64, 128>,
+    with_float32_variant<Compiled<Small<Contiguous<Plain>>, 32, 64>, Compiled<Contiguous<Plain>, 32, 64, 128>,
                          Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
-    with_half_variant<Compiled<Small<Plain>, 64, 128>, Compiled<Small<Dropped>, 64, 128>,
-                      Compiled<Plain, 32, 64, 96, 128, 256>, Compiled<Dropped, 64, 128>,
+    with_half_variant<Compiled<Small<Contiguous<Plain>>, 64, 128>, Compiled<Small<Contiguous<Dropped>>, 64, 128>,
+                      Compiled<Contiguous<Plain>, 32, 64, 96, 128, 256>, Compiled<Contiguous<Dropped>, 64, 128>, Compiled<Paged<Plain>, 64, 128, 256>,
                       Compiled<Flexible, 64, 128, 256>>(p, run, few);
   }
 }

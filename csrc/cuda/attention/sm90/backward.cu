@@ -98,7 +98,6 @@ struct Backward
 
 void attention_backward(const GradientProblem& g, const Launcher& launch) {
   if (greater(g.forward.dim, g.forward.v_dim) > 128) return attention_backward_wide(g, launch);
-  if (getenv("TS_ONE") && *getenv("TS_ONE") == '1') return attention_backward_one_pass(g, launch);
   const auto run = [&](auto element, auto dim, auto variant) {
     using T = decltype(element);
     using V = decltype(variant);
