@@ -43,15 +43,6 @@ struct Chunk {
       words[w] = kSize == 4 ? around[w] : __funnelshift_r(around[w], around[w + 1], 8 * shift);
   }
 
-  // For a chunk in the L1 cache, at any address. It reads up to a word around it.
-  TS_DEVICE void load_by_words(const char* first) {
-    const int shift = kSize == 4 ? 0 : reinterpret_cast<uintptr_t>(first) % 4;
-    const auto* const around = reinterpret_cast<const uint32_t*>(first - shift);
-#pragma unroll
-    for (int w = 0; w < kWords; ++w)
-      words[w] = __funnelshift_r(__ldg(around + w), __ldg(around + w + 1), 8 * shift);
-  }
-
   // Fills in `part`, which a load has left as zeros, and reads not a byte more.
   TS_DEVICE void complete(const char* first, uint32_t part) {
     using Bits =

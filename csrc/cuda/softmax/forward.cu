@@ -6,18 +6,21 @@
 // read. Bound by memory.
 #include "cuda/softmax/dense.cuh"
 #include "cuda/softmax/packed.cuh"
+#include "cuda/softmax/shifted_bias.cuh"
 
 namespace ts::cuda {
 namespace {
 
-// kKeyBiased is packed, and its bias has the scores' type.
-enum class Form { kPlain, kKeyBiased, kGeneral };
+// The key-biased forms are packed, and read their bias from ShiftedBias.
+enum class Form { kPlain, kKeyBiased, kKeyBiasedAndDropped, kGeneral };
 
 // Statistics are a maximum, x, and the sum of e^(score - maximum), y.
 template <class T, Form kForm>
 struct Forward {
   using Element = T;
   static constexpr bool kIsPlain = kForm == Form::kPlain, kIsOnGrid = kForm != Form::kGeneral;
+  static constexpr bool kIsKeyBiased = kIsOnGrid && !kIsPlain,
+                        kMayDrop = kForm == Form::kKeyBiasedAndDropped || !kIsOnGrid;
   using General = Forward<T, Form::kGeneral>;
   static constexpr int kChunks = kChunksPerThread<T>;
   float weights[kChunks][kChunk];
@@ -68,11 +71,10 @@ struct Forward {
     Chunk<T> scores[kChunks];
     stretch.template load_input<kIsOnGrid>(scores, p.input, row.input);
     [[maybe_unused]] Chunk<T> bias[kChunks];
-#ifdef TS_SHIFTED
-    if constexpr (kForm == Form::kKeyBiased) stretch.load(bias, p.addend, row.addend);
-#endif
+    if constexpr (kIsKeyBiased)
+      stretch.load_aligned(bias, ShiftedBias<T>::find(p, row, stretch.column));
     Elements visible = stretch.visible;
-    if (kForm != Form::kKeyBiased && row.mask) {
+    if (!kIsKeyBiased && row.mask) {
       Chunk<uint8_t> mask[kChunks];
       stretch.load(mask, p.mask, row.mask);
       Elements set = 0;
@@ -94,10 +96,7 @@ struct Forward {
         stretch.load(fetched, p.addend, row.addend, c);
         most = set_biased(c, part, scores[c], p.scale, fetched[0], most);
       };
-      if constexpr (kForm == Form::kKeyBiased) {
-#ifndef TS_SHIFTED
-        bias[c] = stretch.key_bias(p, row, c);
-#endif
+      if constexpr (kIsKeyBiased) {
         most = set_biased(c, part, scores[c], p.scale, bias[c], most);
       } else if (!kIsPlain && p.addend.data) {
         sizeof(T) == 4 || p.addend.dtype != TS_FLOAT32 ? fetch_bias(T{}) : fetch_bias(float{});
@@ -123,12 +122,7 @@ struct Forward {
     for (int c = 0; c < kChunks; ++c) {
       if (is_empty(stretch.part(stretch.in_row, c))) continue;
       for_each(c, [&](float& y, int) { y *= factor; });
-      #ifdef TS_NODROP
-      if constexpr (!kIsOnGrid) {
-#else
-      if constexpr (!kIsPlain) {
-#endif
-
+      if constexpr (kMayDrop) {
         if (p.extra) stretch.template store<T>(p.extra, c, weights[c]);
         if (p.dropout.seed && !is_empty(stretch.part(stretch.visible, c))) {
           float factors[kChunk];
@@ -157,10 +151,14 @@ void softmax_forward(const SoftmaxProblem& p, const Launcher& launch) {
   const bool on_grid = !p.sinks.data && is_on_grid(p.input, p);
   with_element_type(p.input.dtype, [&](auto element) {
     using T = decltype(element);
-    if (on_grid && !p.addend.data && !p.dropout.seed && !p.extra)
-      return run(Forward<T, Form::kPlain>{});
-    if (on_grid && p.packed && p.addend.dtype == p.input.dtype && p.addend.column && p.key_count < kShortLength)
-      return launch_packed<Forward<T, Form::kKeyBiased>>(p, Lengths(p, launch), launch);
+    const bool drops = p.dropout.seed || p.extra;
+    if (on_grid && !p.addend.data && !drops) return run(Forward<T, Form::kPlain>{});
+    if (on_grid && p.packed && p.addend.dtype == p.input.dtype && p.key_count < kShortLength / 64) {
+      const SoftmaxProblem shifted = ShiftedBias<T>::replace_in(p, launch);
+      const Lengths lengths(p, launch);
+      return drops ? launch_packed<Forward<T, Form::kKeyBiasedAndDropped>>(shifted, lengths, launch)
+                   : launch_packed<Forward<T, Form::kKeyBiased>>(shifted, lengths, launch);
+    }
     run(Forward<T, Form::kGeneral>{});
   });
 }

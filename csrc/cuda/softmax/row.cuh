@@ -125,18 +125,11 @@ struct Stretch {
     });
   }
 
-  // A packed row's bias lies off the grid, but in the cache. Beside it lie other sequences' keys,
-  // which do no harm to read.
-  TS_DEVICE Chunk<T> key_bias(const SoftmaxProblem& p, const Row& row, int c) const {
-    const char* const start = chunk_at<T>(row.addend + column * int{sizeof(T)}, c);
-    const unsigned key = int(start - p.addend.data) / int{sizeof(T)};
-    Chunk<T> bias{};
-    if (key < unsigned(max(int(p.key_count) - kChunk - 1, 0))) {
-      bias.load_by_words(start);
-    } else {
-      bias.complete(start, part(visible, c));
-    }
-    return bias;
+  // Loads the visible chunks whole, from memory that has room for that.
+  TS_DEVICE void load_aligned(Chunk<T> (&chunks)[kChunks], const char* first) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c)
+      chunks[c].load_aligned(chunk_at<T>(first, c), part(visible, c));
   }
 
   template <class E>
@@ -198,8 +191,8 @@ struct Sink {
 };
 
 // A Pass loads a stretch and returns its statistics, reduces statistics, and stores the stretch.
-// Each has a kPlain form, with no bias, sink or dropout and inputs on the grid, that needs fewer
-// instructions and registers. Both forms give the same bits. These return the row's statistics.
+// Each has forms for the commonest calls, with inputs on the grid, that need fewer instructions and
+// registers. All forms give the same bits. These return the row's statistics.
 template <class Pass, bool kWholeBlock>
 TS_DEVICE float2 resident_row(const SoftmaxProblem& p, const Row& row,
                               const RowGroup<kWholeBlock>& group, Sink sink = {},

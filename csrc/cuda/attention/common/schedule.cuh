@@ -33,10 +33,13 @@ class Schedule {
                   streamed = at_least_one(owns_keys ? p.shared_rows() : p.capacity);
     const int64_t fit = kCacheBytes / (size_of(p.q.dtype) * streamed * (p.dim + p.v_dim)) * sharers,
                   enough = ceil_div(2 * gpu.multiprocessors, at_least_one(row_blocks_));
-    const int64_t batch = at_least_one(is_chained || p.band.hides_any() || p.mask_is_dense()
+    int64_t batch = at_least_one(is_chained || p.band.hides_any() || p.mask_is_dense()
                                            ? lesser(round_up(greater(fit, enough), sharers), heads_)
                                            : 1);
     last_first_ = int(at_least_one(heads_ / batch) - 1) * batch;
+#ifdef TS_X
+    if (getenv("TS_B")) { last_first_ = greater<int64_t>(heads_ - atoi(getenv("TS_L")), 0); batch = atoi(getenv("TS_B")); last_first_ = last_first_ / batch * batch; }
+#endif
     batch_ = Divisor(batch);
     last_batch_ = Divisor(at_least_one(heads_ - last_first_));
     batch_blocks_ = Divisor(at_least_one(batch * row_blocks_));

@@ -103,13 +103,9 @@ void attention_backward(const GradientProblem& g, const Launcher& launch) {
     using V = decltype(variant);
     launch_backward<Backward<T, dim(), V, false>, Backward<T, dim(), V, true>>(g, launch);
   };
-#ifdef TS_FEW
-  with_half_variant<Compiled<Plain, 64>, Compiled<Biased, 64, 128>>(g.forward, run);
-#else
   with_half_variant<Compiled<Plain, 64, 128>, Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128>,
                     Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128>>(g.forward, run);
-#endif
 }
 
 }  // namespace ts::cuda::sm90

@@ -29,11 +29,11 @@ struct BackwardOnePass : PipelineShape<Pass::kAllGradients, V, QuerySums::kDim, 
     const bool is_late = consumer.index == 0;
     const uint32_t kept = task.kept_rows();
     const int key_block = uniform(consumer.task().row) / (2 * kBox), b = uniform(consumer.task().b);
-    const auto label_of = [&](int head, int query, bool is_last) -> Outbox::Label {
+    const auto label_of = [&](int head, int query) -> Outbox::Label {
       const int tile = (b * int(p.q_heads()) + head) * work.sums.tiles + query / kBox;
       const int first_key = p.band.keys_of<int>(query, p.queries, p.capacity).begin;
       return {tile * QuerySums::kPerTile + consumer.index, key_block,
-              first_key >= key_block * 2 * kBox, is_last};
+              first_key >= key_block * 2 * kBox};
     };
     const auto start_addend = [&](Fragment<T, 1, kBox>& addend, int lap) {
       start_transposed<false>(addend, consumer.score_gradients(lap, 0), consumer.own_columns(0));
@@ -80,7 +80,7 @@ struct BackwardOnePass : PipelineShape<Pass::kAllGradients, V, QuerySums::kDim, 
       commit_products();
       const int head = is_late ? last_head : place.head;
       const auto label =
-          label_of(head, is_late ? last_query : place.column, !is_late && !task.has_tiles());
+          label_of(head, is_late ? last_query : place.column);
       wait_for_products<1>(addend);
       if (head >= 0) consumer.post(addend, label);
       last_head = place.head, last_query = place.column, lap ^= 1;
@@ -96,7 +96,7 @@ struct BackwardOnePass : PipelineShape<Pass::kAllGradients, V, QuerySums::kDim, 
       begin_products();
       start_addend(addend, lap ^ 1);
       wait_for_products<0>(addend);
-      consumer.post(addend, label_of(last_head, last_query, true));
+      consumer.post(addend, label_of(last_head, last_query));
     }
     consumer.end_turn();
     task.finish(grad_k, grad_v);

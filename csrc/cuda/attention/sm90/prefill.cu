@@ -25,6 +25,12 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
   static constexpr bool kHoldsQueries =
       kIsLight<V> && (kDim == 128 || (kDim == 192 && !V::kHasNarrowValues));
   static constexpr bool kTakesTurns = kDim > 64;
+  // Whether a tile's scores are modified while the last tile's values are summed.
+#ifdef TS_LATE
+  static constexpr bool kModifiesEarly = V::kIsPlain;
+#else
+  static constexpr bool kModifiesEarly = !V::kIsPlain;
+#endif
   // ALiBi's scores rise towards the diagonal. From there on down, a row's first reference lasts.
   static constexpr bool kWalksBack = std::is_same_v<V, Sloped>;
   static constexpr Pages kPages =
@@ -53,6 +59,10 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
     if (walk.step < any_end) {
       int v = consumer.kNoSlot;
       Packed<S::kTile> weights;
+      const auto start_sums = [&] {
+        start_weighted(softmax.values, weights, consumer.right(v));
+        commit_products();
+      };
       do {
         const int key = walk.column(), summed = v;
         const bool is_cut = walk.step < all_begin || walk.step + S::kTile > all_end;
@@ -61,25 +71,23 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
         begin_products();
         start_dots(scores, queries, consumer.left(k));
         commit_products();
-        if (summed != consumer.kNoSlot) {
-          start_weighted(softmax.values, weights, consumer.right(summed));
-          commit_products();
-        } else {
-          commit_nothing();
-        }
+        if (kModifiesEarly) summed != consumer.kNoSlot ? start_sums() : commit_nothing();
         consumer.end_turn();
 
         v = consumer.take_tile();
         walk.advance();
-        wait_for_products<1>(scores);
+        const auto finish_sums = [&] {
+          wait_for_products<0>(softmax.values, scores);
+          if (summed != consumer.kNoSlot) consumer.release(summed);
+        };
+        kModifiesEarly ? wait_for_products<1>(scores) : finish_sums();
         consumer.release(k);
         V::modify(p, scores, consumer.template site<Dots>(task.head, key));
         prepare_site();
         walk.kept.hide(scores, key);
         if (is_cut) scores.keep_band(p.band, consumer.patch(task.head, key));
 
-        wait_for_products<0>(softmax.values, scores);
-        if (summed != consumer.kNoSlot) consumer.release(summed);
+        if (kModifiesEarly) finish_sums();
         softmax.weigh(scores, weights, to_log2);
         if (V::template uses<Dropping>(p)) {
           Dots::template for_each_draw<false>(p.dropout, stream, task.row + consumer.warp_offset(),
@@ -90,10 +98,9 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
         }
 
         consumer.begin_turn();
+        if (!kModifiesEarly) begin_products(), start_sums();
       } while (walk.step < any_end);
-      begin_products();
-      start_weighted(softmax.values, weights, consumer.right(v));
-      commit_products();
+      if (kModifiesEarly) begin_products(), start_sums();
       consumer.end_turn();
       wait_for_products<0>(softmax.values);
       consumer.release(v);
@@ -113,14 +120,10 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     launch_forward<Prefill<decltype(element), dim(), decltype(variant)>>(p, launch);
   };
-#ifdef TS_FEW
-  with_half_variant<Compiled<Contiguous<Plain>, 64, 128>, Compiled<Sloped, 128>, Compiled<Masked, 64>>(p, run);
-#else
   with_half_variant<Compiled<NarrowValues<Plain>, 192>, Compiled<Contiguous<Plain>, 64, 128, 192, 256>, Compiled<Paged<Plain>, 64, 128, 256>,
                     Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128, 256>,
                     Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
                     Compiled<Flexible, 64, 128, 256>>(p, run);
-#endif
 }
 
 }  // namespace ts::cuda::sm90

@@ -31,7 +31,6 @@ class Outbox {
   struct Label {
     int sum, key_block;  // sum < 0 closes the outbox
     bool is_first;       // of the blocks that add to this sum
-    bool is_last;        // of the consumer's task
   };
 
   TS_DEVICE void set_up() {
@@ -57,34 +56,34 @@ class Outbox {
     post(nothing, {-1}, lap);
   }
 
-  // For one thread. It hands on a turn only once the next addend is on its way, so that it never
-  // waits for the memory to answer.
+  // For one thread.
   TS_DEVICE void deliver_all(const QuerySums& to) {
-    Label held{-1};
-    const auto hand_on = [&] {
-      order_async_units();
-      if (held.sum >= 0) store_release(to.turns + held.sum, held.key_block + 1);
-    };
 #pragma unroll 1
     for (int lap = 0;; lap ^= 1) {
       full_.wait(lap);
       const Label label = label_;
       if (label.sum < 0) return;
+#if TS_X == 0
       while (!label.is_first && load_acquire(to.turns + label.sum) != label.key_block) continue;
       order_async_units();
+#elif TS_X == 1
+      while (!label.is_first && *(volatile unsigned*)(to.turns + label.sum) != label.key_block) continue;
+#endif
+#if TS_X != 3
       send_floats(to.sums + label.sum, shared_address(&addend_), sizeof addend_, !label.is_first);
       wait_until_sends_are_read();
-      empty_.arrive();
-#ifndef TS_EAGER
-      wait_for_sends<1>();
-      hand_on();
-      held = label;
-      if (!label.is_last) continue;
 #endif
-      held = label;
+      empty_.arrive();
+#if TS_X == 0
       wait_for_sends<0>();
-      hand_on();
-      held.sum = -1;
+      order_async_units();
+      store_release(to.turns + label.sum, label.key_block + 1);
+#else
+#if TS_X == 1
+      wait_for_sends<0>();
+#endif
+      *(volatile unsigned*)(to.turns + label.sum) = label.key_block + 1;
+#endif
     }
   }
 
