@@ -185,7 +185,8 @@ def summarise(rows: list[dict[str, float]]) -> None:
         if name in ("ort-standard", "ort-shortest"):
             show(f"ort-causal over {name}", [t[name] / t["ort-causal"] for t in rows])
         elif name != "copy":
-            passes = 3 if name.endswith("backward") else 2  # a copy makes two
+            # A copy makes two. Dropout also writes the weights that the backward pass needs.
+            passes = 3 if name.endswith(("backward", "dropout")) else 2
             show(f"{name} over copy", [t["copy"] * passes / 2 / t[name] for t in rows])
 
 

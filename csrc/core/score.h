@@ -39,10 +39,12 @@ struct alignas(8) LogSumExp {
     return __builtin_fmaf(reference, unit, quick_log(sum));
   }
 
-  // A huge sink that is itself the reference differs from it by a rounding, which must not overflow.
+  // A huge sink that is itself the reference differs from it by a rounding, which must not
+  // overflow.
   TS_INLINE float above_reference(float sink, float unit) const {
     const float difference = __builtin_fmaf(-pivot(reference), unit, sink);
-    return quick_quotient(sink, unit) == pivot(reference) ? clamp(difference, -1.f, 1.f) : difference;
+    return quick_quotient(sink, unit) == pivot(reference) ? clamp(difference, -1.f, 1.f)
+                                                          : difference;
   }
 };
 

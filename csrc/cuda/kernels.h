@@ -19,7 +19,6 @@ void attention_general_backward(const GradientProblem& g, const Launcher& launch
 namespace sm90 {
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
-void attention_backward_one_pass(const GradientProblem& g, const Launcher& launch);
 void attention_backward_wide(const GradientProblem& g, const Launcher& launch);
 void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch);
 void attention_backward_float32(const GradientProblem& g, const Launcher& launch);

@@ -84,9 +84,6 @@ void run(const TsAttentionBackward& call, const TsContext& context) {
     case Kernel::kCudaAttentionBackwardSm90:
       if constexpr (TS_HAS_HOPPER) sm90::attention_backward(describe(c), launch);
       break;
-    case Kernel::kCudaAttentionBackwardOnePassSm90:
-      if constexpr (TS_HAS_HOPPER) sm90::attention_backward_one_pass(describe(c), launch);
-      break;
     case Kernel::kCudaAttentionBackwardFloat32Sm90:
       if constexpr (TS_HAS_HOPPER) sm90::attention_backward_float32(describe(c), launch);
       break;

@@ -48,7 +48,9 @@ def test_dropout_draws_as_the_cpu_does(lengths, dtype):
         call = softmax.DEFAULTS | {"scores": x, "bias": bias, "seqlens": torch.tensor(lengths)}
         call |= {"heads": 1, "seed": torch.tensor([2**40 + 9], device=device), "dropout_p": 0.3}
         out = softmax.call_softmax_dropout(call)[0]
-        results.append([t.cpu() for t in (out.detach(), *torch.autograd.grad(out, x, grad.to(device)))])
+        results.append(
+            [t.cpu() for t in (out.detach(), *torch.autograd.grad(out, x, grad.to(device)))]
+        )
     assert torch.equal(results[0][0] == 0, results[1][0] == 0)
     for wanted, actual in zip(*results, strict=True):
         assert (actual - wanted).abs().max() <= 4 * torch.finfo(dtype).eps * wanted.abs().max()

@@ -1,7 +1,6 @@
 #include "core/dispatch/kernels.h"
 
 #include <atomic>
-#include <cstdlib>
 
 namespace ts {
 namespace {
@@ -37,17 +36,6 @@ bool pays_to_split(const AttentionProblem& p) {
          !p.is_paged() && (!p.cached || p.capacity <= 8 * p.queries);
 }
 
-// One pass saves two products of seven, but each block of keys must start after the one before it,
-// and grad_q takes a detour through float32. That pays on long sequences that fill the GPU.
-bool pays_in_one_pass(const AttentionProblem& p, const Gpu& gpu) {
-  const bool is_served = !p.packed && !p.mask.data && !p.bias.data && !p.alibi_slopes &&
-                         !p.dropout.seed && p.dim > 64 && greater(p.dim, p.v_dim) <= 128 &&
-                         (p.softcap > 0 ? p.softcap <= kLargestUsualCap : p.scale_is_folded);
-  if (getenv("TS_ONE")) return is_served && *getenv("TS_ONE") == '1';
-  return is_served && lesser(lesser(p.queries, p.capacity), p.band.left) >= 4096 &&
-         p.batch * p.kv_heads * (p.capacity / 128) >= 2 * gpu.multiprocessors;
-}
-
 // The decode kernel takes any paged batch, and is the quicker if that has a token per sequence.
 bool is_decode_step(const AttentionProblem& p) {
   if (p.is_paged()) return p.queries <= greater<int64_t>(kDecodeQueries, p.lengths.count);
@@ -80,8 +68,7 @@ Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu)
                ? Kernel::kCudaAttentionBackwardFloat32Sm90
                : Kernel::kCudaAttentionBackward;
   }
-  if (!suits_hopper(p, gpu)) return Kernel::kCudaAttentionBackward;
-  return pays_in_one_pass(p, gpu) ? Kernel::kCudaAttentionBackwardOnePassSm90 : Kernel::kCudaAttentionBackwardSm90;
+  return suits_hopper(p, gpu) ? Kernel::kCudaAttentionBackwardSm90 : Kernel::kCudaAttentionBackward;
 }
 
 void count_launch(Kernel kernel) { launches[int(kernel)].fetch_add(1, std::memory_order_relaxed); }

@@ -12,7 +12,6 @@ namespace ts {
   X(kCpuSoftmaxBackward, "cpu_softmax_backward")                               \
   X(kCpuAttentionPrefill, "cpu_attention_prefill")                             \
   X(kCpuAttentionDecode, "cpu_attention_decode")                               \
-  X(kCpuAttentionInvariant, "cpu_attention_invariant")                         \
   X(kCpuAttentionBackward, "cpu_attention_backward")                           \
   X(kCudaSoftmax, "cuda_softmax")                                              \
   X(kCudaSoftmaxBackward, "cuda_softmax_backward")                             \
@@ -26,8 +25,8 @@ namespace ts {
   X(kCudaNextToken, "cuda_next_token")                                         \
   X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90")   \
   X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90") \
-  X(kCudaAttentionInvariant, "cuda_attention_invariant") \
-  X(kCudaAttentionBackwardOnePassSm90, "cuda_attention_backward_one_pass_sm90")
+  X(kCudaAttentionInvariant, "cuda_attention_invariant")                       \
+  X(kCpuAttentionInvariant, "cpu_attention_invariant")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
@@ -41,8 +40,6 @@ struct Gpu {
 
 // The most queries of a sequence that count as a decode step on CUDA.
 constexpr int kDecodeQueries = 16;
-// A larger soft cap is left to the kernels that serve every modifier.
-constexpr float kLargestUsualCap = 512;
 
 // For one sequence of the call, with so many queries.
 Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries);

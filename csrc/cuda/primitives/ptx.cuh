@@ -116,7 +116,9 @@ TS_DEVICE void prefetch([[maybe_unused]] const char* first, [[maybe_unused]] int
 }
 
 // The same for the line that holds one byte, on any GPU.
-TS_DEVICE void prefetch_line(const void* byte) { asm volatile("prefetch.global.L2 [%0];" ::"l"(byte)); }
+TS_DEVICE void prefetch_line(const void* byte) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(byte));
+}
 
 // A store to global memory with no branch around it, so that a run of them can overlap.
 TS_DEVICE void store_if(bool wanted, void* to, uint4 value) {

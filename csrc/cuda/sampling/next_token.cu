@@ -1,4 +1,5 @@
-// Picks each sequence's next token from its logits, as onnx_ops/sampling.py does on the host.
+// Picks each sequence's next token from its logits, as onnx_ops/generation/sampling.py does on the
+// host.
 //
 // One thread block per sequence. Nothing is sorted: top-k, top-p and the draw each ask where a
 // running sum over some order of the tokens passes a target, and histograms answer that 11 bits at

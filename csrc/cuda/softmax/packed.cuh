@@ -157,7 +157,8 @@ __global__ __launch_bounds__(kPackedThreads,
   for (int r = 0; r < too_wide[0].rows + too_wide[1].rows; ++r) {
     const Row row =
         r < too_wide[0].rows ? too_wide[0].row(p, r) : too_wide[1].row(p, r - too_wide[0].rows);
-    streamed_row<std::conditional_t<Pass::kIsPlain, Pass, typename Pass::General>>(p, row, {int(threadIdx.x), kPackedThreads, 0, exchange});
+    streamed_row<std::conditional_t<Pass::kIsPlain, Pass, typename Pass::General>>(
+        p, row, {int(threadIdx.x), kPackedThreads, 0, exchange});
     __syncthreads();
   }
 }

@@ -56,7 +56,8 @@ struct MaskBlocks {
 #pragma unroll 1
     for (; column < end; column += 32 * kTile) {
       const int mine = column + lane_id() * kTile;
-      const unsigned visible = __ballot_sync(kFullWarp, mine < end && is_visible<kTile>(start, 1, mine));
+      const unsigned visible =
+          __ballot_sync(kFullWarp, mine < end && is_visible<kTile>(start, 1, mine));
       if (visible) return column + (__ffs(visible) - 1) * kTile;
     }
     return column;

@@ -37,13 +37,12 @@ struct Alibi {
 
   template <class Scores, class Site>
   static TS_DEVICE void apply(const AttentionProblem& p, Scores& scores, const Site& site) {
+    float slopes[Scores::kRows];
 #pragma unroll
-    for (int r = 0; r < Scores::kRows; ++r) {
-      const float slope = p.slope(site.head(r)), first = site.distance(p.band, r);
-#pragma unroll
-      for (int i = 0; i < Scores::kColumns; ++i)
-        scores(r, i) = fmaf(-slope, fabsf(first - Scores::column_step(i)), scores(r, i));
-    }
+    for (int r = 0; r < Scores::kRows; ++r) slopes[r] = p.slope(site.head(r));
+    scores.for_each([&](float& s, int r, int i) {
+      s = fmaf(-slopes[r], fabsf(site.distance(p.band, r, i)), s);
+    });
   }
 };
 

@@ -15,13 +15,12 @@ inline bool are_few(int64_t heads, int64_t rows, const Gpu& gpu) {
 // Heads go in batches whose streamed operands fit the L2 cache, if that leaves enough blocks to
 // fill the GPU twice. Within a batch the blocks that see the most under a causal mask start first,
 // so that short ones fill the end of the run. The last batch takes the heads left over. Sequences
-// that share a head's bias run side by side, so that it comes from memory once. Blocks that are
-// chained, each waiting for the one before it, wait less when several heads take turns.
+// that share a head's bias run side by side, so that it comes from memory once.
 class Schedule {
  public:
   Schedule() = default;
   Schedule(const AttentionProblem& p, Rowwise rowwise, Heads heads, int64_t row_blocks,
-           const Gpu& gpu, bool is_chained = false)
+           const Gpu& gpu)
       : first_head_(heads.first),
         head_step_(heads.step),
         heads_(heads.count),
@@ -33,13 +32,10 @@ class Schedule {
                   streamed = at_least_one(owns_keys ? p.shared_rows() : p.capacity);
     const int64_t fit = kCacheBytes / (size_of(p.q.dtype) * streamed * (p.dim + p.v_dim)) * sharers,
                   enough = ceil_div(2 * gpu.multiprocessors, at_least_one(row_blocks_));
-    int64_t batch = at_least_one(is_chained || p.band.hides_any() || p.mask_is_dense()
+    const int64_t batch = at_least_one(p.band.hides_any() || p.mask_is_dense()
                                            ? lesser(round_up(greater(fit, enough), sharers), heads_)
                                            : 1);
     last_first_ = int(at_least_one(heads_ / batch) - 1) * batch;
-#ifdef TS_X
-    if (getenv("TS_B")) { last_first_ = greater<int64_t>(heads_ - atoi(getenv("TS_L")), 0); batch = atoi(getenv("TS_B")); last_first_ = last_first_ / batch * batch; }
-#endif
     batch_ = Divisor(batch);
     last_batch_ = Divisor(at_least_one(heads_ - last_first_));
     batch_blocks_ = Divisor(at_least_one(batch * row_blocks_));

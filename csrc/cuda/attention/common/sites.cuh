@@ -1,7 +1,7 @@
 // Where a warp's scores lie, as the modifiers need to know it. A site gives for row r
 //
-//   head(r)            the query head
-//   distance(band, r)  the steps from this thread's first key to the query's position
+//   head(r)               the query head
+//   distance(band, r, i)  the steps from the key of score (r, i) to the query's position
 //
 // and applies the problem's bias and dense mask, each from wherever its kernel keeps them.
 #pragma once
@@ -28,9 +28,11 @@ struct PatchSite {
   MaskWords<4 * Scores::kColumns> kept;
 
   TS_DEVICE int head(int) const { return at.head; }
-  TS_DEVICE int distance(const Band& band, int r) const {
-    return band.position_of<int>(at.row + Scores::row(r), at.rows, at.columns) - at.column -
-           Scores::column(0);
+  // In this form, the scores on one diagonal share their subtraction.
+  TS_DEVICE float distance(const Band& band, int r, int i) const {
+    const float first = band.position_of<int>(at.row + Scores::row(0), at.rows, at.columns) -
+                        at.column - Scores::column(0);
+    return first - (Scores::column_step(i) - 8 * r);
   }
 
   TS_DEVICE void apply_mask(const View&, Scores& scores) const { kept.hide(scores); }
@@ -56,8 +58,10 @@ struct SharedRowSite {
   int queries, key, keys;
 
   TS_DEVICE int head(int r) const { return rows[r].head; }
-  TS_DEVICE int distance(const Band& band, int r) const {
-    return band.position_of<int>(rows[r].query, queries, keys) - key - Scores::column(0);
+  TS_DEVICE float distance(const Band& band, int r, int i) const {
+    const float first =
+        band.position_of<int>(rows[r].query, queries, keys) - key - Scores::column(0);
+    return first - Scores::column_step(i);
   }
 
   TS_DEVICE void apply_mask(const View& mask, Scores& scores) const {

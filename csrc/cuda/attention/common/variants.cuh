@@ -118,8 +118,7 @@ bool serves(const AttentionProblem& p, bool few) {
   // Biased has room for halves only. Capped takes the cap's derivative from the score as weighed,
   // which is the capped one unless that is huge.
   if (V::template kHas<Bias> && p.bias.dtype != p.q.dtype) return false;
-  static_assert(kLargestUsualCap <= kLargestOffset / 2);
-  if (V::template kHas<Softcap> && p.softcap > kLargestUsualCap) return false;
+  if (V::template kHas<Softcap> && p.softcap > kLargestOffset / 2) return false;
   return Flexible::wants_exactly<V>(p);
 }
 

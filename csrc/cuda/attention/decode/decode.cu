@@ -50,8 +50,9 @@ class Piece {
       : p_(p),
         split_(split),
         shared_(shared),
-        padding_(!split.is_paged() && p.mask_is_per_key() ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
-                                     : nullptr),
+        padding_(!split.is_paged() && p.mask_is_per_key()
+                     ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
+                     : nullptr),
         old_keys_(p.cached ? split.keys() - split.queries() : split.keys()),
         key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
@@ -338,7 +339,8 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decod
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>, V::kPages>;
-  for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); }); split.advance();) {
+  for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); });
+       split.advance();) {
     Piece<T, kDim, V> piece(p, split, shared);
     piece.attend();
     piece.finish(plan, partials);
@@ -362,9 +364,12 @@ void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& 
            plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };
   if (p.q.dtype == TS_FLOAT32) {
-    with_float32_variant<Compiled<Contiguous<Flexible>, 64, 128, 256>, Compiled<Paged<Flexible>, 64, 128, 256>>(p, run);
+    with_float32_variant<Compiled<Contiguous<Flexible>, 64, 128, 256>,
+                         Compiled<Paged<Flexible>, 64, 128, 256>>(p, run);
   } else {
-    with_half_variant<Compiled<Contiguous<Plain>, 64, 128, 256>, Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p, run);
+    with_half_variant<Compiled<Contiguous<Plain>, 64, 128, 256>,
+                      Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p,
+                                                                                              run);
   }
 }
 

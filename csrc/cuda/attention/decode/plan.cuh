@@ -44,7 +44,9 @@ struct DecodePlan {
     clusters = int(lesser(all * ceil_div(longest, size), wanted));
     least_split = size > 1 ? 4 * size : 2;
     // A page table may name far more than is ever used, so there the kernel counts the tiles.
-    may_cut = (p.is_paged() || all * longest < kMostTiles) && longest > greater<int64_t>(least_split, 2 * all / resident) && batch <= kMostSequences;
+    may_cut = (p.is_paged() || all * longest < kMostTiles) &&
+              longest > greater<int64_t>(least_split, 2 * all / resident) &&
+              batch <= kMostSequences;
     part_cost = float((ceil_div(lesser<int64_t>(rows, kItemRows), size) + 1) * size) / tile_keys;
   }
 
@@ -96,7 +98,8 @@ class LookAhead {
     const unsigned b = 4 * threadIdx.x;
     const uint32_t word = b < unsigned(p.lengths.count) ? load_now(p.lengths.address(b)) : 0;
     const bool paged = is_paged<kPages>(p);
-    const uint32_t offset = paged && b < unsigned(p.query_offsets.count) ? load_now(p.query_offsets.address(b)) : 0;
+    const uint32_t offset =
+        paged && b < unsigned(p.query_offsets.count) ? load_now(p.query_offsets.address(b)) : 0;
     if ((paged ? threadIdx.x >= 96 : threadIdx.x == 96) && blockIdx.x < blocks_) start(p, paged);
     const auto result = read_lengths();
     // Never true. It keeps the load, which unlike a prefetch the hardware cannot drop.

@@ -40,7 +40,8 @@ class DecodeSplit {
       mine = read_from(first);
       if (first == sequence / 32 * 32) current_ = mine;
       const int64_t tiles = int64_t{mine.tiles} * items_of(mine);
-      total = is_paged() ? int(lesser<int64_t>(total + tiles, DecodePlan::kMostTiles)) : total + int(tiles);
+      total = is_paged() ? int(lesser<int64_t>(total + tiles, DecodePlan::kMostTiles))
+                         : total + int(tiles);
       longest = max(longest, mine.tiles);
       is_usual &= items_of(mine) <= (first + lane_id() < batch ? items : 0);
     } while (plan.may_cut && (first -= 32) >= 0);
@@ -74,7 +75,9 @@ class DecodeSplit {
     end_key = min(key_of(plan_.rank() + 1), current_.seen.end);
     if (size_) at_ += tiles;
     const unsigned row_blocks = row_blocks_of(current_);
-    kv_head = !is_paged() ? plan_.row_blocks.quotient(item_) : row_blocks == 1 ? item_ : item_ / row_blocks;
+    kv_head = !is_paged()       ? plan_.row_blocks.quotient(item_)
+              : row_blocks == 1 ? item_
+                                : item_ / row_blocks;
     first_row = (item_ - kv_head * row_blocks) * kItemRows;
     rows = min(queries() * int(p_.group) - first_row, kItemRows);
     return true;
@@ -117,7 +120,9 @@ class DecodeSplit {
     if (!is_paged()) return plan_.row_blocks.value;
     return ceil_div(unsigned(s.queries) * unsigned(p_.group), kItemRows);
   }
-  TS_DEVICE int items_of(const Sequence& s) const { return is_paged() ? row_blocks_of(s) * int(p_.kv_heads) : int(plan_.items.value); }
+  TS_DEVICE int items_of(const Sequence& s) const {
+    return is_paged() ? row_blocks_of(s) * int(p_.kv_heads) : int(plan_.items.value);
+  }
 
   // One that sees nothing has a tile all the same, since its result must be written.
   TS_DEVICE Sequence read(unsigned index) const {

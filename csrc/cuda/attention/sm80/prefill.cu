@@ -67,7 +67,8 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
   };
   const auto fetch_v = [&](int key, int stage) {
     if (key >= end_key) return;
-    load_keys<Layout, S::kKeys, V::kPages>(kv_tiles + stage + S::kTileBytes, v, key, {begin_key, end_key});
+    load_keys<Layout, S::kKeys, V::kPages>(kv_tiles + stage + S::kTileBytes, v, key,
+                                           {begin_key, end_key});
   };
 
   Layout::template load<S::kRows>(q_tile, queries - block_row, p.dim,
@@ -137,19 +138,20 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
     // The commonest calls are 5% faster without the code for a padding mask.
     constexpr bool kCommon =
         !kIsFloat32<T> && std::is_same_v<V, Contiguous<Plain>> && (dim() == 64 || dim() == 128);
-    launch(key_mask.words ? prefill<T, dim(), V, true>
-                                          : prefill<T, dim(), V, !kCommon>,
+    launch(key_mask.words ? prefill<T, dim(), V, true> : prefill<T, dim(), V, !kCommon>,
            schedule.blocks(), kTileThreads, S::kSharedBytes, p, schedule, key_mask, mask);
   };
   const bool few = are_few(heads, p.queries, launch.gpu());
   if (p.q.dtype == TS_FLOAT32) {
     // Its products are slow enough to hide what dropout costs in Flexible.
-    with_float32_variant<Compiled<Small<Contiguous<Plain>>, 32, 64>, Compiled<Contiguous<Plain>, 32, 64, 128>,
+    with_float32_variant<Compiled<Small<Contiguous<Plain>>, 32, 64>,
+                         Compiled<Contiguous<Plain>, 32, 64, 128>,
                          Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
-    with_half_variant<Compiled<Small<Contiguous<Plain>>, 64, 128>, Compiled<Small<Contiguous<Dropped>>, 64, 128>,
-                      Compiled<Contiguous<Plain>, 32, 64, 96, 128, 256>, Compiled<Contiguous<Dropped>, 64, 128>, Compiled<Paged<Plain>, 64, 128, 256>,
-                      Compiled<Flexible, 64, 128, 256>>(p, run, few);
+    with_half_variant<
+        Compiled<Small<Contiguous<Plain>>, 64, 128>, Compiled<Small<Contiguous<Dropped>>, 64, 128>,
+        Compiled<Contiguous<Plain>, 32, 64, 96, 128, 256>, Compiled<Contiguous<Dropped>, 64, 128>,
+        Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p, run, few);
   }
 }
 

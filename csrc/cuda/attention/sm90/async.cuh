@@ -87,46 +87,4 @@ TS_DEVICE void copy_box(uint32_t to, Barrier& barrier, const CUtensorMap& map, i
       : "memory");
 }
 
-// Lets wgmma and the TMA see what this thread has written to shared memory.
-TS_DEVICE void publish_to_async_units() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Orders this thread's accesses to global memory with the TMA's.
-TS_DEVICE void order_async_units() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
-// Starts a copy from shared to global memory, which `adds` to what is there or replaces it.
-TS_DEVICE void send_floats(void* to, uint32_t from, int bytes, bool adds) {
-  if (adds) {
-    asm volatile(
-        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-        "r"(from), "r"(bytes)
-        : "memory");
-  } else {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
-                 "r"(bytes)
-                 : "memory");
-  }
-  asm volatile("cp.async.bulk.commit_group;");
-}
-
-TS_DEVICE void wait_until_sends_are_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-template <int kStillInFlight>
-TS_DEVICE void wait_for_sends() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kStillInFlight) : "memory");
-}
-
-TS_DEVICE unsigned load_acquire(const unsigned* word) {
-  unsigned value;
-  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  return value;
-}
-
-TS_DEVICE void store_release(unsigned* word, unsigned value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
-}
-
 }  // namespace ts::cuda::sm90

@@ -16,17 +16,24 @@
 namespace ts::cuda::sm90 {
 namespace {
 
+template <int kDim, Pass kPass>
+constexpr int kStagesOf = kPass == Pass::kValueGradient && kDim != 256 ? 2 : 1;
+
 template <class T, int kDim, class V, Pass kPass>
-    struct BackwardWide : PipelineShape < kPass,
-    V, kDim, /*kConsumers=*/2, /*kTile=*/64,
-    /*kStages=*/kPass == Pass::kValueGradient&& kDim<256 ? 2 : 1> {
+struct BackwardWide
+    : PipelineShape<kPass, V, kDim, /*kConsumers=*/2, /*kTile=*/64, kStagesOf<kDim, kPass>> {
   static constexpr bool kSumsValues = kPass == Pass::kValueGradient;
   static constexpr bool kTakesTurns = true, kStreamsRightFirst = !kSumsValues;
+  // Narrow values leave registers for one own tile.
+  static constexpr bool kHoldsLeft = V::kHasNarrowValues && kSumsValues,
+                        kHoldsRight = V::kHasNarrowValues && !kSumsValues;
 
   template <class S>
   static TS_DEVICE void run(const GradientProblem& g, const Work& work, Consumer<S>& consumer) {
     GradientTask<T, S> task(g, work, consumer);
-    task.start(consumer.own_right());
+    const auto own_left = left_operand<kHoldsLeft>(consumer.own_left());
+    const auto own_right = left_operand<kHoldsRight>(consumer.own_right());
+    task.start(own_right);
 
     Fragment<T, 1, kSumsValues ? S::kValueDim : kDim> sums;
     int second = consumer.kNoSlot;
@@ -38,18 +45,18 @@ template <class T, int kDim, class V, Pass kPass>
         typename decltype(task)::Gradients tile;
         begin_products();
         if constexpr (kSumsValues) {
-          start_dots(tile.weights, consumer.own_left(), consumer.left(first));
+          start_dots(tile.weights, own_left, consumer.left(first));
           commit_products();
           consumer.end_turn();
         } else {
-          start_dots(tile.grads, consumer.own_right(), consumer.right(first));
+          start_dots(tile.grads, own_right, consumer.right(first));
           commit_products();
         }
         if (summed != consumer.kNoSlot) consumer.release(summed);
         second = consumer.take_tile();
         if constexpr (!kSumsValues) {
           begin_products();
-          start_dots(tile.weights, consumer.own_left(), consumer.left(second));
+          start_dots(tile.weights, own_left, consumer.left(second));
           commit_products();
           consumer.end_turn();
           wait_for_products<1>();
@@ -83,6 +90,8 @@ template <class T, int kDim, class V, Pass kPass>
       consumer.end_turn();
       wait_for_products<0>(sums);
       consumer.release(second);
+      keep_to_here(own_left, work);
+      keep_to_here(own_right, work);
     } else {
       consumer.end_turn();
     }

@@ -26,8 +26,10 @@ class BiasTile {
     constexpr int kRows = 64, kQueries = kOwnsKeys ? kWidth : kRows;
     const int query = kOwnsKeys ? at.column : at.row, key = kOwnsKeys ? at.row : at.column;
     const int lines = min((kOwnsKeys ? at.columns : at.rows) - query, kQueries),
-              bytes = min((kOwnsKeys ? at.rows : at.columns) - key, kOwnsKeys ? kRows : kWidth) * int(bias.column);
-    const char* const first = bias.at(unsigned(at.b), unsigned(at.head), unsigned(query)) + unsigned(key) * bias.column;
+              bytes = min((kOwnsKeys ? at.rows : at.columns) - key, kOwnsKeys ? kRows : kWidth) *
+                      int(bias.column);
+    const char* const first =
+        bias.at(unsigned(at.b), unsigned(at.head), unsigned(query)) + unsigned(key) * bias.column;
 #pragma unroll 1
     for (int offset = 0; offset < bytes; offset += 128) {
 #pragma unroll

@@ -80,7 +80,7 @@ class Consumer {
   }
 
   // Lets the tiles go by that start before `step`.
-  TS_DEVICE void pass(Walk<S>& walk, int step) {
+  TS_DEVICE void pass(Walk<S>& walk, int step = kShortLength) {
     for (; walk.step < min(step, walk.end); walk.advance()) {
       release(take_tile());
       release(take_tile());
@@ -124,18 +124,6 @@ class Consumer {
     });
   }
 
-  // For the one-pass kernel: a consumer's dS, this consumer's columns of its keys, and the outbox.
-  TS_DEVICE Descriptor<kBox, kBox> score_gradients(int lap, int consumer) const {
-    return {shared_address(shared_.exchange.score_gradients[lap][consumer])};
-  }
-  TS_DEVICE Descriptor<kBox, kBox> own_columns(int consumer) const {
-    return {shared_address(shared_.own_tile(stage, consumer, 0)) + index * S::Own::kPanelBytes};
-  }
-  TS_DEVICE void post(Accumulators<1, kBox>& addend, const Outbox::Label& label) {
-    shared_.exchange.outboxes[index].post(addend, label, posts_);
-  }
-  TS_DEVICE void close_outbox() { shared_.exchange.outboxes[index].close(posts_); }
-
   TS_DEVICE const QueryNotes<S>& notes() const { return shared_.notes; }
 
  private:
@@ -145,7 +133,6 @@ class Consumer {
   typename decltype(Shared<S>::own_ring)::Cursor own_at_;
   typename decltype(Shared<S>::ring)::Cursor at_;
   MaskWords<S::kTile> mask_words_;
-  int posts_ = 0;
 };
 
 // An own tile as the left operand of many products: in registers, or left where it is.

@@ -26,9 +26,7 @@ class GradientTask {
         work_(work),
         consumer_(consumer),
         task_(consumer.task()),
-        any_end_(uniform(S::kIsOnePass ? task_.end : task_.any_end)),
-        all_begin_(uniform(task_.all_begin)),
-        all_end_(uniform(task_.all_end)),
+        any_end_(uniform(task_.any_end)),
         walk_(consumer.walk(p_, work)) {}
 
   // Goes to the first tile that the task's rows see. `grad_out` is own tile 1, as a left operand.
@@ -36,7 +34,7 @@ class GradientTask {
   TS_DEVICE void start(const Left& grad_out) {
     if constexpr (!kOwnsKeys) find_terms(grad_out);
     has_early_row_ = __any_sync(kFullWarp, terms_[0].early != 0.f || terms_[1].early != 0.f);
-    if (!S::kIsOnePass) consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
+    consumer_.pass(walk_, uniform(task_.any_begin) - S::kTile + 1);
     first_stream_ = V::template uses<Dropping>(p_) ? p_.dropout_stream(task_.sequence, 0) : 0;
     prepare_site();
   }
@@ -46,12 +44,10 @@ class GradientTask {
   // Steps over the pair of tiles whose notes came with `slot`, and says where that lies.
   TS_DEVICE Place advance(int slot) {
     const int column = walk_.column();
-    Place place{
-                column,
-                head(),
-                S::note_of(slot),
-                walk_.step < all_begin_ || walk_.step + S::kTile > all_end_,
-                kIsFloat32<T> || has_early_row_};
+    // Read again for each tile, since three consumers have not a register to spare.
+    const bool is_cut =
+        uniform(walk_.step < task_.all_begin || walk_.step + S::kTile > task_.all_end);
+    Place place{column, head(), S::note_of(slot), is_cut, kIsFloat32<T> || has_early_row_};
     walk_.advance();
     if constexpr (kOwnsKeys && !kIsFloat32<T>) {
       bool any = false;
@@ -105,9 +101,10 @@ class GradientTask {
       if constexpr (kOwnsKeys && S::kPass != Pass::kKeyGradient)
         store(grad_v, S::kOwnTiles - 1, g_.grad_v, p_.v_dim, p_.dropout.gain);
     }
-    consumer_.pass(walk_, walk_.end);
+    consumer_.pass(walk_);
   }
 
+ private:
   // A hidden key that the warp owns is computed like any other, and its gradients discarded.
   TS_DEVICE uint32_t kept_rows() const {
     const int row = task_.row + consumer_.warp_offset(), count = clamp(task_.rows - row, 0, 16);
@@ -116,7 +113,6 @@ class GradientTask {
            KeyBits(kOwnsKeys ? work_.key_mask : KeyMask{}, task_.b).from<16>(row);
   }
 
- private:
   // The query head of the walk's tile.
   TS_DEVICE int head() const {
     return kOwnsKeys ? task_.head * walk_.heads + walk_.head : task_.head;
@@ -184,7 +180,7 @@ class GradientTask {
   const Work& work_;
   Consumer<S>& consumer_;
   const Task& task_;
-  const int any_end_, all_begin_, all_end_;
+  const int any_end_;
   Walk<S> walk_;
   QueryTerms terms_[2] = {};
   bool has_early_row_;

@@ -25,9 +25,6 @@ __global__ __launch_bounds__(S::kThreads, 1) void pipeline(const __grid_constant
   if (warp == 0 && is_elected()) {
     shared.own_ring.set_up(4 * S::kConsumers);
     shared.ring.set_up(4 * S::kConsumers);
-    if constexpr (S::kIsOnePass) {
-      for (Outbox& outbox : shared.exchange.outboxes) outbox.set_up();
-    }
     publish_barriers();
   }
   __syncthreads();
@@ -36,15 +33,11 @@ __global__ __launch_bounds__(S::kThreads, 1) void pipeline(const __grid_constant
   if (warp < 4) {
     if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();
     if (warp == 0) Producer<S>(forward_of(problem), work, shared).run();
-    if constexpr (S::kIsOnePass) {
-      if (warp >= 2 && is_elected()) shared.exchange.outboxes[warp - 2].deliver_all(work.sums);
-    }
   } else {
     if constexpr (S::kConsumers > 1) grow_registers<S::kConsumerRegisters>();
     Consumer<S> consumer(shared, warp / 4 - 1);
     for (; consumer.take_task(); consumer.release_task()) S::run(problem, work, consumer);
     if (consumer.index == 0) consumer.begin_turn();
-    if constexpr (S::kIsOnePass) consumer.close_outbox();
   }
 }
 
@@ -66,13 +59,11 @@ void launch_pipeline(const Problem& problem, Heads heads, Work work, const Launc
                          : round_up(items(units), blocks);
   };
   work.units = S::kConsumers;
-  while (!S::kIsOnePass && work.units > 1 && items(work.units - 1) <= room(work.units))
-    --work.units;
-  work.schedule =
-      Schedule(p, S::kRowwise, heads, row_blocks(work.units), launch.gpu(), S::kIsOnePass);
+  while (work.units > 1 && items(work.units - 1) <= room(work.units)) --work.units;
+  work.schedule = Schedule(p, S::kRowwise, heads, row_blocks(work.units), launch.gpu());
   work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
   const int64_t count = work.schedule.blocks();
-  work.tickets = S::kIsOnePass || count > 2 * blocks ? launch.counters() + kCounters - 1 : nullptr;
+  work.tickets = count > 2 * blocks ? launch.counters() + kCounters - 1 : nullptr;
   launch(pipeline<S, Problem>, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>),
          problem, work);
 }

@@ -16,20 +16,13 @@
 #include "cuda/attention/common/schedule.cuh"
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/sm90/bias_tile.cuh"
-#include "cuda/attention/sm90/query_sums.cuh"
+#include "cuda/attention/sm90/wgmma.cuh"
 
 namespace ts::cuda::sm90 {
 
 constexpr int kGroupThreads = 128, kSharedLimit = 227 * 1024;
 
-enum class Pass {
-  kForward,
-  kQueryGradient,
-  kKeyAndValueGradients,
-  kKeyGradient,
-  kValueGradient,
-  kAllGradients
-};
+enum class Pass { kForward, kQueryGradient, kKeyAndValueGradients, kKeyGradient, kValueGradient };
 
 // Of a pair of tiles, the left one is q or k, and the right one v or grad_out. A bias goes through
 // a BiasTile if kBiasBytes, the most that an element may have, is not 0.
@@ -49,8 +42,7 @@ struct PipelineShape {
   static constexpr Pages kPages = Pages::kNever;
 
   static constexpr bool kOwnsKeys = kPass != Pass::kForward && kPass != Pass::kQueryGradient;
-  static constexpr bool kIsOnePass = kPass == Pass::kAllGradients;
-  static constexpr bool kSumsBoth = kPass == Pass::kKeyAndValueGradients || kIsOnePass;
+  static constexpr bool kSumsBoth = kPass == Pass::kKeyAndValueGradients;
   static constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
   static constexpr int kOwnTiles = kPass == Pass::kForward || kPass == Pass::kValueGradient ? 1 : 2;
   // The tile of a pair that QueryNotes come and go with.
@@ -61,12 +53,12 @@ struct PipelineShape {
 
   // As many slots as fit beside the rest. In the forward pass, those for narrow values are smaller.
   // If slots differ, or two tiles are done with together, a pair always has the same two.
-  static constexpr int kEvenBytes = Panels<kTile, kDim>::kBytes, kOddBytes = Panels < kTile,
-                       kPass == Pass::kForward ? kValueDim : kDim > ::kBytes;
+  static constexpr int kOddDim = kPass == Pass::kForward ? kValueDim : kDim;
+  static constexpr int kEvenBytes = Panels<kTile, kDim>::kBytes,
+                       kOddBytes = Panels<kTile, kOddDim>::kBytes;
   static constexpr int kUnitBytes = kOwnBytes + (kPass == Pass::kQueryGradient) * 8 * kBox,
                        kRoom = kSharedLimit - 768 - kStages * kConsumers * kUnitBytes -
-                               (kBiasBytes ? 4 * kConsumers * int(sizeof(WarpBias)) : 0) -
-                               (kIsOnePass ? 64 * 1024 : 0);
+                               (kBiasBytes ? 4 * kConsumers * int(sizeof(WarpBias)) : 0);
   static constexpr bool kKeepsPairs = kEvenBytes != kOddBytes || kSumsBoth;
   static constexpr int kFit = kKeepsPairs
                                   ? kRoom / (kEvenBytes + kOddBytes + kOwnsKeys * 12 * kTile) * 2
@@ -168,21 +160,10 @@ struct QueryNotes<S, true, true> {
   float early[S::note_of(S::kSlots)][S::kTile];
 };
 
-// What the consumers of the one-pass kernel hand on.
-template <bool kIsOnePass>
-struct Exchange {};
-
-template <>
-struct Exchange<true> {
-  char score_gradients[2][2][Panels<kBox, kBox>::kBytes];  // by lap and by consumer
-  Outbox outboxes[2];
-};
-
 template <class S>
 struct Shared {
   char own[S::kStages][S::kConsumers][S::kOwnBytes];
   char streamed[S::slot_offset(S::kSlots)];
-  Exchange<S::kIsOnePass> exchange;
   typename S::WarpBias bias[4 * S::kConsumers];
   QueryNotes<S> notes;
   Task tasks[S::kStages][S::kConsumers];
@@ -207,7 +188,6 @@ struct Work {
   KeyMask key_mask;
   MaskBlocks mask;
   QueryTerms* terms;
-  QuerySums sums;
 };
 
 }  // namespace ts::cuda::sm90

@@ -25,12 +25,8 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
   static constexpr bool kHoldsQueries =
       kIsLight<V> && (kDim == 128 || (kDim == 192 && !V::kHasNarrowValues));
   static constexpr bool kTakesTurns = kDim > 64;
-  // Whether a tile's scores are modified while the last tile's values are summed.
-#ifdef TS_LATE
-  static constexpr bool kModifiesEarly = V::kIsPlain;
-#else
+  // Whether a tile's scores come first, to be modified while the last tile's values are summed.
   static constexpr bool kModifiesEarly = !V::kIsPlain;
-#endif
   // ALiBi's scores rise towards the diagonal. From there on down, a row's first reference lasts.
   static constexpr bool kWalksBack = std::is_same_v<V, Sloped>;
   static constexpr Pages kPages =
@@ -110,7 +106,7 @@ struct Prefill : PipelineShape<Pass::kForward, V, kDim,
     }
 
     consumer.store_result(p, softmax);
-    consumer.pass(walk, walk.end);
+    consumer.pass(walk);
   }
 };
 
@@ -120,10 +116,11 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     launch_forward<Prefill<decltype(element), dim(), decltype(variant)>>(p, launch);
   };
-  with_half_variant<Compiled<NarrowValues<Plain>, 192>, Compiled<Contiguous<Plain>, 64, 128, 192, 256>, Compiled<Paged<Plain>, 64, 128, 256>,
-                    Compiled<Dropped, 64, 128>, Compiled<Capped, 64, 128, 256>,
-                    Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>, Compiled<Biased, 64, 128>,
-                    Compiled<Flexible, 64, 128, 256>>(p, run);
+  with_half_variant<
+      Compiled<NarrowValues<Plain>, 192>, Compiled<Contiguous<Plain>, 64, 128, 192, 256>,
+      Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Dropped, 64, 128>,
+      Compiled<Capped, 64, 128, 256>, Compiled<Sloped, 64, 128>, Compiled<Masked, 64, 128>,
+      Compiled<Biased, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, run);
 }
 
 }  // namespace ts::cuda::sm90

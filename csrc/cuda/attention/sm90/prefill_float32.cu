@@ -55,7 +55,7 @@ struct PrefillFloat32
     keep_to_here(queries, work);
 
     consumer.store_result(p, warp);
-    consumer.pass(walk, walk.end);
+    consumer.pass(walk);
   }
 };
 

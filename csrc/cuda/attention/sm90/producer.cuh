@@ -13,22 +13,15 @@ class Producer {
       : p_(p), work_(work), shared_(shared) {}
 
   // Items come longest first. A thread block's first two are fixed, the second in reverse order.
-  // It draws each later one as late as it can, which balances what the host cannot know. The
-  // one-pass kernel draws them all, so that whatever an item waits for has started.
+  // It draws each later one as late as it can, which balances what the host cannot know.
   TS_DEVICE void run() {
     const int items = work_.schedule.blocks(), blocks = gridDim.x;
-    const auto draw = [&](int draws) {
-      // The last draw of the launch takes the counter back to 0.
-      return lane_id() == 0 ? int(atomicInc(work_.tickets, draws - 1)) : 0;
-    };
-    for (int item = S::kIsOnePass ? uniform(draw(items + blocks)) : blockIdx.x; item < items;) {
+    for (int item = blockIdx.x; item < items;) {
       int next = item < blocks ? 2 * blocks - 1 - item : items;
       serve_item(item, [&] {
-        if (S::kIsOnePass) {
-          next = draw(items + blocks);
-        } else if (item >= blocks && work_.tickets) {
-          next = 2 * blocks + draw(items - blocks);
-        }
+        // The last draw of the launch takes the counter back to 0.
+        if (item >= blocks && work_.tickets && lane_id() == 0)
+          next = 2 * blocks + atomicInc(work_.tickets, items - blocks - 1);
         __syncwarp();
       });
       item = uniform(next);
@@ -64,7 +57,8 @@ class Producer {
       bool has_more;
 #pragma unroll 1
       do {
-        const RowBlock block = is_paged() ? range.take(p_) : p_.row_block(S::kRowwise, size, place.b, place.index);
+        const RowBlock block =
+            is_paged() ? range.take(p_) : p_.row_block(S::kRowwise, size, place.b, place.index);
         has_more = is_paged() && range.seek(p_);
         serve(place, block, [&] {
           if (!has_more) draw_next();
@@ -142,8 +136,9 @@ class Producer {
     task.end = __reduce_max_sync(kFullWarp, task.any_end);
     if (S::V::template uses<DenseMask>(p_)) {
       const int64_t start = task.any_end > 0 ? mask_start(task) : -1;
-      task.first_visible = visible_tiles<S>(work_.mask, heads(), task.begin, task.end,
-                                 [&](int consumer) { return __shfl_sync(kFullWarp, start, consumer); });
+      task.first_visible =
+          visible_tiles<S>(work_.mask, heads(), task.begin, task.end,
+                           [&](int consumer) { return __shfl_sync(kFullWarp, start, consumer); });
     }
     return task;
   }
@@ -158,7 +153,8 @@ class Producer {
   TS_DEVICE SpanOf<int> unmasked(const Task& task, SpanOf<int> span) const {
     constexpr int kLaneColumns = 4 * kMaskBlock;
     const int64_t start = mask_start(task);
-    const int from = __reduce_min_sync(kFullWarp, span.begin < span.end ? span.begin : kShortLength),
+    const int from =
+                  __reduce_min_sync(kFullWarp, span.begin < span.end ? span.begin : kShortLength),
               to = __reduce_max_sync(kFullWarp, span.end);
     SpanOf<int> visible{kShortLength, 0};
 #pragma unroll 1
@@ -168,11 +164,14 @@ class Producer {
 #pragma unroll
       for (int c = 0; c < S::kConsumers; ++c) {
         const int64_t theirs = __shfl_sync(kFullWarp, start, c);
-        flags[c] = column < __shfl_sync(kFullWarp, span.end, c) ? work_.mask.four_flags(theirs, heads(), column) : 0;
+        flags[c] = column < __shfl_sync(kFullWarp, span.end, c)
+                       ? work_.mask.four_flags(theirs, heads(), column)
+                       : 0;
       }
 #pragma unroll
       for (int c = 0; c < S::kConsumers; ++c) {
-        const int first = column + (__ffs(flags[c]) - 1) / 8 * kMaskBlock, last = column + (4 - __clz(flags[c]) / 8) * kMaskBlock;
+        const int first = column + (__ffs(flags[c]) - 1) / 8 * kMaskBlock,
+                  last = column + (4 - __clz(flags[c]) / 8) * kMaskBlock;
         const int begin = __reduce_min_sync(kFullWarp, flags[c] ? first : kShortLength),
                   end = __reduce_max_sync(kFullWarp, flags[c] ? last : 0);
         if (lane_id() == c) visible = {min(visible.begin, begin), max(visible.end, end)};
@@ -189,15 +188,13 @@ class Producer {
     for (int consumer = 0; consumer < S::kConsumers; ++consumer) {
       const Task& t = shared_.tasks[stage][consumer];
       if (walk.step >= t.any_end) continue;
-      S::WarpBias::prefetch(p_.bias, {t.b, t.head * walk.heads + walk.head, t.row, t.rows, walk.column(), t.columns});
+      S::WarpBias::prefetch(
+          p_.bias, {t.b, t.head * walk.heads + walk.head, t.row, t.rows, walk.column(), t.columns});
     }
   }
 
   // Empty if the consumer needs none.
   static TS_DEVICE Rows rows_of(const Task& task) {
-    // The one-pass kernel multiplies by both consumers' keys. An idle one has the other's.
-    if (S::kIsOnePass)
-      return {task.b, task.head, min(task.row, (task.rows - 1) / kBox * kBox), task.rows};
     const bool wanted = S::kPass == Pass::kQueryGradient || task.any_end > 0;
     return {task.b, task.head, task.first_row + task.row, wanted ? task.first_row + task.rows : 0};
   }
@@ -210,7 +207,7 @@ class Producer {
   // Each lane starts its own task's tiles if they are whole. The warp sees to the rest.
   TS_DEVICE void fetch_own(int stage, const Task& task) {
     Barrier& barrier = shared_.own_ring.full[stage];
-    const Rows mine = !S::kIsOnePass || lane_id() < S::kConsumers ? rows_of(task) : Rows{};
+    const Rows mine = rows_of(task);
     const bool is_whole = mine.first < mine.end && work_.own[0].is_whole<kBox>(mine);
     if (is_whole) {
 #pragma unroll

@@ -26,7 +26,8 @@ class TokenRange {
       run_ = next_run_;
       const RowBlock mine = block_of(p, min(run_ + lane_id(), count - 1));
       waiting_ = __ballot_sync(kFullWarp, run_ + lane_id() < count && mine.rows > 0);
-      next_run_ = __any_sync(kFullWarp, mine.extent.first_query >= first_ + size_) ? count : run_ + 32;
+      next_run_ =
+          __any_sync(kFullWarp, mine.extent.first_query >= first_ + size_) ? count : run_ + 32;
     }
     return waiting_;
   }

@@ -6,10 +6,11 @@
 
 namespace ts::cuda::sm90 {
 
-// A bit for each of 32 tiles in which a dense mask shows some consumer something. start_of(consumer)
-// gives its row of blocks, or -1 if it sees nothing.
+// A bit for each of 32 tiles in which a dense mask shows some consumer something.
+// start_of(consumer) gives its row of blocks, or -1 if it sees nothing.
 template <class S, class StartOf>
-TS_DEVICE unsigned visible_tiles(const MaskBlocks& mask, int heads, int first, int end, StartOf start_of) {
+TS_DEVICE unsigned visible_tiles(const MaskBlocks& mask, int heads, int first, int end,
+                                 StartOf start_of) {
   const int column = first + lane_id() * S::kTile;
   bool any = false;
 #pragma unroll

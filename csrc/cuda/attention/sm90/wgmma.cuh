@@ -12,7 +12,9 @@ TS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned
 
 // In the branch that has no products. Were its text the same, the compiler would move both commits
 // to after the branch, where ptxas counts the other branch's products twice.
-TS_DEVICE void commit_nothing() { asm volatile("wgmma.commit_group.sync.aligned; // nothing" ::: "memory"); }
+TS_DEVICE void commit_nothing() {
+  asm volatile("wgmma.commit_group.sync.aligned; // nothing" ::: "memory");
+}
 
 // Waits for all but the latest kStillRunning commits. The compiler uses no result before that.
 template <int kStillRunning, class... Results>
@@ -50,14 +52,6 @@ struct Packed {
         Layout::block(from.tile + Layout::operand_offset(), threadIdx.x / 32 % 4, 0);
 #pragma unroll
     for (int n = 0; n < kWidth / 16; ++n) load_matrices(blocks[n], Layout::block(lane, 0, n));
-  }
-
-  TS_DEVICE void store(Descriptor<kBox, kWidth> to) const {
-    using Layout = Panels<kBox, kWidth>;
-    const uint32_t lane =
-        Layout::block(to.tile + Layout::operand_offset(), threadIdx.x / 32 % 4, 0);
-#pragma unroll
-    for (int n = 0; n < kWidth / 16; ++n) store_matrices(Layout::block(lane, 0, n), blocks[n]);
   }
 
   template <class T>
@@ -118,12 +112,6 @@ TS_DEVICE void multiply(float (*d)[4], const uint32_t (&left)[4], uint64_t right
              "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
   }
 }
-
-// The same for 64 columns, where the columns of `left` are rows of d.
-template <class T, bool kAdd, bool kWeighted = true>
-TS_DEVICE void multiply_transposed(float (*d)[4], uint64_t left, uint64_t right) {
-  TS_WGMMA("m64n64k16.%32 {" TS_LOW "}, %33, %34, %35, 1, 1, 1, %36;", TS_32, "l"(left), "l"(right))
-}
 // clang-format on
 #undef TS_WGMMA
 #undef TS_HIGH
@@ -153,16 +141,6 @@ TS_DEVICE void start_dots(Fragment<T, 1, kWidth>& dots, const Left& left,
   step(std::false_type{}, 0);
 #pragma unroll
   for (int column = 16; column < kDim; column += 16) step(std::true_type{}, column);
-}
-
-// Starts sums = left^T * right + (kAdd ? sums : 0).
-template <bool kAdd, class T>
-TS_DEVICE void start_transposed(Fragment<T, 1, kBox>& sums, Descriptor<kBox, kBox> left,
-                                Descriptor<kBox, kBox> right) {
-  instruction::multiply_transposed<T, kAdd>(sums.blocks[0], left.at(0, 0), right.at(0, 0));
-#pragma unroll
-  for (int row = 16; row < kBox; row += 16)
-    instruction::multiply_transposed<T, true>(sums.blocks[0], left.at(row, 0), right.at(row, 0));
 }
 
 // Starts sums += weights * rows.
