@@ -137,13 +137,25 @@ typedef struct {
   TsTensor grad_sinks;    // optional, like `lse`: each query's term of its head's sum
 } TsAttentionBackward;
 
-// Picks each sequence's next token: temperature, then top-k, then top-p. CUDA only.
+#define TS_MAX_LOGPROBS 20
+
+// Picks each sequence's next token: penalties, temperature, top-k, top-p, then min-p. CUDA only.
 typedef struct {
   TsTensor logits;  // contiguous, float32, [batch, vocabulary]
   // Contiguous, float64, [batch, 4]: the temperature (0 is greedy), top-k (0 keeps all), top-p, and
   // a uniform random number below 1.
   TsTensor draws;
   TsTensor tokens;  // contiguous, int64, [batch]; -1 where a logit is NaN or the largest infinite
+  // Optional, as are the next two with it. Contiguous, float64, [batch, 6]: min-p; the repetition,
+  // presence and frequency penalties; the sequence's row of `counts`, from 1, or 0 for no
+  // penalties; and how many log-probabilities it wants, or 0. The first is the picked token's.
+  TsTensor controls;
+  // Contiguous, int32, [rows, vocabulary]: twice the times that a token was picked, plus 1 if the
+  // prompt has it. Updated in place.
+  TsTensor counts;
+  // Contiguous, float32, [batch, 1 + TS_MAX_LOGPROBS, 2]: a token and its log-probability before
+  // penalties and temperature. After the picked token come the likeliest, in any order.
+  TsTensor logprobs;
 } TsNextToken;
 
 TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);

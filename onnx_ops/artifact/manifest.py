@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.onnx"
@@ -51,6 +52,8 @@ class Manifest:
     padding_side: str = "right"
     truncation_side: str = "right"
     model_max_length: int | None = None
+    named_chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)
+    generation_config: dict[str, Any] | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
@@ -111,6 +114,11 @@ class Manifest:
         require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
         require("labels", type(self.labels) is list, "a list")
         require("special_tokens", type(self.special_tokens) is dict, "an object")
+        named = self.named_chat_templates
+        are_texts = type(named) is dict and all(type(text) is str for text in named.values())
+        require("named_chat_templates", are_texts, "an object of texts")
+        is_object = isinstance(self.generation_config, dict | None)
+        require("generation_config", is_object, "an object or null")
         require("bos_token_id", type(self.bos_token_id) in (int, type(None)), "an integer or null")
         are_ids = type(ids := self.eos_token_ids) is list and all(type(i) is int for i in ids)
         require("eos_token_ids", are_ids, "a list of integers")

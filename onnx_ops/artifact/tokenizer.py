@@ -1,20 +1,22 @@
 """Between what people write and token ids, in both directions."""
 
+import itertools
 import numbers
 import os
-import re
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from onnx_ops.artifact import chat
 from onnx_ops.artifact.manifest import TOKENIZER_FILE, Manifest
+from onnx_ops.artifact.pieces import Pieces, Vocabulary
 
 Prompt = str | Iterable[int] | Sequence[chat.Message]
-# What loses its spaces under `clean_up_tokenization_spaces`, and an ending that may grow into that.
-_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_UNSETTLED = re.compile(r" [ 'nvr]*\Z")
+# Tokenizing takes a second and 160 MB for each million characters. Text has about four a token.
+_LEAST_LIMIT, _CHARACTERS_PER_POSITION = 1_000_000, 32
 
 
 def load_tokenizer(
@@ -42,7 +44,9 @@ def load_tokenizer(
 
 
 def is_conversation(prompt: Prompt) -> bool:
-    return isinstance(prompt, Sequence) and any(isinstance(part, Mapping) for part in prompt)
+    return isinstance(prompt, Sequence) and any(
+        isinstance(part, Mapping) for part in itertools.islice(prompt, 2)
+    )
 
 
 class Codec:
@@ -51,80 +55,83 @@ class Codec:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._manifest = manifest
         self.tokenizer = _read(folder, manifest) if manifest.has_tokenizer else None
-        # Some tokenizers drop the space before a text's first word. These tokens go before it.
-        self._lead = (
-            self.tokenizer.encode("a", add_special_tokens=False).ids if self.tokenizer else []
-        )
+        ends, cleans_up = frozenset(manifest.eos_token_ids), manifest.clean_up_tokenization_spaces
+        self.vocabulary = self.tokenizer and Vocabulary(self.tokenizer, ends, cleans_up)
+        self.most_characters = max(_LEAST_LIMIT, _CHARACTERS_PER_POSITION * manifest.max_positions)
 
     def decode(self, ids: list[int], follows_text: bool, is_last: bool = True) -> str | None:
-        """Unless `is_last`, it is empty while a later token could still change it."""
-        if self.tokenizer is None:
-            return None
-        lead = self._lead if follows_text else []
-        ids = [i for i in ids if i not in self._manifest.eos_token_ids]
-        text = str(self.tokenizer.decode(lead + ids)[len(self.tokenizer.decode(lead)) :])
-        if not is_last and text.endswith("\ufffd"):  # part of a character
-            return ""
-        if self._manifest.clean_up_tokenization_spaces:
-            if not is_last and _UNSETTLED.search(text):
-                return ""
-            for spaced in _SPACED:
-                text = text.replace(spaced, spaced.strip())
-        return text
+        """Unless `is_last`, it leaves out an ending that a later token could still change."""
+        pieces, last = Pieces(self, follows_text), len(ids) - 1 if is_last else None
+        texts = (pieces.add(token, n == last) or "" for n, token in enumerate(ids))
+        return None if self.tokenizer is None else "".join(texts)
 
     def encode(self, name: str, prompt: Prompt) -> list[int]:
         """`name` is for the messages."""
+        return self.tokens(name, prompt).tolist()
+
+    def tokens(
+        self,
+        name: str,
+        prompt: Prompt,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> "array[int]":
         ids: Sequence[object]
         if isinstance(prompt, str):
-            ids = self._tokenize(name, prompt, add_special_tokens=True) if prompt else []
+            ids = self._tokenize(name, [prompt], add_special_tokens=True) if prompt else []
         elif is_conversation(prompt):
-            text = chat.render(self._manifest, prompt)  # type: ignore[arg-type]
-            ids = self._tokenize(name, text, add_special_tokens=False)
+            parts = chat.parts(self._manifest, prompt, tools, template_options)  # type: ignore[arg-type]
+            ids = self._tokenize(name, parts, add_special_tokens=False)
         elif isinstance(prompt, Mapping):
             raise TypeError(
                 f"{name} is one message; pass a list of conversations, such as [messages]"
             )
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
-            ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+            ids = self._listed(name, prompt)
         else:
-            raise TypeError(f"{name} is {prompt!r}; expected a text or a list of token ids")
+            raise TypeError(f"{name} is {prompt!r:.80}; expected a text or a list of token ids")
         if not ids:
             start = self._manifest.special_tokens.get("bos_token")
             advice = f", or {start!r} to start from nothing" if start else ""
             raise ValueError(f"{name} is empty; give something to continue{advice}")
-        checked, count = [], self._manifest.vocab_size
+        checked, count = array("i"), self._manifest.vocab_size
         for token in ids:
             if not (isinstance(token, numbers.Integral) and 0 <= int(token) < count):
                 raise ValueError(
-                    f"{name} holds the token {token!r}; expected ids from 0 to {count - 1}"
+                    f"{name} holds the token {token!r:.80}; expected ids from 0 to {count - 1}"
                 )
             checked.append(int(token))
         return checked
 
-    def _tokenize(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
+    def _listed(self, name: str, ids: Any) -> list[object]:
+        most = 2 * self._manifest.max_positions  # below which the caller's message is more exact
+        is_array = hasattr(ids, "tolist") and hasattr(ids, "__getitem__")
+        listed = ids[: most + 1].tolist() if is_array else list(itertools.islice(ids, most + 1))
+        if len(listed) > most:
+            raise ValueError(
+                f"the tokens of {name} far exceed the model's context of "
+                f"{self._manifest.max_positions}; shorten the prompt"
+            )
+        return listed
+
+    def _tokenize(self, name: str, parts: Iterable[str], add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise ValueError(
                 "this folder has no tokenizer, so it takes only token ids; give one to the export"
             )
+        taken, length = [], 0
+        for part in parts:
+            taken.append(part)
+            if (length := length + len(part)) > self.most_characters:
+                raise ValueError(
+                    f"{name} has over {self.most_characters:,} characters, which is far more than "
+                    f"the model's context of {self._manifest.max_positions} tokens holds; "
+                    "shorten the prompt"
+                )
+        text = "".join(taken)
         if text.encode(errors="replace").decode() != text:
             raise ValueError(f"{name} is not valid Unicode; pass it as UTF-8")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-
-
-class Pieces:
-    """One sequence's text as it grows. The pieces join to the text of all its tokens."""
-
-    def __init__(self, codec: Codec, follows_text: bool) -> None:
-        self._codec, self._follows_text = codec, follows_text
-        self._pending: list[int] = []
-
-    def add(self, token_id: int, is_last: bool) -> str | None:
-        self._pending.append(token_id)
-        text = self._codec.decode(self._pending, self._follows_text, is_last)
-        if text == "" and not is_last:
-            return ""
-        self._pending, self._follows_text = [], True
-        return text
 
 
 def _read(folder: Path, manifest: Manifest) -> tokenizers.Tokenizer:

@@ -1,128 +1,102 @@
-"""Continue prompts in ONNX Runtime."""
+"""Continue prompts in ONNX Runtime, or chat."""
 
 import argparse
-import json
-import re
+import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx_ops.artifact.manifest import GENERATION
-from onnx_ops.cli import checkpoints
+from onnx_ops.cli import chat, checkpoints, controls
 from onnx_ops.cli.common import DEVICE_HELP, Answer, add_checkpoint_arguments
+from onnx_ops.cli.controls import sampling
+from onnx_ops.cli.prompts import read_prompts
+from onnx_ops.cli.terminal import progress
 from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.runtime import native
+
+if TYPE_CHECKING:
+    from onnx_ops.generation.answers import Token
+    from onnx_ops.generation.generator import Generator
 
 _MODEL_HELP = "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
-    add, default = parser.add_argument, "default: %(default)s"
+    add = parser.add_argument
     add("model", help=model_help)
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
     source.add_argument(
         "--prompts-file", metavar="FILE", help="one prompt on each line; - is standard input"
     )
-    add("--max-new-tokens", type=int, default=DEFAULT_NEW_TOKENS, metavar="N", help=default)
-    together = f"how many prompts run together; {default}"
+    most = f"default: {DEFAULT_NEW_TOKENS}, or {chat.ANSWER_TOKENS} in an interactive chat"
+    add("--max-new-tokens", type=int, metavar="N", help=most)
+    together = "how many prompts run together; default: %(default)s"
     add("--max-batch", type=int, default=32, metavar="N", help=together)
-    add("--chat", action="store_true", help="ask through the model's chat template")
+    add("--chat", action="store_true", help="use the chat template; with no prompt, chat with you")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("--device", help=DEVICE_HELP)
-    add("--temperature", type=float, help="default: 0 (greedy), or 1 with --top-k or --top-p")
-    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add(
-        "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
-    )
-    add("--seed", type=int, help="makes sampling repeatable")
+    add("--cache-tokens", type=int, metavar="N", help="the most tokens that the KV cache holds")
+    add("--no-reuse", dest="reuse", action="store_false", help="compute every prompt in full")
     stock = "run stock ONNX Runtime, without our kernels"
     add("--no-fused", dest="fused", action="store_false", help=stock)
+    # Short forms that scripts use, and that would now match two options
+    add("--c", "--ch", dest="chat", action="store_true", help=argparse.SUPPRESS)
+    add("--n", "--no", "--no-", dest="fused", action="store_false", help=argparse.SUPPRESS)
     add_checkpoint_arguments(parser)
+    controls.add_arguments(parser)
+    parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: argparse.Namespace) -> Answer:
-    prompts, settings = read_prompts(args), sampling(args)  # checked before any download
+    is_interactive = args.prompt is None and args.prompts_file is None
+    if is_interactive and not _is_chat(args):
+        args.usage_error("one of the arguments --prompt --prompts-file --chat is required")
+    prompts, settings = [] if is_interactive else read_prompts(args), sampling(args)
     with checkpoints.exported(args, GENERATION) as folder:
         return generate(folder, prompts, settings, args)
-
-
-def read_prompts(args: argparse.Namespace) -> list[str]:
-    if args.prompts_file is None:
-        if "" in args.prompt:
-            raise ValueError(f"prompt {args.prompt.index('')} is empty; give something to continue")
-        return args.prompt
-    is_piped = args.prompts_file == "-"
-    name = "standard input" if is_piped else args.prompts_file
-    data = sys.stdin.buffer.read() if is_piped else Path(name).expanduser().read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
-    except UnicodeDecodeError:
-        raise ValueError(f"{name} cannot be read as text; save it as UTF-8") from None
-    # Files that were joined have a mark at the start of each part.
-    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text))
-    if not (prompts := [line for line in lines if line]):
-        raise ValueError(f"{name} holds no prompts; write one on each line")
-    return prompts
-
-
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
-    from onnx_ops.generation.sampling import Sampler
-
-    narrowed = args.top_k is not None or args.top_p is not None
-    settings = {
-        "temperature": float(narrowed) if args.temperature is None else args.temperature,
-        "top_k": args.top_k,
-        "top_p": args.top_p,
-        "seed": args.seed,
-    }
-    Sampler(0, **settings)  # checks them
-    return settings
 
 
 def generate(
     folder: Path, prompts: list[str], settings: dict[str, Any], args: argparse.Namespace
 ) -> Answer:
-    """Text goes to standard output, and streams if there is one prompt. The rest goes to errors."""
+    """Text goes to standard output, and streams if there is one prompt. The rest goes to errors.
+
+    With no prompts it is a chat.
+    """
     import onnxruntime as ort
-    from tqdm import tqdm
 
     from onnx_ops.generation.generator import Generator
 
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too, and its log prints names raw
     generator = Generator(
-        folder, device=args.device, fused=args.fused, max_batch=args.max_batch, options=options
-    )
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    is_chat = args.chat or bool(system)
-    tokens = generator.stream(
-        [[*system, {"role": "user", "content": text}] for text in prompts] if is_chat else prompts,
-        max_new_tokens=args.max_new_tokens,
-        **settings,
+        folder,
+        device=args.device,
+        fused=args.fused,
+        max_batch=args.max_batch,
+        options=options,
+        cache_tokens=getattr(args, "cache_tokens", None),
+        reuse_prefixes=getattr(args, "reuse", True),
     )
     before = native.kernel_launches() if args.fused else {}
-    results: list[dict[str, Any]] = [{"prompt": p, "text": "", "token_ids": []} for p in prompts]
-    streams, times = len(prompts) == 1 and not args.json, [time.perf_counter()]
-    unsaid = "" if is_chat else prompts[0]
-    most = len(prompts) * args.max_new_tokens
-    for token in tqdm(tokens, total=most, unit="token", delay=2, leave=False, disable=streams):
-        times.append(time.perf_counter())
-        results[token.index]["text"] += token.text
-        results[token.index]["token_ids"].append(token.token_id)
-        if streams:
-            print(unsaid, token.text, sep="", end="", flush=True)
-            unsaid = ""
+    times = [time.perf_counter()]
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    if prompts:
+        results = _continue(generator, prompts, system, settings, args, times)
+    else:
+        results = _chat(generator, system, settings, args, times)
 
     kernels = [name for name, count in before.items() if native.kernel_launches()[name] > count]
-    if not args.json:
-        texts = (result["prompt"] * (not is_chat) + result["text"] for result in results)
-        print(unsaid if streams else "\n\n".join(texts), flush=True)
+    if prompts and not args.json:
         graph = ", decoding in a CUDA graph" if generator.cuda_graph else ""
+        cut = sum(result["finish_reason"] == "length" for result in results)
         print(
             f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",
+            f"finished: {len(results) - cut} by stop, {cut} by length",
             f"provider: {generator.provider}{graph}",
             f"kernels:  {', '.join(kernels) or 'standard ONNX operators only'}",
             sep="\n",
@@ -137,12 +111,115 @@ def generate(
     }
 
 
+def _is_chat(args: argparse.Namespace) -> bool:
+    implied = (getattr(args, name, None) for name in ("system", "tools", "template_options"))
+    return args.chat or any(value is not None for value in implied)
+
+
+def _continue(
+    generator: "Generator",
+    prompts: list[str],
+    system: chat.Messages,
+    settings: dict[str, Any],
+    args: argparse.Namespace,
+    times: list[float],
+) -> list[dict[str, Any]]:
+    from tqdm import tqdm
+
+    is_chat, streams = _is_chat(args), len(prompts) == 1 and not args.json
+    most = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else args.max_new_tokens
+    tokens = generator.stream(
+        [[*system, {"role": "user", "content": text}] for text in prompts] if is_chat else prompts,
+        max_new_tokens=most,
+        **settings,
+    )
+    times[0] = time.perf_counter()
+    if streams and not is_chat:
+        print(prompts[0], end="")
+    bar = tqdm(
+        tokens, total=len(prompts) * most, unit="token", delay=2, leave=False, disable=streams
+    )
+    results = _collect(prompts, bar, times, streams=streams)
+    if not args.json:
+        texts = (result["prompt"] * (not is_chat) + result["text"] for result in results)
+        print("" if streams else "\n\n".join(texts), flush=True)
+        _show_logprobs(generator, results)
+    return results
+
+
+def _chat(
+    generator: "Generator",
+    system: chat.Messages,
+    settings: dict[str, Any],
+    args: argparse.Namespace,
+    times: list[float],
+) -> list[dict[str, Any]]:
+    most = chat.ANSWER_TOKENS if args.max_new_tokens is None else args.max_new_tokens
+    results, turns = [], [{"role": "user", "content": "Hello"}]
+    chat.fit(generator, system, turns, most, settings)  # fails before anyone has typed
+    turns.clear()
+    for line in chat.lines():
+        turns.append({"role": "user", "content": line})
+        try:
+            limit = chat.fit(generator, system, turns, most, settings)
+        except ValueError as error:
+            if not sys.stdin.isatty():
+                raise
+            progress(f"error: {error}")
+            turns.pop()
+            continue
+        tokens = generator.stream([system + turns], max_new_tokens=limit, **settings)
+        results += _collect([line], tokens, times, streams=not args.json)
+        turns.append({"role": "assistant", "content": results[-1]["text"]})
+        if not args.json:
+            print(flush=True)
+            _show_logprobs(generator, results[-1:])
+    return results
+
+
+def _collect(
+    prompts: list[str], tokens: Iterable["Token"], times: list[float], *, streams: bool
+) -> list[dict[str, Any]]:
+    results: list[dict[str, Any]] = [
+        {
+            "prompt": prompt,
+            "text": [],
+            "token_ids": [],
+            "finish_reason": "length",
+            "reused_tokens": 0,
+        }
+        for prompt in prompts
+    ]
+    for token in tokens:
+        times.append(time.perf_counter())
+        result = results[token.index]
+        result["text"].append(token.text)
+        result["token_ids"].append(token.token_id)
+        result["finish_reason"], result["reused_tokens"] = token.finish_reason, token.reused_tokens
+        if token.logprobs is not None:
+            finite = {n: p if math.isfinite(p) else None for n, p in token.logprobs.items()}
+            result.setdefault("logprobs", []).append(finite)
+        if streams:
+            print(token.text, end="", flush=True)
+    return [result | {"text": "".join(result["text"])} for result in results]
+
+
+def _show_logprobs(generator: "Generator", results: list[dict[str, Any]]) -> None:
+    """A line for each token, which comes first on it."""
+    assert generator.tokenizer is not None  # the prompts were texts
+    for result in results:
+        for picked, scores in zip(result["token_ids"], result.get("logprobs", ()), strict=False):
+            shown = {n: -math.inf if p is None else p for n, p in ({picked: 0} | scores).items()}
+            decode = generator.tokenizer.decode
+            progress("  ".join(f"{decode([n], False)!r} {p:.3f}" for n, p in shown.items()))
+
+
 def _speed(times: Sequence[float], batch: int) -> str:
     count, seconds = len(times) - 1, times[-1] - times[0]
     if count == 0:
         return "0 tokens"
     text = f"{count} tokens in {seconds:.2f} s, {count / seconds:.1f} tokens/s"
-    # The first two steps run the prompt and, on CUDA, capture the graph.
+    # The first two steps run the prompt and, on CUDA, capture the graphs.
     if count > 2 * batch:
         text += f" ({(count - 2 * batch) / (times[-1] - times[2 * batch]):.1f} once warm)"
     return text

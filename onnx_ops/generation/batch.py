@@ -1,4 +1,4 @@
-"""The device buffers of one batch of sequences, and the runs of the model over them."""
+"""Drives `model.onnx` itself, with its padded batch and a whole cache for each sequence."""
 
 import math
 from collections.abc import Sequence
@@ -38,18 +38,23 @@ class Batch:
         workspace: Workspace | None = None,
     ) -> None:
         """`graph_id` is unused so far, or NO_GRAPH. A `workspace` serves one batch at a time."""
-        self.size, self.capacity, self._chunk = size, capacity, chunk
+        self.size, self._most_slots, self._chunk = size, capacity, chunk
         self._session, self._device, self._context = session, device, manifest.max_positions
-        self._vocabulary = manifest.vocab_size
+        self._manifest, self._vocabulary = manifest, manifest.vocab_size
         self._workspace = memory = workspace or Workspace(device)
-        self._mask = memory.buffer("mask", (size, capacity), np.bool_)
         self._words = np.zeros((_ROWS, size), np.int64)
         self._uploaded = memory.buffer("words", self._words.shape, np.int64)
         picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
         self._picked = memory.buffer("picked", (size,), np.int64) if picks else None
         self._logits = memory.buffer("logits", (size, manifest.vocab_size), np.float32)
+        self._graph_id, self._prompt_options = graph_id, _run_options(NO_GRAPH)
+        self._allocate(min(capacity, self._context))  # only padding can use more
         self.reset(np.ones((size, 0), np.bool_))
 
+    def _allocate(self, capacity: int) -> None:
+        memory, manifest, device, size = self._workspace, self._manifest, self._device, self.size
+        self.capacity, graph_id = capacity, self._graph_id
+        self._mask = memory.buffer("mask", (size, capacity), np.bool_)
         dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
         shape = [size, manifest.kv_heads, capacity, manifest.head_size]
         pasts, presents = manifest.cache_names("past"), manifest.cache_names("present")
@@ -61,7 +66,7 @@ class Batch:
         self._step_binding = self._bind()
         self._bind_row(self._step_binding, "input_ids", _TOKENS, np.int64, 1)
         self._bind_row(self._step_binding, "position_ids", _POSITIONS, np.int64, 1)
-        self._step_options, self._prompt_options = _run_options(graph_id), _run_options(NO_GRAPH)
+        self._step_options = _run_options(graph_id)
 
     def start(self, prompts: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Runs the prompts, padded on the left, and returns the logits that follow each."""
@@ -94,12 +99,22 @@ class Batch:
         self._check(tokens)
         self._words[_TOKENS] = tokens
         self._words[_POSITIONS] = self._next_positions(1)[:, 0]
+        self._graph_id = NO_GRAPH  # it now stands for these buffers, and for no larger ones
         self._run(self._step_binding, self._step_options, 1, sample)
 
     def reset(self, is_real: npt.NDArray[np.bool_]) -> None:
         """Empties the caches, and says which of their first slots will not be padding."""
         self.filled = 0
         self._require_room(is_real.shape[1])
+        # The sequence with the least padding is the first to reach the end of the context.
+        usable = min(self._most_slots, self._context + int((~is_real).sum(1).min()))
+        if is_real.shape[1] > usable:
+            raise ValueError(
+                f"{is_real.shape[1]} more tokens exceed the model's context of {self._context}"
+            )
+        if usable > self.capacity:
+            self._allocate(usable)
+        self._usable = usable
         mask = np.ones((self.size, self.capacity), np.bool_)
         mask[:, : is_real.shape[1]] = is_real
         self._workspace.write(self._mask, mask)
@@ -142,16 +157,17 @@ class Batch:
             raise ValueError(f"a token is {bad[0]}; expected ids from 0 to {self._vocabulary - 1}")
 
     def _require_room(self, count: int) -> None:
-        if self.filled + count > self.capacity:
+        if self.filled + count > self._most_slots:
             raise ValueError(
                 f"{count} more tokens do not fit a cache with {self.filled} of its "
-                f"{self.capacity} slots filled"
+                f"{self._most_slots} slots filled"
             )
 
     def _next_positions(self, count: int) -> npt.NDArray[np.int64]:
         self._require_room(count)
         positions = self._positions[:, self.filled : self.filled + count]
-        if self.filled + count > self._context and positions.max() >= self._context:
+        end = self.filled + count
+        if end > self._usable or (end > self._context and positions.max() >= self._context):
             raise ValueError(f"{count} more tokens exceed the model's context of {self._context}")
         return positions
 

@@ -1,62 +1,52 @@
 """`Generator`, which turns prompts into tokens and text."""
 
-import gc
+import collections.abc
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
+import numpy as np
 import onnxruntime as ort
 
-from onnx_ops.artifact.manifest import GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
-from onnx_ops.artifact.tokenizer import Codec, Pieces, Prompt, is_conversation
-from onnx_ops.generation import DEFAULT_NEW_TOKENS
+from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
+from onnx_ops.artifact.pieces import Pieces
+from onnx_ops.artifact.tokenizer import Codec, Prompt, is_conversation
+from onnx_ops.generation import DEFAULT_NEW_TOKENS, checkpoint
+from onnx_ops.generation.answers import Answer, Result, Token, stop_texts, tokens_of
 from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
-from onnx_ops.generation.checks import whole
-from onnx_ops.generation.sampling import Sampler
-from onnx_ops.generation.workspace import Workspace, round_up
-from onnx_ops.graph import files
-from onnx_ops.passes import decode_step
-from onnx_ops.runtime import devices, sessions
+from onnx_ops.generation.checks import whole, whole_or_none
+from onnx_ops.generation.engine import Engine, Runner
+from onnx_ops.generation.loading import Loader
+from onnx_ops.generation.pages import Pages
+from onnx_ops.generation.request import Call, LogitsProcessor, Request
+from onnx_ops.generation.sampling import Sampling
+from onnx_ops.generation.scheduler import Scheduler
+from onnx_ops.generation.unpaged import UnpagedRunner
+from onnx_ops.passes.paging import NotPageableError
+from onnx_ops.runtime import cuda_driver, devices
 
 Prompts = Iterable[Prompt]
-# While ONNX Runtime captures a graph, no other thread of the process may allocate or synchronise.
-_GPU_TURN = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Result:
-    """What one prompt generated. `text` is None if the folder has no tokenizer."""
-
-    token_ids: list[int]
-    text: str | None
-
-
-@dataclass(frozen=True)
-class Token:
-    """One new token of prompt number `index`, and the text that it completes."""
-
-    index: int
-    token_id: int
-    text: str | None
+MOST_RUNNING = 256  # requests in one step, each of which has a row of logits
 
 
 class Generator:
-    """Generates with a folder written by `te_softmax.export_pretrained`.
+    """Generates with a folder written by `te_softmax.export_pretrained`. It is thread-safe.
 
     Args:
         device: as for `onnx_ops.session`.
         fused: False runs stock ONNX Runtime, without our library.
-        capacity: cache slots per sequence. None fits the cache to each request.
-        cuda_graph: whether the one-token step replays a CUDA graph. None means yes on CUDA
-            with the library.
+        capacity: the most tokens that one request may hold. None is the model's context.
+        cuda_graph: whether steps replay CUDA graphs. None means yes on CUDA with the library.
         options: ONNX Runtime's session options.
-        prompt_chunk: a longer prompt runs this many tokens at a time, which bounds the memory.
-        max_batch: more prompts than this run one batch after another, likewise.
+        prompt_chunk: about the most tokens in one step. A longer prompt takes several.
+        max_batch: the most requests that run at a time, up to 256. The others wait.
+        cache_tokens: the most tokens that the cache holds, for all requests together. None grows
+            it as the running requests need.
+        reuse_prefixes: False computes every prompt in full.
     """
 
     def __init__(
@@ -70,6 +60,8 @@ class Generator:
         options: ort.SessionOptions | None = None,
         prompt_chunk: int = DEFAULT_CHUNK,
         max_batch: int | None = None,
+        cache_tokens: int | None = None,
+        reuse_prefixes: bool = True,
     ) -> None:
         folder = Path(out_dir).expanduser()
         self.manifest = Manifest.read(folder)
@@ -79,9 +71,11 @@ class Generator:
                 f"open its {MODEL_FILE} with onnx_ops.session"
             )
         self.prompt_chunk = whole("prompt_chunk", prompt_chunk, 1)
-        self.capacity = None if capacity is None else whole("capacity", capacity, 1, ", or None")
-        self.max_batch = None if max_batch is None else whole("max_batch", max_batch, 1)
-        with _GPU_TURN:
+        self.capacity = whole_or_none("capacity", capacity, 1)
+        self.max_batch = whole_or_none("max_batch", max_batch, 1)
+        self.cache_tokens = whole_or_none("cache_tokens", cache_tokens, 1)
+        self.reuse_prefixes = reuse_prefixes
+        with cuda_driver.TURN:
             self.device = devices.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
         if cuda_graph and not on_gpu:
@@ -91,178 +85,233 @@ class Generator:
                 f"{folder} is bfloat16, for which ONNX Runtime has no CPU MatMul; run it on CUDA "
                 "or export it as float32"
             )
+        if cuda_graph and not fused:
+            warnings.warn(
+                "with fused=False only the steps of new_batch replay a CUDA graph: paged attention "
+                "in standard operators cannot be captured",
+                stacklevel=2,
+            )
+        checkpoint.warn_of_the_rest(self.manifest)
         self.cuda_graph = on_gpu and fused if cuda_graph is None else cuda_graph
         self._codec = Codec(folder, self.manifest)
         self.tokenizer = self._codec.tokenizer
-        if options is None:
-            options = ort.SessionOptions()
-            options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
-        path = folder / MODEL_FILE
-        model = _tuned(path, self.manifest, options) if on_gpu and fused else path
-        self._running = _GPU_TURN if on_gpu else threading.Lock()
-        with self._running:
-            self.session = sessions.open_session(
-                model,
-                self.device,
-                fused=fused,
-                options=options,
-                provider_options={"enable_cuda_graph": str(int(self.cuda_graph))},
-            )
-        _check_sizes(self.session, self.manifest, folder)
-        self._graph_ids = itertools.count(1)
-        self._idle: list[Workspace] = []
+        self._loader = Loader(folder, self.manifest, self.device, fused, self.cuda_graph, options)
+        self._graph_ids, self._opening = itertools.count(1), threading.Lock()
+        self._session: ort.InferenceSession | None = None
+        self._engine: Engine | None = self._new_engine()
+        self._is_engine_used = False
 
     @property
     def provider(self) -> str:
-        return str(self.session.get_providers()[0])
+        return self.device.provider
+
+    @property
+    def session(self) -> ort.InferenceSession:
+        """A session with the tensors of `model.onnx`, for `new_batch`. Opened on first use."""
+        with self._opening:
+            if self._session is None:
+                if not self._is_engine_used:
+                    self._engine = None  # a program that needs only this holds the weights once
+                self._session = self._loader.whole()
+            return self._session
 
     def generate(
         self,
         prompts: Prompts,
         *,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | Sequence[int] = DEFAULT_NEW_TOKENS,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        checkpoint_sampling: bool = False,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        skip_special_tokens: bool = True,
     ) -> list[Result]:
-        """Continues a list of texts, token-id lists or conversations, as one batch.
-
-        A conversation is a list of `{"role": ..., "content": ...}`, and is answered through the
-        model's chat template.
-
-        Temperature 0 is greedy, whatever `top_k` and `top_p` are.
-
-        A sequence ends at its end-of-text token, which is in `token_ids` but not in `text`.
-        """
-        follows, tokens = self._request(prompts, max_new_tokens, temperature, top_k, top_p, seed)
-        new: list[list[int]] = [[] for _ in follows]
-        for index, token_id, _ in tokens:
-            new[index].append(token_id)
-        return [Result(ids, self._codec.decode(ids, follows[i])) for i, ids in enumerate(new)]
+        """Continues a list of texts, token-id lists or conversations, as `stream` does."""
+        options = {
+            name: value for name, value in locals().items() if name not in ("self", "prompts")
+        }
+        prompts = _listed(prompts)
+        answers: list[list[Token]] = [[] for _ in prompts]
+        for token in self.stream(prompts, **options):
+            answers[token.index].append(token)
+        return [
+            Result(
+                [token.token_id for token in tokens],
+                self.tokenizer and "".join(token.text or "" for token in tokens),
+                tokens[-1].finish_reason if tokens else "length",
+                None if logprobs is None else [token.logprobs or {} for token in tokens],
+                tokens[-1].reused_tokens if tokens else 0,
+            )
+            for tokens in answers
+        ]
 
     def stream(
         self,
         prompts: Prompts,
         *,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | Sequence[int] = DEFAULT_NEW_TOKENS,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
-    ) -> Iterator[Token]:
-        """Like `generate`, token by token. A prompt's pieces of text join to its whole text."""
-        follows, tokens = self._request(prompts, max_new_tokens, temperature, top_k, top_p, seed)
-        pieces = [Pieces(self._codec, follows_text) for follows_text in follows]
-        return (Token(i, token, pieces[i].add(token, is_last)) for i, token, is_last in tokens)
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        checkpoint_sampling: bool = False,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        skip_special_tokens: bool = True,
+    ) -> collections.abc.Generator[Token, None, None]:
+        """Like `generate`, token by token. Closing it ends its requests and frees their pages.
+
+        A conversation is a list of messages, and is answered through the model's chat template.
+        A sequence ends at its end-of-text token, which is among its tokens but not in its text.
+
+        Args:
+            max_new_tokens: one number, or one for each prompt.
+            temperature: 0 is greedy, whatever `top_k`, `top_p` and `min_p` are.
+            repetition_penalty: as in transformers. None takes the checkpoint's.
+            presence_penalty: is taken off the logit of each token that the answer already has.
+            frequency_penalty: likewise, for each time that it has it.
+            checkpoint_sampling: samples, with the checkpoint's settings for those not given here.
+            stop: the text ends before the first of these.
+            logprobs: report the picked token's log-probability, and those of this many likeliest.
+            logits_processor: gets a sequence's new tokens and its logits, and returns logits.
+            tools: JSON schemas, for the chat template.
+            template_options: more variables for the chat template.
+            skip_special_tokens: False keeps their text.
+        """
+        prompts, stops = _listed(prompts), stop_texts(stop)
+        if stops and self.tokenizer is None:
+            raise ValueError("stop needs a tokenizer, and this folder has none")
+        if logits_processor is not None and not callable(logits_processor):
+            raise TypeError(f"logits_processor is {logits_processor!r}; expected a function")
+        if (tools or template_options) and prompts and not any(map(is_conversation, prompts)):
+            raise ValueError(
+                "tools and template_options are for conversations, and no prompt is one"
+            )
+        choice: dict[str, Any] = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+        }
+        if checkpoint_sampling:
+            choice["temperature"] = temperature or None
+            choice = checkpoint.sampling(self.manifest) | {
+                k: v for k, v in choice.items() if v is not None
+            }
+        if repetition_penalty is None:
+            repetition_penalty = checkpoint.repetition_penalty(self.manifest)
+        call = Call(
+            Sampling(
+                **choice,
+                repetition_penalty=repetition_penalty,
+                presence_penalty=presence_penalty,
+                frequency_penalty=frequency_penalty,
+            ),
+            np.random.SeedSequence(whole_or_none("seed", seed, 0)),
+            frozenset(self.manifest.eos_token_ids),
+            whole_or_none("logprobs", logprobs, 0),
+            logits_processor,
+        )
+
+        engine, answers = self._used_engine(), {}
+        for index, limit in enumerate(_limits(max_new_tokens, len(prompts))):
+            ids = self._codec.tokens(f"prompt {index}", prompts[index], tools, template_options)
+            self._require_room(engine, index, len(ids), limit)
+            if limit:
+                call.waiting.append(request := Request(call, index, ids, limit))
+                pieces = Pieces(
+                    self._codec, not is_conversation(prompts[index]), skip_special_tokens
+                )
+                answers[index] = Answer(request, pieces, stops)
+        return tokens_of(engine.serve(call), answers)
+
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` would run for one prompt."""
+        return self._codec.tokens("the prompt", prompt, tools, template_options).tolist()
 
     def new_batch(self, size: int, capacity: int) -> Batch:
-        """Fresh buffers for driving the model step by step."""
+        """Fresh buffers for driving `model.onnx` step by step."""
         size, capacity = whole("size", size, 1), whole("capacity", capacity, 1)
-        return self._batch(size, capacity, Workspace(self.device))
-
-    def _request(
-        self, prompts: Prompts, max_new_tokens: int, *sampling: Any
-    ) -> tuple[list[bool], Iterator[tuple[int, int, bool]]]:
-        """Checks everything at once. Returns whether each result continues a text, and the work."""
-        if isinstance(prompts, str | bytes | Mapping):
-            raise TypeError(f"prompts is a {type(prompts).__name__}; pass a list of prompts")
-        prompts, limit = list(prompts), whole("max_new_tokens", max_new_tokens, 0)
-        encoded = [self._codec.encode(f"prompt {i}", prompt) for i, prompt in enumerate(prompts)]
-        self._require_room([len(ids) for ids in encoded], limit)
-        tokens = self._tokens(encoded, limit, Sampler(len(encoded), *sampling))
-        return [not is_conversation(prompt) for prompt in prompts], tokens
-
-    def _batch(self, size: int, capacity: int, workspace: Workspace) -> Batch:
         graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
         model = self.session, self.manifest, self.device
-        return Batch(*model, size, capacity, graph_id, self.prompt_chunk, workspace)
+        return Batch(*model, size, capacity, graph_id, self.prompt_chunk)
 
-    def _tokens(
-        self, prompts: list[list[int]], limit: int, sample: Sampler
-    ) -> Iterator[tuple[int, int, bool]]:
-        """Yields the prompt's index, its new token, and whether that is its last."""
-        size = self.max_batch or max(len(prompts), 1)
-        for first in range(0, len(prompts) if limit else 0, size):
-            part = slice(first, first + size)
-            for index, token, last in self._batch_tokens(prompts[part], limit, sample.of(part)):
-                yield first + index, token, last
+    def _used_engine(self) -> Engine:
+        if not self._is_engine_used or self._engine is None:
+            with self._opening:
+                self._engine, self._is_engine_used = self._engine or self._new_engine(), True
+        return self._engine
 
-    def _batch_tokens(
-        self, prompts: list[list[int]], limit: int, sample: Sampler
-    ) -> Iterator[tuple[int, int, bool]]:
-        capacity = self.capacity or _capacity_for(max(map(len, prompts)) + limit - 1)
-        tokens, unfinished = [0] * len(prompts), list(range(len(prompts)))
-        with self._running:  # a request owns a workspace until it ends, so streams can interleave
-            workspace = self._idle.pop() if self._idle else Workspace(self.device)
+    def _new_engine(self) -> Engine:
+        runner: Runner
         try:
-            for count in range(1, limit + 1):
-                with self._running:
-                    if count == 1:
-                        batch = self._batch(len(prompts), capacity, workspace)
-                        batch.feed_prompts(prompts, sample)
-                    else:
-                        batch.feed(tokens, sample)
-                    picked = batch.pick(sample, unfinished)
-                for index, token in picked.items():
-                    tokens[index] = token
-                    last = count == limit or token in self.manifest.eos_token_ids
-                    if last:
-                        unfinished.remove(index)
-                    yield index, token, last
-                if not unfinished:
-                    return
-        finally:
-            if self.device.kind == "cuda":
-                self._idle.append(workspace)
+            runner, pages = self._loader.paged(self.cache_tokens, self.reuse_prefixes)
+        except NotPageableError as error:
+            warnings.warn(
+                f"{self._loader.folder / MODEL_FILE} was changed after its export: {error}. So "
+                "each request runs by itself, no prefix is reused, and cache_tokens does nothing",
+                stacklevel=3,
+            )
+            self._session = self._session or self._loader.whole()
+            runner, pages = (
+                UnpagedRunner(self._session, self.manifest, self.device),
+                Pages([], 1, reuses=False),
+            )
+        running = min(self.max_batch or MOST_RUNNING, MOST_RUNNING)
+        return Engine(Scheduler(pages, running, self.prompt_chunk), runner)
 
-    def _require_room(self, lengths: list[int], max_new_tokens: int) -> None:
-        longest = max(lengths, default=0)
+    def _require_room(self, engine: Engine, index: int, length: int, max_new_tokens: int) -> None:
         limits = {
             "the model's context": self.manifest.max_positions,
             "the cache's capacity": self.capacity,
+            "the cache's size": engine.scheduler.pages.most_tokens(),
         }
         for what, limit in limits.items():
             # The last new token is never fed back, so it needs no slot.
-            if lengths and limit is not None and longest + max(max_new_tokens - 1, 0) > limit:
+            if limit is not None and length + max(max_new_tokens - 1, 0) > limit:
                 advice = (
-                    f"ask for at most {limit - longest + 1} new tokens"
-                    if longest <= limit
+                    f"ask for at most {limit - length + 1} new tokens"
+                    if length <= limit
                     else "shorten the prompt"
                 )
                 raise ValueError(
-                    f"the {longest} tokens of prompt {lengths.index(longest)} and {max_new_tokens} "
-                    f"new ones exceed {what} of {limit}; {advice}"
+                    f"the {length} tokens of prompt {index} and {max_new_tokens} new ones exceed "
+                    f"{what} of {limit}; {advice}"
                 )
 
 
-def _capacity_for(slots: int) -> int:
-    """Rounded up by at most a quarter, so that a few CUDA graphs serve every length."""
-    next_power_of_two = 2 ** slots.bit_length()
-    return round_up(slots, max(128, next_power_of_two // 8))
+def _listed(prompts: Prompts) -> list[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping):
+        raise TypeError(f"prompts is a {type(prompts).__name__}; pass a list of prompts")
+    return list(prompts)
 
 
-def _check_sizes(session: ort.InferenceSession, manifest: Manifest, folder: Path) -> None:
-    pasts = [arg for arg in session.get_inputs() if arg.name.startswith("past.")]
-    found = {arg.name: (arg.type, arg.shape[1::2]) for arg in pasts}
-    cache = f"tensor({manifest.dtype.removesuffix('32')})", [manifest.kv_heads, manifest.head_size]
-    vocabulary = session.get_outputs()[0].shape[-1]
-    has_other_vocabulary = isinstance(vocabulary, int) and vocabulary != manifest.vocab_size
-    if found != dict.fromkeys(manifest.cache_names("past"), cache) or has_other_vocabulary:
-        raise ValueError(
-            f"{folder / MANIFEST_FILE} does not describe the {MODEL_FILE} beside it; export the "
-            "model again"
-        )
-
-
-def _tuned(path: Path, manifest: Manifest, options: ort.SessionOptions) -> bytes:
-    """Weights that lie beside the file stay there."""
-    model = files.load(path)
-    decode_step.tune(model, manifest.max_positions)
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(files.weights_folder(path))
-    )
-    tuned = ir.to_proto(model).SerializeToString()
-    del model
-    gc.collect()  # a graph is full of cycles, which would hold on to a copy of the weights
-    return tuned
+def _limits(max_new_tokens: int | Sequence[int], count: int) -> list[int]:
+    if not isinstance(max_new_tokens, list | tuple | range | np.ndarray):
+        return [whole("max_new_tokens", max_new_tokens, 0)] * count
+    if len(max_new_tokens) != count:
+        raise ValueError(f"max_new_tokens has {len(max_new_tokens)} numbers, for {count} prompts")
+    return [whole("max_new_tokens", limit, 0) for limit in max_new_tokens]

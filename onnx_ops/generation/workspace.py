@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime as ort
 
-from onnx_ops.runtime import cuda_provider
+from onnx_ops.runtime import cuda_driver
 from onnx_ops.runtime.devices import Device
 
 _ALIGNMENT = 256
@@ -64,4 +64,4 @@ class Workspace:
 
     def _select(self) -> None:
         if self._device.kind == "cuda":
-            cuda_provider.select(self._device.index)
+            cuda_driver.select(self._device.index)

@@ -14,23 +14,37 @@ from onnx_ops.passes.layers import fuse_norms_and_gelus
 from onnx_ops.passes.rotary import fuse_rotations
 from onnx_ops.passes.shapes import Shapes
 
+# The tensors of TsNextToken
 DRAWS, NEXT_TOKEN = "draws", "next_token"
+CONTROLS, COUNTS, LOGPROBS = "controls", "counts", "logprobs"
 
 
 def tune(model: ir.Model, max_positions: int) -> None:
-    drop_lookup_checks(model)  # a batch checks on the host
+    fuse_layers(model, max_positions)
+    pick_next_token(model.graph)
+
+
+def fuse_layers(model: ir.Model, max_positions: int) -> None:
+    drop_lookup_checks(model)  # the host checks
     shapes = Shapes(model)
     fuse_rotations(model, shapes, max_positions)
     fuse_norms_and_gelus(model.graph, shapes)
-    _pick_next_token(model.graph)
     RemoveUnusedNodesPass()(model)
     absorb_transposes(model)
     model.opset_imports.update({MICROSOFT: 1, DOMAIN: VERSION})
 
 
-def _pick_next_token(graph: ir.Graph) -> None:
-    draws = ir.val(DRAWS, ir.DataType.DOUBLE, ["batch", 4])
-    token = ir.val(NEXT_TOKEN, ir.DataType.INT64, ["batch"])
-    graph.inputs.append(draws)
-    graph.append(ir.Node(DOMAIN, "NextToken", [graph.outputs[0], draws], outputs=[token]))
-    graph.outputs.append(token)
+def pick_next_token(graph: ir.Graph, *, controlled: bool = False) -> None:
+    """`controlled` adds min-p, the penalties and log-probabilities."""
+    logits, kinds = graph.outputs[0], ir.DataType
+    rows = str(logits.shape[0]) if logits.shape else None
+    inputs = [ir.val(DRAWS, kinds.DOUBLE, [rows, 4])]
+    outputs = [ir.val(NEXT_TOKEN, kinds.INT64, [rows])]
+    if controlled:
+        inputs.append(ir.val(CONTROLS, kinds.DOUBLE, [rows, 6]))
+        inputs.append(ir.val(COUNTS, kinds.INT32, [None, None]))
+        outputs.append(ir.val(LOGPROBS, kinds.FLOAT, [rows, None, 2]))
+    op_type = "ControlledNextToken" if controlled else "NextToken"
+    graph.inputs.extend(inputs)
+    graph.append(ir.Node(DOMAIN, op_type, [logits, *inputs], outputs=outputs))
+    graph.outputs.extend(outputs)

@@ -1,7 +1,6 @@
 """ONNX Runtime's CUDA provider: loading it, trying it on a GPU, and opening sessions on it."""
 
 import contextlib
-import ctypes
 import functools
 import io
 import os
@@ -15,7 +14,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
-from onnx_ops.runtime import cuda_advice
+from onnx_ops.runtime import cuda_advice, cuda_driver
 
 NAME = "CUDAExecutionProvider"
 
@@ -32,7 +31,9 @@ def problem(index: int) -> str | None:
             f"this onnxruntime {ort.__version__} has no CUDA provider; run `pip uninstall -y "
             "onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
         )
-    if index >= (count := _gpu_count()):  # with none, loading the provider of 1.22 crashes
+    if index >= (
+        count := cuda_driver.gpu_count()
+    ):  # with none, loading the provider of 1.22 crashes
         return f"the NVIDIA driver shows {count} GPUs; check nvidia-smi and CUDA_VISIBLE_DEVICES"
     missing = _load_libraries()
     try:
@@ -60,28 +61,6 @@ def open_session(
     return opened
 
 
-def select(index: int) -> None:
-    """Makes a GPU this thread's current one, as a run on it does.
-
-    ONNX Runtime copies an `OrtValue` on whichever is current. In a new thread that is GPU 0, which
-    would get a context of some hundred megabytes.
-    """
-    _driver().cuCtxSetCurrent(_context(index))
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-@functools.cache
-def _context(index: int) -> ctypes.c_void_p:
-    context = ctypes.c_void_p()
-    if status := _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), index):
-        raise RuntimeError(f"the NVIDIA driver fails on GPU {index} with error {status}")
-    return context
-
-
 @contextlib.contextmanager
 def _without_needless_warning() -> Iterator[None]:
     """Holds back standard error, and then passes on all its other lines.
@@ -99,15 +78,6 @@ def _without_needless_warning() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
             stderr.writelines(line for line in held if _NEEDLESS_WARNING not in line)
-
-
-def _gpu_count() -> int:
-    """Makes no context. The count stays 0 if the driver is missing or does not start."""
-    count = ctypes.c_int(0)
-    with contextlib.suppress(OSError):
-        if _driver().cuInit(0) == 0:
-            _driver().cuDeviceGetCount(ctypes.byref(count))
-    return count.value
 
 
 @functools.cache

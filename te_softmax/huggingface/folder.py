@@ -14,6 +14,7 @@ from onnx_ops.artifact.manifest import (
     TOKENIZER_FILE,
 )
 from onnx_ops.artifact.staging import require_folder, staged_folder
+from onnx_ops.generation import checkpoint
 from te_softmax.huggingface import attention, decoder, encoder, loading, manifest, verification
 from te_softmax.huggingface import tokenizer as tokenizer_files
 
@@ -35,6 +36,7 @@ def export_folder(
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
     tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
     described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
+    checkpoint.warn_of_the_rest(described)
     check = verification.quick_check(model, described) if verify else None
     attention.register()
     trace = (decoder.trace if task == GENERATION else encoder.trace)(model, described)

@@ -1,5 +1,6 @@
 """What an exported folder's manifest says of a transformers model."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from onnx_ops.artifact.manifest import (
     TOKEN_CLASSIFICATION,
     Manifest,
 )
+from onnx_ops.generation import checkpoint
 from te_softmax.huggingface import loading
 from te_softmax.huggingface import tokenizer as tokenizer_files
 
@@ -35,6 +37,11 @@ def _max_positions(config: Any) -> int:
     return max(config.max_position_embeddings, int(factor * trained))
 
 
+def _generation_config(model: Any) -> dict[str, Any]:
+    config = checkpoint.relevant(model.generation_config.to_dict())
+    return json.loads(json.dumps(config, default=repr, skipkeys=True))
+
+
 def describe(model: Any, task: str, dtype: torch.dtype, tokenizer: Any, source: object) -> Manifest:
     config, heads = model.config, model.config.num_attention_heads
     tokens = model.generation_config if task == GENERATION else config
@@ -56,5 +63,6 @@ def describe(model: Any, task: str, dtype: torch.dtype, tokenizer: Any, source: 
         task=task,
         source=_source(source),
         labels=[config.id2label[i] for i in range(config.num_labels)] if is_labelled else [],
+        generation_config=_generation_config(model) if task == GENERATION else None,
         **tokenizer_files.settings(tokenizer, max_positions),
     )

@@ -27,6 +27,7 @@ def settings(tokenizer: Any, max_positions: int) -> dict[str, Any]:
     return {
         "special_tokens": {name: text for name, text in special.items() if isinstance(text, str)},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "named_chat_templates": template if isinstance(template, dict) else {},
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "clean_up_tokenization_spaces": _cleans_up(tokenizer),
         "padding_side": tokenizer.padding_side,

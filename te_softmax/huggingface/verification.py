@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 import onnx_ops
@@ -27,6 +28,7 @@ from te_softmax.exporting.verification import (
 from te_softmax.huggingface import encoder, loading
 
 _CHUNK = 512
+_GENERATED = "generation"  # the case that runs on pages, with the checkpoint's repetition penalty
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ def _cases(manifest: Manifest, longest: int | None) -> list[Case]:
                 *range(0, length, _CHUNK),
             ),
         ]
+    if steps:
+        cases.append(generated := case(_GENERATED, left))
+        going_on = (token for token in itertools.count() if token not in manifest.eos_token_ids)
+        generated.tokens[:, prompt:] = next(going_on) % manifest.vocab_size
     return cases
 
 
@@ -84,6 +90,31 @@ def _encoder_inputs(case: Case, types: int) -> dict[str, Tensor]:
         "attention_mask": case.real.long(),
         "token_type_ids": case.tokens % max(types, 1),
     }
+
+
+def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
+    penalty = float(model.generation_config.repetition_penalty or 1)
+    penalise: Any = transformers.RepetitionPenaltyLogitsProcessor(penalty)
+    for row, (tokens, real) in enumerate(zip(case.tokens, case.real, strict=True)):
+        for step, end in enumerate(case.ends):
+            seen = tokens[None, :end][:, real[:end]]
+            logits[row, step] = penalise(seen, logits[row, step, None])[0]
+    return logits
+
+
+def _generate(generator: onnx_ops.Generator, case: Case) -> dict[str, Tensor]:
+    """Has every prompt go on with the case's last token, and keeps the logits on the way."""
+    seen: list[np.ndarray] = []
+
+    def force(_: list[int], logits: np.ndarray) -> np.ndarray:
+        seen.append(logits)
+        return np.arange(len(logits)) == int(case.tokens[0, -1])
+
+    end, rows = case.ends[0], zip(case.tokens, case.real, strict=True)
+    prompts = [tokens[:end][real[:end]].tolist() for tokens, real in rows]
+    tokens = generator.stream(prompts, max_new_tokens=len(case.ends), logits_processor=force)
+    order = np.argsort([token.index for token in tokens], kind="stable")
+    return {"logits": torch.from_numpy(np.stack(seen)[order])}
 
 
 @torch.no_grad()
@@ -97,6 +128,8 @@ def _source_outputs(model: Any, manifest: Manifest, case: Case) -> dict[str, Ten
             logits_to_keep=last,
             use_cache=False,
         ).logits
+        if case.name == _GENERATED:
+            logits = _penalised(model, case, logits.float())
         return {"logits": logits[case.real[:, last]].float()}
     inputs = _encoder_inputs(case, getattr(model.config, "type_vocab_size", 0))
     results = model(**{name: inputs[name] for name in encoder.input_names(model)}, return_dict=True)
@@ -138,6 +171,9 @@ class Check:
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
             for case, wanted in zip(self._cases, self._wanted, strict=True):
+                if case.name == _GENERATED:  # the last; the weights are held once at a time
+                    del run
+                    run = self._open(folder, device, fused)
                 progress(f"Checking the {path} graph: {case.name}")
                 rows += compare(
                     case.name, path, functools.partial(run, case), wanted, self._allowed
@@ -159,6 +195,8 @@ class Check:
 
     @staticmethod
     def _decode(generator: onnx_ops.Generator, case: Case) -> dict[str, Tensor]:
+        if case.name == _GENERATED:
+            return _generate(generator, case)
         size, width = case.tokens.shape
         batch = generator.new_batch(size, width + 5)
         batch.reset(case.real.numpy())

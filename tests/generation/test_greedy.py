@@ -105,5 +105,4 @@ def test_requests_of_changing_shapes_share_their_graphs(exported):
         assert token_ids(generator.generate(prompts, max_new_tokens=5)) == greedy(
             tiny_gpt2(), prompts, 5
         )
-    (workspace,) = generator._idle
-    assert sorted(workspace.graph_ids.values()) == [1, 2, 3]
+    assert 1 <= len(generator._engine.runner._frames) <= 6

@@ -102,7 +102,7 @@ def test_chat_template(tmp_path):
     assert token_ids(generator.generate([messages], max_new_tokens=9)) == greedy(model, [prompt], 9)
     for prompts, message in [
         ([[{"role": "tool", "content": ""}]], "refuses this conversation: no tools"),
-        ([[{"content": ""}]], "a role and content"),
+        ([[{"content": ""}]], "a dict with a role"),
         (messages, "a list of conversations"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

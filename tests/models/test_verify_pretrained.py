@@ -45,7 +45,7 @@ def test_command_catches_a_lost_mask(dtype_name, export_checkpoint, device, caps
     printed = capsys.readouterr().out
     for case in ("left padding", "right padding", "batch 1", "empty past", "chunked", "70 tokens"):
         assert case in printed
-    assert printed.endswith("All 14 match the source model.\n")
+    assert printed.endswith("All 16 match the source model.\n")
 
     tamper(folder / "model.onnx", ignoring_the_mask)
     assert main(["verify", str(folder), "--device", device]) == 1

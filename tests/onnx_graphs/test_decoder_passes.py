@@ -106,7 +106,7 @@ def test_tuning_at_load_time_keeps_the_logits(make, counts, tmp_path, monkeypatc
         weight.data += 0.1 * torch.randn_like(weight)
     path = te_softmax.export_pretrained(model, tmp_path) / "model.onnx"
     monkeypatch.setattr(layers, "_FLOAT32_SUMS_SINCE", (0, 0))
-    monkeypatch.setattr(decode_step, "_pick_next_token", lambda graph: None)
+    monkeypatch.setattr(decode_step, "pick_next_token", lambda graph: None)
     tuned = ir.load(path)
     decode_step.tune(tuned, model.config.max_position_embeddings)
     types = Counter(node.op_type for node in tuned.graph)

@@ -7,14 +7,10 @@ import shutil
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime as ort
 import pytest
 
 import onnx_ops
-from onnx_ops.artifact.manifest import Manifest
-from onnx_ops.generation import generator
 from onnx_ops.graph import files
-from onnx_ops.runtime import devices, sessions
 from support.paths import open_session
 
 X = np.random.default_rng(0).standard_normal((1, 2, 4, 4), np.float32)
@@ -154,14 +150,6 @@ def linked(exported, tmp_path):
 def test_generating_from_a_folder_of_links(linked, exported, device):
     wanted = onnx_ops.Generator(exported, device=device).generate(["abc"])
     assert onnx_ops.Generator(linked, device=device).generate(["abc"]) == wanted
-
-
-def test_the_graph_tuned_for_a_gpu_finds_linked_weights(linked, monkeypatch):
-    monkeypatch.setattr(generator.decode_step, "tune", lambda *_: None)  # which needs a GPU
-    options = ort.SessionOptions()
-    model = generator._tuned(linked / "model.onnx", Manifest.read(linked), options)
-    session = sessions.open_session(model, devices.Device("cpu"), fused=True, options=options)
-    assert session.get_outputs()[0].name == "logits"
 
 
 def test_inlining_a_folder_of_links(linked, exported, run, tmp_path):

@@ -9,7 +9,8 @@ namespace {
 
 const Operator* const kOperators[] = {
     &kSoftmax,         &kPackedSoftmax,          &kAttention,      &kPackedAttention,
-    &kCachedAttention, &kStackedCachedAttention, &kPagedAttention, &kNextToken};
+    &kCachedAttention, &kStackedCachedAttention, &kPagedAttention, &kStackedPagedAttention,
+    &kNextToken,       &kControlledNextToken};
 
 template <class Body>
 OrtStatus* guarded(const Api& api, Body body) noexcept {
@@ -63,7 +64,8 @@ struct Definition : CustomOp {
     GetInputType = [](const OrtCustomOp* self, size_t i) { return of(self).input_types[i]; };
     GetOutputType = [](const OrtCustomOp* self, size_t i) -> int {
       if (i == of(self).op.outputs) return TS_FLOAT32;
-      return of(self).op.output_type == kAnyType ? of(self).dtype : of(self).op.output_type;
+      return i > 0 || of(self).op.output_type == kAnyType ? of(self).dtype
+                                                          : of(self).op.output_type;
     };
     GetInputCharacteristic =
         GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return kRequired; };

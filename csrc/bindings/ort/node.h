@@ -86,7 +86,7 @@ struct Operator {
   const char* optional_output = nullptr;  // a last one, in float32, as the suffix that it gives
   std::vector<TsDevice> devices = {TS_CPU, TS_CUDA};
   std::vector<int> types = {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16};
-  int output_type = kAnyType;  // if it is not the node's
+  int output_type = kAnyType;  // of the first output, if it is not the node's
 };
 
 }  // namespace ts::ort

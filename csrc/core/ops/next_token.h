@@ -18,7 +18,17 @@ inline void check(const TsNextToken& c, TsDevice device) {
     fail(TS_BAD_VALUE, "the vocabulary has ", vocabulary, " tokens; expected 1 to ",
          1 << kTokenBits);
   check_contiguous("draws", c.draws, shaped(TS_FLOAT64, {batch, 4}), "four numbers per sequence");
+  if (present(c.controls)) {
+    check_contiguous("controls", c.controls, shaped(TS_FLOAT64, {batch, 6}),
+                     "six numbers per sequence");
+    check_contiguous("counts", c.counts, shaped(TS_INT32, {c.counts.shape[0], vocabulary}),
+                     "rows with a count for each token");
+  }
   if (device == TS_CHECK_ONLY) return;
+  if (present(c.controls)) {
+    check_contiguous("logprobs", c.logprobs, shaped(TS_FLOAT32, {batch, 1 + TS_MAX_LOGPROBS, 2}),
+                     "pairs of a token and its log-probability");
+  }
   check_contiguous("tokens", c.tokens, shaped(TS_INT64, {batch}), "one per sequence");
 }
 

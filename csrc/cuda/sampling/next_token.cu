@@ -22,6 +22,20 @@ struct Draw {
   double temperature, top_k, top_p, uniform;
 };
 
+struct Controls {
+  double min_p, repetition, presence, frequency, counts_row, logprobs;
+};
+
+struct Penalties {
+  const int* counts;  // null for none
+  float repetition, presence, frequency;
+
+  TS_DEVICE float apply(float logit, int count) const {
+    if (count) logit = logit < 0 ? logit * repetition : logit / repetition;
+    return count > 1 ? logit - (presence + frequency * (count >> 1)) : logit;
+  }
+};
+
 struct Extremes {
   float most, least;  // `most` is inf if a logit is NaN; `least` ignores -inf
   int best;           // the first token with the most
@@ -51,7 +65,12 @@ __shared__ Histogram histogram;
 
 class Row {
  public:
-  TS_DEVICE Row(const float* logits, int count) : logits_(logits), count_(count) {}
+  TS_DEVICE Row(const float* logits, int count, const Penalties& penalties = {})
+      : logits_(logits), count_(count), penalties_(penalties) {}
+
+  TS_DEVICE float operator[](int token) const {
+    return penalties_.apply(logits_[token], penalties_.counts ? penalties_.counts[token] : 0);
+  }
 
   TS_DEVICE Extremes extremes() const {
     Extremes mine{-kInf, kInf, 0};
@@ -99,7 +118,7 @@ class Row {
       }
       __syncthreads();
       // A bin soon holds a single item, at the latest after the last digit.
-      const Item one = item_of(found.token, logits_[found.token]);
+      const Item one = item_of(found.token, (*this)[found.token]);
       if (shift == 0 || one.amount == found.end - found.start) return {one.rank, found.end};
       prefix = prefix * kBins + found.digit;
       before = found.start;
@@ -113,7 +132,12 @@ class Row {
     return reduce(mine, [](uint64_t a, uint64_t b) { return a + b; });
   }
 
- private:
+  TS_DEVICE float log_sum_exp(float most) const {
+    float mine = 0;
+    for_each([&](int, float logit) { mine += expf(logit - most); });
+    return logf(reduce(mine, [](float a, float b) { return a + b; }));
+  }
+
   template <class Visit>
   TS_DEVICE void for_each(Visit visit) const {
     constexpr int kInFlight = 8;
@@ -123,6 +147,12 @@ class Row {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         logits[i] = logits_[min(first + i * kThreads, count_ - 1)];
+      if (penalties_.counts) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i)
+          logits[i] =
+              penalties_.apply(logits[i], penalties_.counts[min(first + i * kThreads, count_ - 1)]);
+      }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i * kThreads < count_) visit(first + i * kThreads, logits[i]);
@@ -130,6 +160,7 @@ class Row {
     }
   }
 
+ private:
   // Every thread gets the result.
   template <class Value, class Join>
   static TS_DEVICE Value reduce(Value mine, Join join) {
@@ -144,19 +175,23 @@ class Row {
 
   const float* logits_;
   int count_;
+  Penalties penalties_;
 };
 
-TS_DEVICE int sample(const Row& row, int count, const Extremes& extremes, const Draw& draw) {
+TS_DEVICE int sample(const Row& row, int count, const Extremes& extremes, const Draw& draw,
+                     double min_p) {
   // The likeliest token weighs 2^32, so one that is kFarthest powers of two below it weighs 0.
   constexpr float kOne = 0x1p32f, kFarthest = 33, kLargest = 1e38f;
   const float to_log2 = fminf(kLog2e / draw.temperature, kLargest);
   const float to_rank =
       fminf(kOne / fminf(extremes.most - extremes.least, kFarthest / to_log2), kLargest);
   uint64_t last = ~uint64_t{0};  // the rank of the least likely token that is kept
+  uint64_t lightest = 0;         // and the least weight
   const auto weighed = [&](int token, float logit) {
     const float gap = extremes.most - logit;
     const uint64_t rank = uint64_t{__float2uint_rz(gap * to_rank)} << kTokenBits | token;
-    return Item{rank, rank <= last ? __float2ull_rn(fast_exp2(-gap * to_log2) * kOne) : 0};
+    const uint64_t weight = __float2ull_rn(fast_exp2(-gap * to_log2) * kOne);
+    return Item{rank, rank <= last && weight >= lightest ? weight : 0};
   };
   const auto share = [](double part, uint64_t whole) {
     return lesser<uint64_t>(__double2ull_rd(part * whole), whole - 1);
@@ -167,38 +202,100 @@ TS_DEVICE int sample(const Row& row, int count, const Extremes& extremes, const 
                      [&](int token, float logit) { return Item{weighed(token, logit).rank, 1}; })
                .rank;
   }
-  uint64_t total = row.sum(weighed);
-  if (total == 0) return -1;
-  if (!(draw.top_p < 1)) {
-    return row
-        .cross(kTokenBits, share(draw.uniform, total),
-               [&](int token, float logit) {
-                 return Item{uint64_t(token), weighed(token, logit).amount};
-               })
-        .rank;
+  const bool has_nucleus = draw.top_p < 1;
+  uint64_t total = 0;
+  if (has_nucleus) {
+    total = row.sum(weighed);
+    if (total == 0) return -1;
+    const uint64_t reach = clamp<uint64_t>(__double2ull_ru(draw.top_p * total), 1, total);
+    const Crossing end = row.cross(kRankBits, reach - 1, weighed);
+    last = end.rank, total = end.sum;
   }
-  const uint64_t reach = clamp<uint64_t>(__double2ull_ru(draw.top_p * total), 1, total);
-  total = row.cross(kRankBits, reach - 1, weighed).sum;
-  return row.cross(kRankBits, share(draw.uniform, total), weighed).rank % (1 << kTokenBits);
+  if (!has_nucleus || min_p > 0) {
+    lightest = __double2ull_ru(fmin(min_p, 1.0) * kOne);
+    total = row.sum(weighed);
+    if (total == 0) return -1;
+  }
+  if (has_nucleus)
+    return row.cross(kRankBits, share(draw.uniform, total), weighed).rank % (1 << kTokenBits);
+  const auto in_token_order = [&](int token, float logit) {
+    return Item{uint64_t(token), weighed(token, logit).amount};
+  };
+  return row.cross(kTokenBits, share(draw.uniform, total), in_token_order).rank;
 }
 
-__global__ __launch_bounds__(kThreads) void pick(const float* logits, int count, const Draw* draws,
-                                                 int64_t* tokens) {
-  const Row row(logits + int64_t{blockIdx.x} * count, count);
-  const Draw draw = draws[blockIdx.x];
+// Writes pairs of a token and its log-probability: the picked one, then the `likeliest`.
+TS_DEVICE void report(const Row& row, int picked, int likeliest, float* pairs) {
+  const float most = row.extremes().most, log_sum = row.log_sum_exp(most);
+  const auto write = [&](int place, int token, float logit) {
+    pairs[2 * place] = token;
+    pairs[2 * place + 1] = logit - most - log_sum;
+  };
+  __shared__ int written;
+  if (threadIdx.x == 0) write(0, picked, row[picked]), written = 1;
+  if (likeliest == 0) return;
+  const auto ranked = [&](int token, float logit) {  // the bits of a gap grow with it
+    return Item{uint64_t{__float_as_uint(fabsf(most - logit))} << kTokenBits | token, 1};
+  };
+  const uint64_t last = row.cross(kRankBits, likeliest - 1, ranked).rank;
+  row.for_each([&](int token, float logit) {
+    if (ranked(token, logit).rank <= last) write(atomicAdd(&written, 1), token, logit);
+  });
+}
+
+struct Picks {
+  const float* logits;
+  const Draw* draws;
+  const Controls* controls;  // may be null
+  int* counts;
+  int64_t* tokens;
+  float* logprobs;
+  int64_t count_rows;
+  int vocabulary;
+};
+
+__global__ __launch_bounds__(kThreads) void pick(Picks p) {
+  const int64_t sequence = blockIdx.x;
+  const Draw draw = p.draws[sequence];
+  const Controls controls = p.controls ? p.controls[sequence] : Controls{};
+  const float* const logits = p.logits + sequence * p.vocabulary;
+  const bool has_counts = controls.counts_row >= 1 && controls.counts_row <= p.count_rows;
+  int* const counts =
+      has_counts ? p.counts + (int64_t(controls.counts_row) - 1) * p.vocabulary : nullptr;
+  const Row row(
+      logits, p.vocabulary,
+      {counts, float(controls.repetition), float(controls.presence), float(controls.frequency)});
+
   const Extremes extremes = row.extremes();
-  const int token = isinf(extremes.most)   ? -1
-                    : draw.temperature > 0 ? sample(row, count, extremes, draw)
-                                           : extremes.best;
-  if (threadIdx.x == 0) tokens[blockIdx.x] = token;
+  const int token = isinf(extremes.most) ? -1
+                    : draw.temperature > 0
+                        ? sample(row, p.vocabulary, extremes, draw, controls.min_p)
+                        : extremes.best;
+  __syncthreads();  // the counts have been read
+  if (threadIdx.x == 0) {
+    p.tokens[sequence] = token;
+    if (counts && token >= 0) counts[token] += 2;
+  }
+  if (controls.logprobs >= 1 && token >= 0) {
+    const int likeliest =
+        int(fmin(controls.logprobs - 1, double(min(p.vocabulary, TS_MAX_LOGPROBS))));
+    report(Row(logits, p.vocabulary), token, likeliest,
+           p.logprobs + sequence * 2 * (1 + TS_MAX_LOGPROBS));
+  }
 }
 
 }  // namespace
 
 void next_token(const TsNextToken& c, const Launcher& launch) {
-  launch(pick, c.logits.shape[0], kThreads, 0, static_cast<const float*>(c.logits.data),
-         int(c.logits.shape[1]), static_cast<const Draw*>(c.draws.data),
-         static_cast<int64_t*>(c.tokens.data));
+  const Picks picks{static_cast<const float*>(c.logits.data),
+                    static_cast<const Draw*>(c.draws.data),
+                    present(c.controls) ? static_cast<const Controls*>(c.controls.data) : nullptr,
+                    static_cast<int*>(c.counts.data),
+                    static_cast<int64_t*>(c.tokens.data),
+                    static_cast<float*>(c.logprobs.data),
+                    c.counts.shape[0],
+                    int(c.logits.shape[1])};
+  launch(pick, c.logits.shape[0], kThreads, 0, picks);
 }
 
 }  // namespace ts::cuda

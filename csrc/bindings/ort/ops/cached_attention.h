@@ -1,4 +1,5 @@
-// CachedAttention; StackedCachedAttention, which takes q, k and v as one tensor; PagedAttention.
+// CachedAttention and PagedAttention, and their Stacked forms, which take q, k and v as one tensor.
+// StackedPagedAttention is in no file: a Generator makes it as it loads a model.
 #pragma once
 
 #include "bindings/ort/ops/attention.h"
@@ -65,14 +66,32 @@ Compute prepare_cached_attention(const Attributes& node) {
   };
 }
 
-inline Compute prepare_paged_attention(const Attributes& node) {
+// [1, heads, tokens, size] as [tokens, heads, size].
+inline TsTensor as_packed(const TsTensor& t) {
+  if (t.shape[0] != 1)
+    fail(TS_BAD_VALUE, "qkv has a batch of ", t.shape[0], "; expected one packed row");
+  return {
+      t.data, t.dtype, 3, {t.shape[2], t.shape[1], t.shape[3]}, {t.strides[2], t.strides[1], 1}};
+}
+
+template <bool kStacked>
+Compute prepare_paged_attention(const Attributes& node) {
   return [options = causal_attention_of(node)](Run& run) {
     TsAttention call = options;
-    for (TsTensor* t : {&call.q, &call.k, &call.v, &call.k_cache, &call.v_cache, &call.page_table,
-                        &call.lengths, &call.cu_seqlens_q})
+    const TsTensor qkv = kStacked ? run.next_input() : TsTensor{};
+    for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = kStacked ? TsTensor{} : run.next_input();
+    for (TsTensor* t :
+         {&call.k_cache, &call.v_cache, &call.page_table, &call.lengths, &call.cu_seqlens_q})
       *t = run.next_input();
+    if (kStacked) {
+      unstack(qkv, call);
+      for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = as_packed(*t);
+    }
     finish_inputs(run, call);
-    call.out = run.next_output(Layout{false}.result_of(call));
+
+    const TsTensor out = call.out = Layout{false}.result_of(call);
+    const TsTensor merged = shaped(out.dtype, {1, out.shape[0], out.shape[1] * out.shape[2]});
+    call.out.data = run.next_output(kStacked ? merged : out).data;
     for (TsTensor* pages : {&call.k_cache, &call.v_cache}) *pages = present_of(run, *pages);
     attend(run, call);
   };
@@ -84,6 +103,8 @@ inline const Operator kCachedAttention{
 inline const Operator kStackedCachedAttention{
     "StackedCachedAttention", 3, 1, 3, attention_options(false), prepare_cached_attention<true>};
 inline const Operator kPagedAttention{
-    "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention, kWithLse};
+    "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention<false>, kWithLse};
+inline const Operator kStackedPagedAttention{
+    "StackedPagedAttention", 3, 3, 3, attention_options(true), prepare_paged_attention<true>};
 
 }  // namespace ts::ort

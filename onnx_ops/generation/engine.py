@@ -1,0 +1,118 @@
+"""Runs steps for any number of threads, and has no thread of its own.
+
+A thread that lacks tokens runs the next step, for everyone's requests. The others sleep until that
+step ends. So nothing runs while nobody waits, and a single thread never hands anything over.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Generator
+from typing import Protocol
+
+from onnx_ops.generation.request import Call, Request
+from onnx_ops.generation.sampling import Logits
+from onnx_ops.generation.scheduler import Scheduler, Step
+
+# Each row's next token, or -1 where the host must pick it; and log-probabilities, by row
+Picks = tuple[list[int], dict[int, dict[int, float]]]
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Runner(Protocol):
+    survives_fork: bool
+
+    def run(self, step: Step) -> Picks:
+        """Computes the step's tokens. Its logits stay valid until the next run."""
+
+    def logits(self, row: int) -> Logits: ...
+
+    def forget(self) -> None:
+        """Drops what it knows of any request."""
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self._turn = threading.Condition(threading.Lock())
+        self._leader: int | None = None  # the thread that is running a step
+        self._is_in_doubt = False  # whether a step was cut short
+        self._is_lost = False  # to a fork
+        _ENGINES.add(self)
+
+    def serve(self, call: Call) -> Generator[Request, None, None]:
+        """Yields a request of the call whenever it may have another token. It never ends."""
+        try:
+            self.scheduler.arrivals.append(call)
+            while True:
+                while not call.news:
+                    self._step_or_wait(call)
+                request = call.news.popleft()
+                if request.logits is not None:
+                    request.pick(request.logits)
+                    request.logits = None
+                yield request
+        finally:
+            call.is_closed = True  # no lock: the garbage collector may get here within a step
+
+    def _step_or_wait(self, call: Call) -> None:
+        if self._is_lost:
+            raise RuntimeError(
+                "this Generator was on a GPU, or in the middle of a step, when the process forked; "
+                "open a new one in the child, and for a GPU start the child with 'spawn'"
+            )
+        me = threading.get_ident()
+        try:
+            with self._turn:
+                while self._leader is not None and not call.news:
+                    self._turn.wait()
+                if call.news:
+                    return
+                self._leader = me
+            self._step()
+        finally:
+            if self._leader == me:
+                with self._turn:
+                    self._leader = None
+                    self._turn.notify_all()
+
+    def _step(self) -> None:
+        """An error or an interrupt in here ends this thread's call. The others lose only time."""
+        scheduler, runner = self.scheduler, self.runner
+        if self._is_in_doubt:
+            scheduler.restart()
+            runner.forget()
+        self._is_in_doubt = True
+        step = scheduler.plan()
+        tokens, logprobs = runner.run(step) if step else ([], {})
+        for row, (request, count) in enumerate(step):
+            scheduler.pages.advance(request, count)
+            if request.computed == len(request.tokens):
+                self._give(request, row, tokens[row], logprobs.get(row))
+                request.call.tell(request, scheduler.steps)
+        self._is_in_doubt = False
+
+    def _give(
+        self, request: Request, row: int, token: int, logprobs: dict[int, float] | None
+    ) -> None:
+        if token >= 0:
+            request.add(token, logprobs)
+        elif request.call.logits_processor is not None:
+            request.logits = self.runner.logits(row)  # for its own thread, so that no other waits
+        else:
+            try:
+                request.pick(self.runner.logits(row))
+            except FloatingPointError as error:
+                request.fail(error)
+
+    def _after_fork(self) -> None:
+        self._is_lost |= self._leader is not None or not self.runner.survives_fork
+        self._turn = threading.Condition(threading.Lock())
+
+
+def _after_fork() -> None:
+    for engine in _ENGINES:
+        engine._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

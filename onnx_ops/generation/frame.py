@@ -1,0 +1,100 @@
+"""The small tensors of one step, in one block of memory that a single copy uploads."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnxruntime as ort
+
+from onnx_ops.generation.scheduler import Step
+from onnx_ops.generation.workspace import round_up
+from onnx_ops.passes.decode_step import CONTROLS, DRAWS, LOGPROBS, NEXT_TOKEN
+from onnx_ops.passes.paging import LAST_TOKENS, OFFSETS, table_name
+from onnx_ops.runtime import cuda_driver
+from onnx_ops.runtime.devices import Device
+from onnx_ops.runtime.memory import Memory
+
+MOST_LOGPROBS = 20  # TS_MAX_LOGPROBS
+_ALIGNMENT = 16
+
+
+class Frame:
+    """Serves steps of up to `tokens` tokens and `rows` sequences, with tables `width` pages wide.
+
+    A GPU writes its picks straight into the host's block.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        device: Device,
+        tokens: int,
+        rows: int,
+        width: int,
+        pools: int,
+        *,
+        picks: bool,
+    ) -> None:
+        self.rows, self._width, self._device = rows, width, device
+        self.graph: cuda_driver.Graph | None = None
+        tables = list(map(table_name, range(pools)))
+        inputs: dict[str, tuple[type, tuple[int, ...]]] = {
+            "input_ids": (np.int64, (1, tokens)),
+            "position_ids": (np.int64, (1, tokens)),
+            "lengths": (np.int64, (rows,)),
+            OFFSETS: (np.int32, (rows + 1,)),
+            LAST_TOKENS: (np.int32, (rows,)),
+            **dict.fromkeys(tables, (np.int32, (rows, width))),
+        }
+        outputs: dict[str, tuple[type, tuple[int, ...]]] = {}
+        if picks:
+            inputs |= {DRAWS: (np.float64, (rows, 4)), CONTROLS: (np.float64, (rows, 6))}
+            outputs[NEXT_TOKEN] = np.int64, (rows,)
+            outputs[LOGPROBS] = np.float32, (rows, 1 + MOST_LOGPROBS, 2)
+
+        self._inputs, self._places, size = list(inputs), {}, 0
+        for name, (dtype, shape) in (inputs | outputs).items():
+            self._places[name] = size
+            size += round_up(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT)
+        self.host = memory.shared_block(size)
+        is_on_gpu = device.kind == "cuda"
+        self.uploaded = memory.block(self._places.get(NEXT_TOKEN, size)) if is_on_gpu else self.host
+        self.arrays: dict[str, npt.NDArray[Any]] = {
+            name: np.ndarray(shape, dtype, self.host.bytes(), self._places[name])
+            for name, (dtype, shape) in (inputs | outputs).items()
+        }
+        # Writing one element takes a fifth of the time through these.
+        self._views = [self.arrays[name].reshape(-1).data for name in self._inputs[:5]]
+        self._tables = [self.arrays[name].reshape(-1).data for name in tables]
+
+    def bind(self, binding: ort.IOBinding) -> None:
+        for name, array in self.arrays.items():
+            is_input = name in self._inputs
+            bind = binding.bind_input if is_input else binding.bind_output
+            address = (self.uploaded if is_input else self.host).address + self._places[name]
+            bind(
+                name, self._device.kind, self._device.index, array.dtype.type, array.shape, address
+            )
+
+    def fill(self, step: Step) -> None:
+        """Rows past the step's are empty, and tokens past its last belong to no row."""
+        ids, positions, lengths, offsets, last_tokens = self._views
+        end = 0
+        for row, (request, count) in enumerate(step):
+            first = request.computed
+            if count == 1:
+                ids[end], positions[end] = request.tokens[first], first
+            else:
+                self.arrays["input_ids"][0, end : end + count] = request.tokens[
+                    first : first + count
+                ]
+                self.arrays["position_ids"][0, end : end + count] = np.arange(first, first + count)
+            end += count
+            lengths[row], offsets[row + 1], last_tokens[row] = first, end, end - 1
+            start = row * self._width
+            for table, pages in zip(self._tables, request.pages, strict=True):
+                table[start : start + len(pages)] = pages
+        if len(step) < self.rows:
+            self.arrays["lengths"][len(step) :] = 0
+            self.arrays[OFFSETS][len(step) + 1 :] = end

@@ -1,0 +1,178 @@
+"""Runs a step in ONNX Runtime: owns the pages' memory, and on CUDA the graphs."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.generation.engine import Picks
+from onnx_ops.generation.frame import Frame
+from onnx_ops.generation.picker import Picker
+from onnx_ops.generation.sampling import Logits
+from onnx_ops.generation.scheduler import Step
+from onnx_ops.generation.workspace import round_up
+from onnx_ops.passes.decode_step import COUNTS, NEXT_TOKEN
+from onnx_ops.passes.paging import Windows
+from onnx_ops.runtime import cuda_driver
+from onnx_ops.runtime.devices import Device
+from onnx_ops.runtime.memory import Block, CudaMemory, Memory
+
+
+def padded(tokens: int) -> int:
+    """The tokens of the CUDA graph that runs these: 15 graphs serve every step of up to 1024."""
+    power = _power_of_two(tokens)
+    return power if tokens <= 128 else round_up(tokens, max(128, power // 8))
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class PagedRunner:
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        manifest: Manifest,
+        device: Device,
+        memory: Memory,
+        windows: Windows,
+        page_size: int,
+        *,
+        cuda_graph: bool,
+    ) -> None:
+        self.survives_fork = device.kind == "cpu"
+        self._session, self._device, self._memory = session, device, memory
+        self._stream = memory.stream if isinstance(memory, CudaMemory) else None
+        self._cuda_graph, self._pools = cuda_graph, len(windows)
+        self._sizes: dict[str, int] = {}  # each cache's pages; a failed resize leaves spare ones
+        self._picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
+        self._vocabulary, self._page_size = manifest.vocab_size, page_size
+        self._dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
+        self._page = [manifest.kv_heads, page_size, manifest.head_size]
+        self.page_bytes = math.prod(self._page) * self._dtype.bitwidth // 8
+        self._binding, self._options = session.io_binding(), ort.RunOptions()
+        if self._stream:
+            self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+        self._caches: dict[str, Block] = {}
+        self._frames: dict[tuple[int, int], Frame] = {}  # by tokens and rows
+        self._bound: Frame | None = None
+        self._are_caches_bound = False
+        self._rows = self._width = self._most_tokens = 0  # the most so far, rounded up
+        self._picker: Picker | None = None
+
+    def resizer(self, names: list[str]) -> Callable[[int], None]:
+        """For the pool that these caches belong to."""
+        return functools.partial(self._resize, names)
+
+    def run(self, step: Step) -> Picks:
+        if self._stream:
+            cuda_driver.select(self._device.index)
+        frame = self._frame_for(step)
+        frame.fill(step)
+        if self._picker:
+            self._picker.ask(frame, step)
+        if frame.graph:
+            frame.graph.launch()
+        else:
+            self._enqueue(frame)
+        if self._stream:
+            self._stream.wait()
+        if self._cuda_graph and not frame.graph:
+            self._capture(frame)
+        return self._picker.picks(frame) if self._picker else ([-1] * len(step), {})
+
+    def logits(self, row: int) -> Logits:
+        size = self._vocabulary
+        return self._memory.read(self._logits.address + 4 * row * size, size, np.float32)
+
+    def forget(self) -> None:
+        if self._stream:
+            self._stream.wait()
+        self._rows, self._bound = 0, None  # so that the next step makes its buffers again
+
+    def _resize(self, names: list[str], pages: int) -> None:
+        """One cache at a time, so that it takes little more than the new size."""
+        self._frames.clear()
+        self._are_caches_bound = False
+        with cuda_driver.TURN:
+            for name in names:
+                old = self._caches.get(name)
+                if old is None or old.size < pages * self.page_bytes:
+                    new = self._memory.block(pages * self.page_bytes)
+                    if old is not None:
+                        self._memory.copy(new.address, old.address, old.size)
+                    self._caches[name] = new
+        self._sizes |= dict.fromkeys(names, pages)
+
+    def _frame_for(self, step: Step) -> Frame:
+        tokens = longest = 0
+        for request, count in step:
+            tokens += count
+            longest = max(longest, request.computed + count)
+        rows = len(step)
+        if rows > self._rows or longest > self._width * self._page_size:
+            self._make_room(rows, longest)
+        if self._cuda_graph:
+            tokens = padded(tokens)
+            rows = min(tokens, self._rows)
+        if (frame := self._frames.get((tokens, rows))) is None:
+            # A larger run may move a buffer that ONNX Runtime keeps, from under the older graphs.
+            if not self._cuda_graph or tokens > self._most_tokens:
+                self._frames.clear()
+            self._most_tokens = max(self._most_tokens, tokens)
+            sizes = tokens, rows, self._width, self._pools
+            frame = Frame(self._memory, self._device, *sizes, picks=self._picks)
+            self._frames[tokens, rows] = frame
+        return frame
+
+    def _make_room(self, rows: int, longest: int) -> None:
+        self._frames.clear()
+        self._width = max(self._width, _power_of_two(max(longest, 2048)) // self._page_size)
+        if rows > self._rows:
+            rows = _power_of_two(rows)
+            with cuda_driver.TURN:
+                self._logits = self._memory.block(4 * rows * self._vocabulary)
+                if self._picks:
+                    self._picker = Picker(self._memory, rows, self._vocabulary)
+            self._rows = rows
+
+    def _bind(self, frame: Frame) -> None:
+        binding, place = self._binding, (self._device.kind, self._device.index)
+        frame.bind(binding)
+        shape = [frame.rows, self._vocabulary]
+        binding.bind_output("logits", *place, np.float32, shape, self._logits.address)
+        if self._picker:
+            shape = [self._rows, self._vocabulary]
+            binding.bind_input(COUNTS, *place, np.int32, shape, self._picker.counts.address)
+        for name, block in () if self._are_caches_bound else self._caches.items():
+            shape = [self._sizes[name], *self._page]
+            cache = *place, int(self._dtype), shape, block.address
+            binding.bind_input(name, *cache)
+            binding.bind_output(name.replace("past", "present"), *cache)
+        self._bound, self._are_caches_bound = frame, True
+
+    def _enqueue(self, frame: Frame) -> None:
+        if self._bound is not frame:
+            self._bind(frame)
+        if self._stream:
+            self._stream.copy(frame.uploaded.address, frame.host.address, frame.uploaded.size)
+        self._session.run_with_iobinding(self._binding, self._options)
+
+    def _capture(self, frame: Frame) -> None:
+        """After a first run, in which the libraries have set themselves up."""
+        assert self._stream is not None
+        try:
+            with cuda_driver.TURN:
+                frame.graph = cuda_driver.Graph(self._stream, lambda: self._enqueue(frame))
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            warnings.warn(
+                "a step ran slowly, since its CUDA graph could not be captured. That happens when "
+                f"another thread synchronises the GPU meanwhile: {error}",
+                stacklevel=1,
+            )

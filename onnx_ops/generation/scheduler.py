@@ -1,0 +1,163 @@
+"""Decides which tokens of which requests each step runs.
+
+Every running request gets its next token, and prompts share what is left of the step. Waiting
+requests start as soon as there is a place and there are pages, and calls take turns at that. When
+pages run out, the youngest request is evicted and is computed again later. So the oldest always
+gets on, and none fails that could run alone.
+"""
+
+from collections import deque
+
+from onnx_ops.generation.pages import Pages
+from onnx_ops.generation.request import Call, Request
+
+# A stream that nobody reads gets this many steps ahead. Then it rests, and yields to any other.
+LOOKAHEAD = 16
+
+Step = list[tuple[Request, int]]  # each request, and how many of its tokens run
+
+
+class Scheduler:
+    def __init__(self, pages: Pages, max_batch: int, prompt_chunk: int) -> None:
+        self.pages, self._max_batch, self._prompt_chunk = pages, max_batch, prompt_chunk
+        self.arrivals: deque[Call] = deque()  # the one thing that any thread may add to
+        self.running: list[Request] = []  # oldest first
+        self.steps = 0
+        self._queue: deque[Call] = deque()  # those with waiting requests
+
+    def plan(self) -> Step:
+        """The next step, with pages for all its tokens."""
+        self.steps += 1
+        ready = []
+        for request in self.running[:]:
+            is_with_caller = request.logits is not None  # read first: that thread may end it
+            if request.is_done or request.call.is_closed:
+                self._remove(request)
+            elif not is_with_caller and not self._rests(request.call):
+                ready.append(request)
+        while self.arrivals:
+            self._queue.append(self.arrivals[0])
+            self.arrivals.popleft()
+        if self._queue:
+            self._admit(ready)
+
+        prompts = [request for request in ready if len(request.tokens) - request.computed > 1]
+        chunks = self._chunks(prompts, len(ready) - len(prompts)) if prompts else {}
+        step: Step = []
+        for request in ready:  # which loses its last ones to eviction
+            if wanted := chunks.get(request, 1):
+                count = self.pages.reserve(request, wanted) or self._make_room(
+                    request, wanted, ready
+                )
+                if count:
+                    step.append((request, count))
+        return step
+
+    def restart(self) -> None:
+        """After a step that did not finish: forgets the cache, and has everything wait again."""
+        for request in reversed(self.running):
+            request.call.tell(request, self.steps)
+            if (
+                not request.finish_reason(len(request.tokens))
+                and request not in request.call.waiting
+            ):
+                self._put_back(request)
+        self.running.clear()
+        for pool in self.pages.pools:
+            pool.clear()
+
+    def _rests(self, call: Call) -> bool:
+        return bool(call.news) and self.steps - call.unread_since > LOOKAHEAD
+
+    def _admit(self, ready: list[Request]) -> None:
+        """Starts each call's next request in turn, until one does not fit."""
+        passed = 0
+        while passed < len(self._queue):
+            call = self._queue[0]
+            while call.waiting and (call.is_closed or call.waiting[0].is_done):
+                call.waiting.popleft()
+            if not call.waiting:
+                self._queue.popleft()
+                continue
+            request = call.waiting[0]
+            if request.logits is not None or request.is_done or self._rests(call):
+                passed += 1
+                self._queue.rotate(-1)
+            elif self._start(request, ready):
+                passed = 0
+                self._queue.rotate(-1)
+            elif idle := [r for r in self.running if not ready or self._is_idle(r, ready)]:
+                self._evict(idle[-1])
+            else:
+                return
+
+    def _is_idle(self, request: Request, ready: list[Request]) -> bool:
+        return self._rests(request.call) and request not in ready
+
+    def _start(self, request: Request, ready: list[Request]) -> bool:
+        if len(self.running) >= self._max_batch:
+            return False
+        self.pages.open(request)
+        self.pages.reuse(request)
+        if self.running and not self.pages.have_room_for([*ready, request]):
+            self.pages.close(request)
+            if not request.was_evicted:
+                request.reused_tokens = 0
+            return False
+        self.running.append(request)
+        ready.append(request.call.waiting.popleft())
+        return True
+
+    def _chunks(self, prompts: list[Request], others: int) -> dict[Request, int]:
+        """How many tokens of each prompt run beside `others` single tokens."""
+        needs, under_way = {}, set()
+        for request in prompts:
+            self.pages.reuse(request)
+            key = self.pages.next_key(request)
+            # It waits for a page that an older one is computing, and then shares it.
+            needs[request] = 0 if key in under_way else len(request.tokens) - request.computed
+            if key is not None:
+                under_way.add(key)
+
+        room = max(self._prompt_chunk - others, (self._prompt_chunk + 1) // 2)
+        spare = room // 2  # with which short prompts may pass a long one
+        chunks = {}
+        for request, need in needs.items():
+            if need <= spare:
+                chunks[request], spare, room = need, spare - need, room - need
+        for request, need in needs.items():
+            if request not in chunks:
+                chunks[request] = min(need, room)
+                room -= chunks[request]
+        return chunks
+
+    def _make_room(self, request: Request, wanted: int, ready: list[Request]) -> int:
+        """Evicts those that are not ready, and then younger ones, until a token fits."""
+        count = 0
+        while not count:
+            if idle := [other for other in self.running if other not in ready]:
+                self._evict(idle[-1])
+            elif ready[-1] is not request:
+                self._evict(ready.pop())
+            else:
+                if len(ready) == 1:
+                    message = f"there is no memory for a cache of {len(request.tokens)} tokens"
+                    request.fail(MemoryError(message))
+                    request.call.tell(request, self.steps)
+                return 0
+            count = self.pages.reserve(request, wanted)
+        return count
+
+    def _remove(self, request: Request) -> None:
+        self.pages.close(request)
+        self.running.remove(request)
+
+    def _evict(self, request: Request) -> None:
+        self._put_back(request)
+        self._remove(request)
+
+    def _put_back(self, request: Request) -> None:
+        call, request.was_evicted = request.call, True
+        if call not in self._queue:
+            self._queue.appendleft(call)
+        call.waiting.appendleft(request)
