@@ -16,15 +16,17 @@ ALL = {
     "softmax": "ops.softmax",
     "decode_step": "models.decode_step",
     "llama_step": "models.llama_step",
+    "serving": "models.serving",
     "encoder": "models.encoder",
     "cpu_generation": "models.cpu_generation",
+    "cpu_serving": "models.cpu_serving",
     "cpu_encoder": "models.cpu_encoder",
     "scaling": "ops.scaling",
     "endurance": "models.endurance",
     "plot": "harness.plot",
 }
 IN_ROWS = ("attention", "training", "variants")
-ON_THE_GPU = (*IN_ROWS, "float32", "softmax", "decode_step", "llama_step", "encoder")
+ON_THE_GPU = (*IN_ROWS, "float32", "softmax", "decode_step", "llama_step", "serving", "encoder")
 
 
 def run(name: str, results: Path, only: str | None) -> bool:

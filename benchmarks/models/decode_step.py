@@ -18,7 +18,7 @@ import te_softmax
 from harness.report import Report
 from harness.tensors import HALVES
 from harness.timing import wall_us
-from models.steps import Step
+from models.steps import IN_STEP, Step
 from peers import opset_23
 from peers.gpt2 import hand_built_step
 
@@ -36,11 +36,11 @@ def export(dtype: torch.dtype, path: Path) -> Path:
 
 
 def measure(model: Any, folder: Path, exported: Path, size: int) -> dict[str, float]:
-    step, generator = Step(model, size), onnx_ops.Generator(folder, device="cuda")
+    step, generator = Step(model, size), onnx_ops.Generator(folder, **IN_STEP)
     calls = {
         "ours": step.ours(generator),
         "ours-sampling": step.ours(generator, temperature=0.8, top_p=0.95),
-        "ours-no-graph": step.ours(onnx_ops.Generator(folder, device="cuda", cuda_graph=False)),
+        "ours-no-graph": step.ours(onnx_ops.Generator(folder, **IN_STEP, cuda_graph=False)),
     }
     tensors = step.last, step.past, step.logits
     peers = {

@@ -17,7 +17,7 @@ import onnx_ops
 import te_softmax
 from harness.report import Report
 from harness.timing import Call, wall_us
-from models.steps import CACHED, Step
+from models.steps import CACHED, IN_STEP, Step
 from peers import opset_23
 
 REPEATS = 100
@@ -72,7 +72,7 @@ def main() -> None:
             steps = {size: Step(model, size) for size in (1, 32)}
             in_torch = {1: {"torch-compile": compiled(model, steps[1])}}
         folder, exported = (job.result() for job in exports)
-        generator = onnx_ops.Generator(folder, device="cuda")
+        generator = onnx_ops.Generator(folder, **IN_STEP)
         for size, step in steps.items():
             peer = opset_23.step(exported, step.last, step.past, step.logits)
             calls = {"ours": step.ours(generator), **step.checked({"opset-23": peer})}

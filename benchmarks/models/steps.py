@@ -4,6 +4,7 @@ import collections
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from harness.checks import assert_close
 from harness.timing import Call
 
 CACHED, SPREAD = 1000, 20
+# All the prompts run in one step, so that every later step is a token for each.
+IN_STEP: dict[str, Any] = {"device": "cuda", "prompt_chunk": 32 * CACHED}
 
 
 class Step:
@@ -35,11 +38,21 @@ class Step:
             self.check(name, self.logits)
         return peers
 
+    def _our_logits(self, generator: onnx_ops.Generator) -> Tensor:
+        """After the prompts, each row is made to go on with its own last token."""
+        rows = []
+        for *prompt, last in self.tokens.tolist():
+
+            def force(new: list[int], logits: np.ndarray, last: int = last) -> np.ndarray:
+                rows.extend([logits] if new else [])
+                return np.arange(len(logits)) == last
+
+            generator.generate([prompt], max_new_tokens=2, logits_processor=force)
+        return torch.from_numpy(np.stack(rows))
+
     def ours(self, generator: onnx_ops.Generator, **sampling: Any) -> Call:
         """Runs from 980 cached tokens to 1020, over and over. The median leaves out the prompts."""
-        batch = generator.new_batch(len(self.tokens), 1024)
-        batch.start(self.tokens[:, :-1].tolist())
-        self.check("ours", torch.from_numpy(batch.step(self.last[:, 0].tolist())))
+        self.check("ours", self._our_logits(generator))
         prompts = self.tokens[:, : CACHED - SPREAD].tolist()
         stream = itertools.chain.from_iterable(
             generator.stream(prompts, max_new_tokens=2 * SPREAD + 2, **sampling)

@@ -59,7 +59,7 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
 
     given = {name: value for name, value in vars(args).items() if value is not None}
     narrowed = not given.get("checkpoint_sampling") and bool(given.keys() & _OF_SAMPLING[:3])
-    settings = {
+    settings: dict[str, Any] = {
         "temperature": given.get("temperature", float(narrowed)),
         "top_k": None,
         "top_p": None,

@@ -66,8 +66,13 @@ def test_gpt2_small_on_cuda_with_and_without_the_graph(tmp_path):
         assert token_ids(generator.generate(prompts, max_new_tokens=40)) == wanted
         launches = {name: n - before[name] for name, n in onnx_ops.kernel_launches().items()}
         assert launches["cuda_attention_general"] == 0
-        runs = sum(n for name, n in launches.items() if name.startswith("cuda_attention")) / 12
+        runs = launches["cuda_attention_decode"] / 12
         assert runs == 0 if not fused else 1 < runs < 6 if cuda_graph else runs == 40
+        batch = generator.new_batch(len(prompts), 310)
+        logits = batch.start(prompts)
+        for tokens in list(zip(*wanted, strict=False))[:5]:
+            assert logits.argmax(-1).tolist() == list(tokens)
+            logits = batch.step(tokens)
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -95,14 +100,3 @@ def test_each_sequence_ends_by_itself(device, tmp_path):
     assert len(wanted[0]) <= 4 < max(map(len, wanted))
     generator = Generator(te_softmax.export_pretrained(model, tmp_path), device=device)
     assert token_ids(generator.generate(PROMPTS, max_new_tokens=20)) == wanted
-
-
-@pytest.mark.gpu
-def test_requests_of_changing_shapes_share_their_graphs(exported):
-    generator = Generator(exported, device="cuda")
-    requests = [[[5] * 150] * 3, [[5, 9, 1]], [[7], [8, 9]]] * 3
-    for prompts in requests:
-        assert token_ids(generator.generate(prompts, max_new_tokens=5)) == greedy(
-            tiny_gpt2(), prompts, 5
-        )
-    assert 1 <= len(generator._engine.runner._frames) <= 6

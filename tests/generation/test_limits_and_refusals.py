@@ -1,5 +1,6 @@
 """A generator serves requests up to its limits, and says why it refuses a request or a folder."""
 
+import itertools
 import json
 import shutil
 
@@ -59,6 +60,19 @@ def test_limits_can_be_reached(exported):
         (["a"], {"top_k": 0}, "top_k is 0"),
         (["a"], {"top_p": 1.5}, "top_p is 1.5"),
         (["a"], {"seed": -1}, "seed is -1"),
+        (["a"], {"max_new_tokens": [1, 2]}, "2 numbers, for 1 prompts"),
+        (["a"], {"min_p": 2}, "min_p is 2"),
+        (["a"], {"repetition_penalty": 0}, "repetition_penalty is 0"),
+        (["a"], {"presence_penalty": float("nan")}, "presence_penalty is nan"),
+        (["a"], {"frequency_penalty": "1"}, "frequency_penalty is '1'"),
+        (["a"], {"stop": ""}, "stop has ''"),
+        (["a"], {"stop": ["a", 5]}, "stop has 5"),
+        (["a"], {"logprobs": -1}, "logprobs is -1"),
+        (["a"], {"logits_processor": 3}, "expected a function"),
+        (["a"], {"tools": [{}]}, "are for conversations"),
+        (["a" * 10**7], {}, "over 1,000,000 characters"),
+        ([itertools.count()], {}, "far exceed the model's context"),
+        ([np.zeros(10**7, np.int64)], {}, "far exceed the model's context"),
     ],
 )
 def test_bad_requests_fail_before_streaming(prompts, options, message, exported):
@@ -73,6 +87,7 @@ def test_bad_requests_fail_before_streaming(prompts, options, message, exported)
         ({"format_version": 2}, "version 2.*upgrade"),
         ({"layers": "2"}, "damaged.*layers is '2'"),
         ({"dtype": "int8"}, "damaged"),
+        ({"generation_config": []}, "damaged.*generation_config"),
     ],
 )
 def test_bad_manifest(changes, message, exported, tmp_path):
@@ -80,6 +95,25 @@ def test_bad_manifest(changes, message, exported, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
     with pytest.raises(ValueError, match=message):
         Generator(manifest.parent)
+
+
+def test_sizes_are_cut_to_what_the_model_can_use(exported, device):
+    sizes = dict.fromkeys(("capacity", "cache_tokens", "max_batch", "prompt_chunk"), 10**9)
+    generator = Generator(exported, device=device, **sizes)
+    assert token_ids(generator.generate([[1, 2]])) == greedy(tiny_gpt2(), [[1, 2]], 32)
+    batch = generator.new_batch(1, 10**9)
+    wanted = batch.start([[1] * 192]).copy()
+    assert batch.capacity == 192
+    batch.reset(np.arange(200)[None] >= 8)  # padding takes slots, but no positions
+    batch.extend(np.ones((1, 200), np.int64))
+    np.testing.assert_allclose(batch.logits(), wanted, atol=1e-4)
+
+
+def test_a_request_that_cannot_run_alone_is_refused(exported):
+    generator = Generator(exported, device="cpu", cache_tokens=32)
+    assert len(generator.generate([[1] * 30], max_new_tokens=3)[0].token_ids) == 3
+    with pytest.raises(ValueError, match="cache's size of 32; ask for at most 3"):
+        generator.generate([[1] * 30], max_new_tokens=4)
 
 
 def test_other_refusals(exported, tmp_path):

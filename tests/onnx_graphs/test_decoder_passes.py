@@ -118,6 +118,8 @@ def test_tuning_at_load_time_keeps_the_logits(make, counts, tmp_path, monkeypatc
     logits = Generator(tmp_path, device="cpu").new_batch(2, 8).start(prompts)
     wanted = [model(torch.tensor([prompt])).logits[0, -1].detach() for prompt in prompts]
     np.testing.assert_allclose(logits, np.stack(wanted), atol=1e-4)
+    results = Generator(tmp_path, device="cpu").generate(prompts, max_new_tokens=4)
+    assert [result.token_ids for result in results] == greedy(model, prompts, 4)
 
 
 def test_activations_whose_squares_overflow_float16(device, tmp_path):

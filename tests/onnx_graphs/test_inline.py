@@ -35,7 +35,9 @@ def test_a_folder_still_generates(in_place, exported, run, tmp_path, device):
     assert_is_standard(target / "model.onnx")
     assert sorted(os.listdir(target)) == sorted([*os.listdir(exported), "LICENSE"])
     wanted = onnx_ops.Generator(exported, device="cpu").generate(["abc", "d"])
-    assert onnx_ops.Generator(target, device=device).generate(["abc", "d"]) == wanted
+    with pytest.warns(UserWarning, match="each request runs by itself"):
+        generator = onnx_ops.Generator(target, device=device, prompt_chunk=2)
+    assert generator.generate(["abc", "d"]) == wanted
 
 
 def test_without_torch_or_onnxscript(exported, tmp_path):
