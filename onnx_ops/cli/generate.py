@@ -96,9 +96,9 @@ def generate(
         cut = sum(result["finish_reason"] == "length" for result in results)
         print(
             f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",
-            f"finished: {len(results) - cut} by stop, {cut} by length",
             f"provider: {generator.provider}{graph}",
             f"kernels:  {', '.join(kernels) or 'standard ONNX operators only'}",
+            f"finished: {len(results) - cut} by stop, {cut} by length",
             sep="\n",
             file=sys.stderr,
         )

@@ -26,6 +26,7 @@ from onnx_ops.generation.request import Call, LogitsProcessor, Request
 from onnx_ops.generation.sampling import Sampling
 from onnx_ops.generation.scheduler import Scheduler
 from onnx_ops.generation.unpaged import UnpagedRunner
+from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes.paging import NotPageableError
 from onnx_ops.runtime import cuda_driver, devices
 
@@ -95,7 +96,8 @@ class Generator:
         self.cuda_graph = on_gpu and fused if cuda_graph is None else cuda_graph
         self._codec = Codec(folder, self.manifest)
         self.tokenizer = self._codec.tokenizer
-        self._loader = Loader(folder, self.manifest, self.device, fused, self.cuda_graph, options)
+        file = ModelFile(folder / MODEL_FILE)
+        self._loader = Loader(file, self.manifest, self.device, fused, self.cuda_graph, options)
         self._graph_ids, self._opening = itertools.count(1), threading.Lock()
         self._session: ort.InferenceSession | None = None
         self._engine: Engine | None = self._new_engine()
@@ -271,7 +273,7 @@ class Generator:
             runner, pages = self._loader.paged(self.cache_tokens, self.reuse_prefixes)
         except NotPageableError as error:
             warnings.warn(
-                f"{self._loader.folder / MODEL_FILE} was changed after its export: {error}. So "
+                f"{self._loader.file.path} was changed after its export: {error}. So "
                 "each request runs by itself, no prefix is reused, and cache_tokens does nothing",
                 stacklevel=3,
             )

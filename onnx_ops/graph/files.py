@@ -50,6 +50,11 @@ def load(path: Path) -> ir.Model:
         proto = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
         proto = onnx.ModelProto()
+    return located(proto, path)
+
+
+def located(proto: onnx.ModelProto, path: Path) -> ir.Model:
+    """What was parsed of the file at `path`, with the weights that lie beside it checked."""
     if not proto.graph.output or not proto.opset_import:
         raise ValueError(f"{path} is cut short, or is not an ONNX model; export it again")
     model = ir.from_proto(proto)

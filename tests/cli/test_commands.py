@@ -198,6 +198,7 @@ def test_json_in_folders_with_spaces_and_accents(checkpoint, run, tmp_path, devi
     for model in (folder, source):
         assert answer("generate", model, "--prompt", "é", "--device", device)[0]["results"] == [
             {"prompt": "é", "text": wanted.text, "token_ids": wanted.token_ids}
+            | {"finish_reason": "length", "reused_tokens": 0}
         ]
     assert answer("fuse", folder / "model.onnx", folder / "à b.onnx")[0]["nodes"] == []
     assert answer("info")[0]["library"] == onnx_ops.library_path()

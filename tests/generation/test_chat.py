@@ -91,11 +91,13 @@ def test_bad_options(options, message, generator):
             "runs for more",
         ),
         (
-            "{% set s = 'a' * 99999 %}{% for a in s %}{% for b in s if b == 'b' %}{% endfor %}{% endfor %}",
+            "{% set s = 'a' * 99999 %}"
+            "{% for a in s %}{% for b in s if b == 'b' %}{% endfor %}{% endfor %}",
             "runs for more",
         ),
         (
-            "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+            "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}"
+            "{{ m(60) }}",
             "runs for more",
         ),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),

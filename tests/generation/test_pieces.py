@@ -29,7 +29,7 @@ def with_byte_fallback():
         decoders.Fuse(),
         decoders.Strip(" ", 1),
     )
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.decoder = decoders.Sequence(list(steps))
     tokenizer.add_special_tokens(["[TOOL_CALLS]"])
     return tokenizer
 

@@ -125,7 +125,7 @@ def test_random_arrivals_against_one_at_a_time(model_and_folder, round_, device)
     while streams or arrivals:
         if arrivals and (not streams or draw.random() < 0.15):
             arrivals -= 1
-            prompt = random_prompt(150, draw.randrange(2))[: draw.randint(0, 150)] + [arrivals]
+            prompt = [*random_prompt(150, draw.randrange(2))[: draw.randint(0, 150)], arrivals]
             options = {"max_new_tokens": draw.randint(1, 40), "seed": arrivals}
             options["temperature"] = draw.choice([0, 0, 1.5])
             options["repetition_penalty"] = draw.choice([1, 1.4])
