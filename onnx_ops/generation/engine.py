@@ -1,7 +1,10 @@
 """Runs steps for any number of threads, and has no thread of its own.
 
 A thread that lacks tokens runs the next step, for everyone's requests. The others sleep until that
-step ends. So nothing runs while nobody waits, and a single thread never hands anything over.
+step ends. So little runs while nobody waits, and a single thread never hands anything over.
+
+On a GPU most steps repeat the last with new tokens. Such a step is started as soon as those tokens
+are there, and Python hands them out while it runs.
 """
 
 import os
@@ -19,11 +22,25 @@ Picks = tuple[list[int], dict[int, dict[int, float]]]
 _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
+class Repeater(Protocol):
+    def prepare_repeat(self, step: Step) -> bool:
+        """While the step runs: whether it can run these requests' next tokens by itself."""
+
+    def repeat(self) -> None:
+        """Starts that step, once the last has finished."""
+
+
 class Runner(Protocol):
     survives_fork: bool
 
-    def run(self, step: Step) -> Picks:
-        """Computes the step's tokens. Its logits stay valid until the next run."""
+    @property
+    def repeater(self) -> Repeater | None: ...
+
+    def start(self, step: Step) -> None:
+        """Begins to compute the step's tokens."""
+
+    def finish(self) -> Picks:
+        """Waits for them. The step's logits stay valid until another starts."""
 
     def logits(self, row: int) -> Logits: ...
 
@@ -36,6 +53,7 @@ class Engine:
         self.scheduler, self.runner = scheduler, runner
         self._turn = threading.Condition(threading.Lock())
         self._leader: int | None = None  # the thread that is running a step
+        self._under_way: Step = []  # started, and not yet waited for
         self._is_in_doubt = False  # whether a step was cut short
         self._is_lost = False  # to a fork
         _ENGINES.add(self)
@@ -80,17 +98,32 @@ class Engine:
         """An error or an interrupt in here ends this thread's call. The others lose only time."""
         scheduler, runner = self.scheduler, self.runner
         if self._is_in_doubt:
+            self._under_way = []
             scheduler.restart()
             runner.forget()
         self._is_in_doubt = True
-        step = scheduler.plan()
-        tokens, logprobs = runner.run(step) if step else ([], {})
-        for row, (request, count) in enumerate(step):
-            scheduler.pages.advance(request, count)
-            if request.computed == len(request.tokens):
-                self._give(request, row, tokens[row], logprobs.get(row))
-                request.call.tell(request, scheduler.steps)
+        if step := self._under_way or self._start():
+            repeater = runner.repeater
+            repeats = repeater and scheduler.repeat(step) and repeater.prepare_repeat(step)
+            tokens, logprobs = runner.finish()
+            repeats = repeats and not scheduler.arrivals and -1 not in tokens
+            if repeater and repeats:
+                repeater.repeat()
+            self._under_way = step if repeats else []
+            for row, (request, _) in enumerate(step):
+                if request.computed == len(request.tokens) and not request.is_done:
+                    self._give(request, row, tokens[row], logprobs.get(row))
+                    request.call.tell(request, scheduler.steps)
+                    if repeats:
+                        scheduler.pages.advance(request, 1)
         self._is_in_doubt = False
+
+    def _start(self) -> Step:
+        if step := self.scheduler.plan():
+            self.runner.start(step)
+        for request, count in step:
+            self.scheduler.pages.advance(request, count)
+        return step
 
     def _give(
         self, request: Request, row: int, token: int, logprobs: dict[int, float] | None

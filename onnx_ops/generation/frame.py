@@ -22,7 +22,8 @@ _ALIGNMENT = 16
 class Frame:
     """Serves steps of up to `tokens` tokens and `rows` sequences, with tables `width` pages wide.
 
-    A GPU writes its picks straight into the host's block.
+    A GPU that `picks` writes the tokens straight into the host's block. Otherwise nothing is
+    uploaded here, and ONNX Runtime is given the host's block.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Frame:
         *,
         picks: bool,
     ) -> None:
-        self.rows, self._width, self._device = rows, width, device
+        self.rows, self._width, self._device = rows, width, device if picks else Device("cpu")
         self.graph: cuda_driver.Graph | None = None
         tables = list(map(table_name, range(pools)))
         inputs: dict[str, tuple[type, tuple[int, ...]]] = {
@@ -58,8 +59,7 @@ class Frame:
             self._places[name] = size
             size += round_up(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT)
         self.host = memory.shared_block(size)
-        is_on_gpu = device.kind == "cuda"
-        self.uploaded = memory.block(self._places.get(NEXT_TOKEN, size)) if is_on_gpu else self.host
+        self.uploaded = memory.block(self._places[NEXT_TOKEN]) if picks else self.host
         self.arrays: dict[str, npt.NDArray[Any]] = {
             name: np.ndarray(shape, dtype, self.host.bytes(), self._places[name])
             for name, (dtype, shape) in (inputs | outputs).items()
@@ -95,6 +95,28 @@ class Frame:
             start = row * self._width
             for table, pages in zip(self._tables, request.pages, strict=True):
                 table[start : start + len(pages)] = pages
+        self._used = len(step)
         if len(step) < self.rows:
             self.arrays["lengths"][len(step) :] = 0
             self.arrays[OFFSETS][len(step) + 1 :] = end
+
+    def add_pages(self, step: Step, page_size: int) -> bool:
+        """Whether the tables hold one more token of each. The running step reads no new entry."""
+        for row, (request, _) in enumerate(step):
+            entry, slot = divmod(request.computed, page_size)
+            if slot == 0:
+                if entry == self._width:
+                    return False
+                for table, pages in zip(self._tables, request.pages, strict=True):
+                    table[row * self._width + entry] = pages[entry]
+        rows = slice(self._used)
+        ids, positions = (self.arrays[name][0, rows] for name in ("input_ids", "position_ids"))
+        self._moving = ids, self.arrays[NEXT_TOKEN][rows], positions, self.arrays["lengths"][rows]
+        return True
+
+    def move_on(self) -> None:
+        """After `add_pages`: from a step of single tokens to the tokens that it picked."""
+        ids, picked, positions, lengths = self._moving
+        ids[:] = picked
+        positions += 1
+        lengths[:] = positions

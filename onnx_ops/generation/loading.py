@@ -52,7 +52,8 @@ class Loader:
         memory, settings = Memory(), {}
         if self.device.kind == "cuda":
             memory = on_gpu = CudaMemory(self.device)
-            settings["user_compute_stream"] = str(on_gpu.stream.handle.value)
+            if self._is_tuned:
+                settings["user_compute_stream"] = str(on_gpu.stream.handle.value)
         session, size = self._open(model, settings), PAGE_SIZES[self.device.kind]
         replays = self.cuda_graph and self.fused
         runner = PagedRunner(

@@ -52,6 +52,10 @@ class Pool:
             self._grow(min(max(2 * self.size, self._first), self.limit))
         return min(wanted, self.size - self.held)
 
+    def has_spare(self) -> bool:
+        """Whether the next page is taken without growing."""
+        return bool(self._free or (self._unused and self.size >= min(self._kept, self.limit)))
+
     def take(self) -> int:
         if self._free:
             page = self._free.pop()
@@ -174,8 +178,14 @@ class Pages:
             row.extend(pool.take() for _ in range(self._count(start + count) - len(row)))
         return count
 
+    def reserve_spare(self, request: Request) -> bool:
+        """As `reserve` for one token, but moves no memory, so a step may be running."""
+        if request.computed % self.page_size:
+            return True
+        return all(pool.has_spare() for pool in self.pools) and self.reserve(request, 1) == 1
+
     def advance(self, request: Request, count: int) -> None:
-        """After a step has computed `count` more tokens."""
+        """Once a step with `count` more of its tokens has started. Later steps run after it."""
         before, size = request.computed, self.page_size
         request.computed += count
         if self._reuses and before % size + count >= size:

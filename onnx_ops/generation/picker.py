@@ -16,6 +16,8 @@ class Picker:
         self._memory, self._rows, self._vocabulary = memory, rows, vocabulary
         self.counts = memory.block(4 * rows * vocabulary)
         self._count_rows: dict[Request, int] = {}
+        self._used = 0
+        self._uniforms: dict[int, float] = {}  # by row, for the step after this
         self._for_the_host: list[int] = []
         self._logprobs: dict[int, int] = {}  # how many each row wants
 
@@ -23,7 +25,7 @@ class Picker:
         draws, controls = frame.arrays[DRAWS], frame.arrays[CONTROLS]
         draws.fill(0)  # which is greedy, and changes no count
         controls.fill(0)
-        self._for_the_host, self._logprobs = [], {}
+        self._used, self._for_the_host, self._logprobs = len(step), [], {}
         for row, (request, count) in enumerate(step):
             call, sampling = request.call, request.call.sampling
             if call.is_plain or request.computed + count < len(request.tokens):
@@ -41,11 +43,22 @@ class Picker:
 
     def picks(self, frame: Frame) -> Picks:
         """Where a logit is not finite the GPU picks -1, and the host then says what is wrong."""
-        tokens, pairs = frame.arrays[NEXT_TOKEN].tolist(), frame.arrays[LOGPROBS]
+        tokens, pairs = frame.arrays[NEXT_TOKEN][: self._used].tolist(), frame.arrays[LOGPROBS]
         for row in self._for_the_host:
             tokens[row] = -1
         wanted = self._logprobs.items()
         return tokens, {row: in_order(pairs[row, :count].tolist()) for row, count in wanted}
+
+    def prepare_repeat(self, step: Step) -> None:
+        self._uniforms = {
+            row: request.uniform(ahead=1)
+            for row, (request, _) in enumerate(step)
+            if request.call.sampling.temperature
+        }
+
+    def repeat(self, frame: Frame) -> None:
+        for row, uniform in self._uniforms.items():
+            frame.arrays[DRAWS][row, 3] = uniform
 
     def _counts_row(self, request: Request, step: Step) -> int:
         """Its counts are uploaded once, and the GPU keeps them up to date."""

@@ -59,16 +59,17 @@ class Request:
         self.reused_tokens, self.was_evicted = 0, False
 
         self._random: np.random.Generator | None = None
-        self._drawn = 0, 0.0
+        self._uniforms = array("d")
 
-    def uniform(self) -> float:
-        """The next token's random number. It is drawn once, however often a step is run."""
+    def uniform(self, ahead: int = 0) -> float:
+        """The random number of the next token, or a later one. It stays, if a step is run again."""
         if self._random is None:
             seed = np.random.SeedSequence(self.call.seed.entropy, spawn_key=(self.index,))
             self._random = np.random.default_rng(seed)
-        if self._drawn[0] != len(self.tokens):
-            self._drawn = len(self.tokens), self._random.random()
-        return self._drawn[1]
+        place = len(self.tokens) - self.prompt_length + ahead
+        while len(self._uniforms) <= place:
+            self._uniforms.append(self._random.random())
+        return self._uniforms[place]
 
     def add(self, token: int, logprobs: dict[int, float] | None) -> None:
         if logprobs is not None:

@@ -47,10 +47,11 @@ class PagedRunner:
     ) -> None:
         self.survives_fork = device.kind == "cpu"
         self._session, self._device, self._memory = session, device, memory
-        self._stream = memory.stream if isinstance(memory, CudaMemory) else None
         self._cuda_graph, self._pools = cuda_graph, len(windows)
         self._sizes: dict[str, int] = {}  # each cache's pages; a failed resize leaves spare ones
         self._picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
+        # A graph that picks runs on our stream, and is not waited for until its results are needed.
+        self._stream = memory.stream if self._picks and isinstance(memory, CudaMemory) else None
         self._vocabulary, self._page_size = manifest.vocab_size, page_size
         self._dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
         self._page = [manifest.kv_heads, page_size, manifest.head_size]
@@ -70,10 +71,14 @@ class PagedRunner:
         """For the pool that these caches belong to."""
         return functools.partial(self._resize, names)
 
-    def run(self, step: Step) -> Picks:
-        if self._stream:
+    @property
+    def repeater(self) -> "PagedRunner | None":
+        return self if self._cuda_graph else None
+
+    def start(self, step: Step) -> None:
+        if self._device.kind == "cuda":
             cuda_driver.select(self._device.index)
-        frame = self._frame_for(step)
+        self._frame = frame = self._frame_for(step)
         frame.fill(step)
         if self._picker:
             self._picker.ask(frame, step)
@@ -81,11 +86,29 @@ class PagedRunner:
             frame.graph.launch()
         else:
             self._enqueue(frame)
+
+    def finish(self) -> Picks:
+        frame = self._frame
         if self._stream:
+            cuda_driver.select(self._device.index)
             self._stream.wait()
         if self._cuda_graph and not frame.graph:
             self._capture(frame)
-        return self._picker.picks(frame) if self._picker else ([-1] * len(step), {})
+        return self._picker.picks(frame) if self._picker else ([-1] * frame.rows, {})
+
+    def prepare_repeat(self, step: Step) -> bool:
+        if not (
+            self._picker and self._frame.graph and self._frame.add_pages(step, self._page_size)
+        ):
+            return False
+        self._picker.prepare_repeat(step)
+        return True
+
+    def repeat(self) -> None:
+        assert self._picker and self._frame.graph
+        self._frame.move_on()
+        self._picker.repeat(self._frame)
+        self._frame.graph.launch()
 
     def logits(self, row: int) -> Logits:
         size = self._vocabulary
@@ -158,6 +181,9 @@ class PagedRunner:
         self._bound, self._are_caches_bound = frame, True
 
     def _enqueue(self, frame: Frame) -> None:
+        if self._device.kind == "cuda" and not self._picks:
+            # Some standard operators run on the CPU, and binding is what copies an input to them.
+            self._bound, self._are_caches_bound = None, False
         if self._bound is not frame:
             self._bind(frame)
         if self._stream:

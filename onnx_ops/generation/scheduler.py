@@ -53,6 +53,21 @@ class Scheduler:
                     step.append((request, count))
         return step
 
+    def repeat(self, step: Step) -> bool:
+        """While a step runs: whether the next is one more token of each, and if so takes pages."""
+        is_full = len(step) == self._max_batch
+        if len(step) < len(self.running) or (self._queue and not is_full):
+            return False
+        for request, count in step:
+            call, length = request.call, len(request.tokens)
+            goes_on = count == 1 and request.computed == length and length + 1 < request.longest
+            if not goes_on or request.is_done or call.is_closed or self._rests(call):
+                return False
+            if not self.pages.reserve_spare(request):
+                return False
+        self.steps += 1
+        return True
+
     def restart(self) -> None:
         """After a step that did not finish: forgets the cache, and has everything wait again."""
         for request in reversed(self.running):

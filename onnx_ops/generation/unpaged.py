@@ -17,10 +17,11 @@ class UnpagedRunner:
 
     def __init__(self, session: ort.InferenceSession, manifest: Manifest, device: Device) -> None:
         self._model, self.survives_fork = (session, manifest, device), device.kind == "cpu"
+        self.repeater = None
         self._batches: dict[Request, Batch] = {}
         self._logits: list[Logits] = []
 
-    def run(self, step: Step) -> Picks:
+    def start(self, step: Step) -> None:
         self._logits = []
         self._batches = {r: batch for r, batch in self._batches.items() if r.computed}
         for request, count in step:
@@ -32,7 +33,9 @@ class UnpagedRunner:
             )
             batch.extend(np.array([tokens], np.int64))
             self._logits.append(batch.logits()[0].copy())
-        return [-1] * len(step), {}
+
+    def finish(self) -> Picks:
+        return [-1] * len(self._logits), {}
 
     def logits(self, row: int) -> Logits:
         return self._logits[row]

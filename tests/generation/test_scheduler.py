@@ -32,17 +32,36 @@ class Model:
     def __init__(self, windows, memory):
         self.windows, self.memory, self.slots = windows, memory, [{} for _ in windows]
         self.tokens_run, self.largest_step, self.fails = 0, 0, lambda: False
+        self.repeater, self.repeats = self, 0
 
     def resize(self, pages):
         if pages > self.memory:
             raise MemoryError
 
+    def start(self, step):
+        self.rows = [(request, request.tokens.tolist(), count) for request, count in step]
+        self.run(self.rows)
+
+    def finish(self):
+        if self.fails():
+            raise KeyboardInterrupt
+        return self.picks, {}
+
+    def prepare_repeat(self, step):
+        return True
+
+    def repeat(self):
+        self.repeats += 1
+        pairs = zip(self.rows, self.picks, strict=True)
+        self.rows = [(request, [*tokens, pick], 1) for (request, tokens, _), pick in pairs]
+        self.run(self.rows)
+
     def run(self, step):
-        self.tokens_run += sum(count for _, count in step)
+        self.tokens_run += sum(count for *_, count in step)
         self.largest_step = max(self.largest_step, len(step))
         writes = []
-        for request, count in step:
-            start, tokens = request.computed, request.tokens
+        for request, tokens, count in step:
+            start = request.computed
             for window, slots, row in zip(self.windows, self.slots, request.pages, strict=True):
                 for t in range(0 if window is None else max(start - window, 0), start + count):
                     place, value = (row[t // PAGE], t % PAGE), hash(tuple(tokens[: t + 1]))
@@ -54,9 +73,7 @@ class Model:
         assert len({(id(slots), place) for slots, place, _ in writes}) == len(writes)
         for slots, place, value in writes:
             slots[place] = value
-        if self.fails():
-            raise KeyboardInterrupt
-        return [hash(tuple(request.tokens)) % VOCABULARY for request, _ in step], {}
+        self.picks = [hash(tuple(tokens)) % VOCABULARY for _, tokens, _ in step]
 
     def forget(self):
         for slots in self.slots:
@@ -69,8 +86,8 @@ def new_engine(windows=(None,), limit=100, batch=8, chunk=16, reuses=True, kept=
     return Engine(Scheduler(Pages(pools, PAGE, reuses=reuses), batch, chunk), model)
 
 
-def start(engine, prompts, count):
-    call = Call(Sampling(), np.random.SeedSequence(0), ())
+def start(engine, prompts, count, ends=()):
+    call = Call(Sampling(), np.random.SeedSequence(0), ends)
     call.waiting += (Request(call, i, array("i", p), count) for i, p in enumerate(prompts))
     return list(call.waiting), engine.serve(call)
 
@@ -88,6 +105,7 @@ def new_tokens(request):
 
 
 def assert_every_page_is_back(engine):
+    engine._step()
     assert engine.scheduler.plan() == [] and not engine.scheduler.running
     for pool in engine.scheduler.pages.pools:
         assert pool.held == 0 and pool.size <= pool.limit
@@ -105,6 +123,7 @@ def test_random_arrivals_cancellations_interrupts_and_pools(seed, block):
         draw.randint(1, limit),
     )
     engine = new_engine(windows, limit, batch, chunk, reuses, kept)
+    engine.runner.repeater = draw.choice([None, engine.runner])
     if draw.random() < 0.3:
         engine.runner.fails = lambda: draw.random() < 0.02
     most = min(engine.scheduler.pages.most_tokens() or 60, 60)
@@ -205,3 +224,14 @@ def test_a_stream_that_nobody_reads_stops_and_gives_way():
     while not idle.is_done:
         next(changes)
     assert new_tokens(idle) == answer([1], 100)
+
+
+def test_a_step_that_was_started_past_an_end_token_adds_nothing():
+    engine, prompts = new_engine(), [[n % 3, n // 3] for n in range(8)]
+    requests, changes = start(engine, prompts, 30, ends={0})
+    while not all(request.is_done for request in requests):
+        next(changes)
+    wanted = [answer(prompt, 30) for prompt in prompts]
+    assert list(map(new_tokens, requests)) == [new[: new.index(0) + 1] for new in wanted]
+    assert engine.runner.repeats > 0
+    assert_every_page_is_back(engine)

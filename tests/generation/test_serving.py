@@ -183,14 +183,13 @@ def test_an_interrupt_costs_the_other_requests_nothing(exported, device):
     options |= {"frequency_penalty": 1.0, "max_new_tokens": 20}
     wanted = generator.generate(PROMPTS[:1], **options)[0].token_ids
     stream, runner = generator.stream(PROMPTS[:1], **options), generator._engine.runner
-    first, run = next(stream), runner.run
+    first, finish = next(stream), runner.finish
 
-    def interrupted(step):
-        runner.run = run
-        run(step)
+    def interrupted():
+        runner.finish = finish
         raise KeyboardInterrupt
 
-    runner.run = interrupted
+    runner.finish = interrupted
     with pytest.raises(KeyboardInterrupt):
         generator.generate(PROMPTS[1:])
     assert [token.token_id for token in (first, *stream)] == wanted and held_pages(generator) == 0
@@ -220,8 +219,8 @@ def test_a_fork_works_between_steps_and_is_refused_within_one(exported):
     ask = partial(generator.generate, PROMPTS, max_new_tokens=4)
     wanted, runner = ask(), generator._engine.runner
     assert in_a_child(ask) == wanted
-    run, is_in_step, has_forked = runner.run, threading.Event(), threading.Event()
-    runner.run = lambda step: (is_in_step.set(), has_forked.wait(), run(step))[-1]
+    start, is_in_step, has_forked = runner.start, threading.Event(), threading.Event()
+    runner.start = lambda step: (is_in_step.set(), has_forked.wait(), start(step))
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(ask)
         is_in_step.wait()

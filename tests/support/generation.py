@@ -19,20 +19,23 @@ def pages_of(generator):
 
 def held_pages(generator):
     """Once the scheduler has seen that requests have ended."""
-    generator._engine.scheduler.plan()
+    engine = generator._engine
+    if all(r.is_done or r.call.is_closed for r in engine.scheduler.running):
+        while engine.scheduler.running:
+            engine._step()
     return sum(pool.held for pool in pages_of(generator).pools)
 
 
 def record_steps(generator):
     """A list that gets each step from now on, as pairs of a prompt's length and its tokens run."""
     steps, runner = [], generator._engine.runner
-    run = runner.run
+    start, repeat = runner.start, runner.repeat
 
     def recorded(step):
         steps.append([(request.prompt_length, count) for request, count in step])
-        return run(step)
+        start(step)
 
-    runner.run = recorded
+    runner.start, runner.repeat = recorded, lambda: (steps.append(steps[-1]), repeat())
     return steps
 
 
