@@ -288,7 +288,7 @@ def paged_attention(
 
 def _attend_cached(call: Call, shard: int = 0) -> Result:
     is_paged = call["page_table"] is not None
-    family = (cache_ops.PAGED if is_paged else cache_ops.CACHED)[call["return_lse"]]
+    family = (cache_ops.PAGED if is_paged else cache_ops.CACHED)[1 if call["return_lse"] else 0]
     if sharding.is_sharded(call["q"]):
         return sharding.run_locally(family.declared, call, _attend_cached)
     given = [name for name in family.kernel.tensors if call[name] is not None]

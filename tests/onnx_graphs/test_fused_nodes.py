@@ -10,6 +10,8 @@ from support.cases import typed
 from support.graphs import handmade, node_inputs
 from support.paths import as_tuple, open_session, run_bound
 from support.reference import assert_same_results
+from te_softmax._ops.softmax import DEFAULTS
+from te_softmax.functional import fused_softmax
 
 Z = torch.zeros
 X, CACHE, LENGTH = Z(1, 2, 3, 8), Z(1, 2, 5, 8), Z(1, dtype=torch.int64)
@@ -63,7 +65,7 @@ def in_torch(op_type, tensors):
     """What a node with default attributes gives."""
     operator, tensors = table.VARIANTS[op_type][0], {n: t.clone() for n, t in tensors.items()}
     if operator is table.SOFTMAX:
-        return [te_softmax.softmax(**tensors)]
+        return [fused_softmax(DEFAULTS | tensors)]  # `softmax` has no keyword for sinks
     if operator is table.PACKED_SOFTMAX:
         scores, seqlens, *bias = tensors.values()
         return [te_softmax.packed_softmax(scores, seqlens, 1, *bias)]

@@ -274,7 +274,7 @@ CASES = {
         taking(paged_step, "sinks", window=(2, 0)),
         [
             *packed(*probe(2, 6, 10)),
-            *pages([NAN, 2, 4]),
+            *pages([1000, 2, 4]),
             T([[-1, 0]]),
             T([19]),
             T([0, 2]),
