@@ -13,7 +13,7 @@ def _moved(old: str, new: str, modules: str) -> dict[str, str]:
     return {f"{old}.{name}": f"{new}.{name}" for name in modules.split()}
 
 
-# A released module, and the module that it is now.
+# A module as users import it, and where it lies.
 _MOVED = {
     **_moved("onnx_ops", "onnx_ops.artifact", "chat staging"),
     **_moved("onnx_ops", "onnx_ops.generation", "batch checks generator sampling workspace"),
@@ -21,6 +21,7 @@ _MOVED = {
     **_moved("onnx_ops.rewrites", "onnx_ops.passes", "arithmetic attention caches decode_step"),
     **_moved("onnx_ops.rewrites", "onnx_ops.passes", "layers rotary shapes sizes"),
     **_moved("te_softmax", "te_softmax.compat", "fmha megatron mlperf transformer_engine"),
+    "te_softmax.flash_attn": "te_softmax.compat.flash_attn",
     "onnx_ops.cli_generate": "onnx_ops.cli.generate",
     "onnx_ops.files": "onnx_ops.graph.files",
     "onnx_ops.folder": "onnx_ops.artifact.manifest",
@@ -29,6 +30,7 @@ _MOVED = {
     "onnx_ops.native": "onnx_ops.runtime.native",
     "onnx_ops.rewrites.patterns": "onnx_ops.graph.patterns",
     "onnx_ops.text": "onnx_ops.artifact.tokenizer",
+    "te_softmax.huggingface.trace": "te_softmax.folders.trace",
     "te_softmax.verification": "te_softmax.exporting.verification",
 }
 # A released module that is gone, and the modules of `onnx_ops` that hold its names.

@@ -1,7 +1,7 @@
 """Fused softmax and attention for PyTorch that export to ONNX."""
 
 from onnx_ops import __version__, _import_paths
-from te_softmax.compat import megatron
+from te_softmax.compat import flash_attn, megatron
 from te_softmax.compat.engine_functions import (
     ScaledAlignedCausalMaskedSoftmax,
     ScaledMaskedSoftmax,
@@ -20,9 +20,12 @@ from te_softmax.compat.mlperf import (
     FastSoftmax,
     FastSoftmaxFunction,
 )
+from te_softmax.compat.replacement import replace_sdpa
+from te_softmax.compat.sdpa import scaled_dot_product_attention
 from te_softmax.compat.transformer_engine import FusedScaleMaskSoftmax, attention_mask_func
 from te_softmax.exporting import export
 from te_softmax.exporting.verification import verify
+from te_softmax.folders import export_decoder
 from te_softmax.functional import (
     attention,
     cached_attention,
@@ -52,7 +55,9 @@ __all__ = [
     "attention_mask_func",
     "cached_attention",
     "export",
+    "export_decoder",
     "export_pretrained",
+    "flash_attn",
     "fp32_compute",
     "is_in_onnx_export_mode",
     "megatron",
@@ -61,6 +66,8 @@ __all__ = [
     "packed_softmax",
     "paged_attention",
     "register_transformers",
+    "replace_sdpa",
+    "scaled_dot_product_attention",
     "softmax",
     "verify",
     "verify_pretrained",

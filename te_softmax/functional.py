@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onnx_ops.ops import table
 from onnx_ops.ops.schema import Operator
-from te_softmax._ops import arguments, plain, sharding
+from te_softmax._ops import arguments, interception, plain, sharding
 from te_softmax._ops import attention as attention_ops
 from te_softmax._ops import cached_attention as cache_ops
 from te_softmax._ops import softmax as softmax_ops
@@ -193,6 +193,9 @@ def _check(
 
 
 def _attend(call: Call, shard: int = 0) -> Result:
+    if not torch.compiler.is_dynamo_compiling() and (answer := interception.CURRENT.get()):
+        with interception.intercepted(None):
+            return answer(call)
     q, is_packed = call["q"], call["cu_seqlens_q"] is not None
     if sharding.is_sharded(q):
         operator = table.PACKED_ATTENTION if is_packed else table.ATTENTION

@@ -1,4 +1,4 @@
-"""The exports that `te-softmax generate` keeps: one entry for each source and type.
+"""The exports that `generate` and `embed` keep: one entry for each source, type and task.
 
 An entry is an exported folder with a record of what it was made from and of its files' sizes.
 It is replaced whole, and never while a process holds it.
@@ -16,7 +16,7 @@ from typing import Any
 
 from onnx_ops import __version__
 from onnx_ops.artifact import staging
-from onnx_ops.artifact.manifest import DATA_FILE, TOKENIZER_FILE, Manifest
+from onnx_ops.artifact.manifest import DATA_FILE, POOLING_FILE, TOKENIZER_FILE, Manifest
 
 _RECORD_FILE = "cache.json"
 _DIGITS = 12
@@ -39,6 +39,9 @@ _READ = (
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*",
+    "modules.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/*",  # the modules of sentence-transformers
 )
 
 
@@ -83,7 +86,7 @@ def entry(
         staging.staged_folder(
             folder,
             last=_RECORD_FILE,
-            outdated=(DATA_FILE, TOKENIZER_FILE),
+            outdated=(DATA_FILE, POOLING_FILE, TOKENIZER_FILE),
             waiting=lambda: progress(f"Waiting for another process that uses {folder}"),
         ) as new,
     ):

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+_WITH_SHORT_CONTEXT = 2  # only where it is needed, so that older readers take all other folders
 MODEL_FILE = "model.onnx"
 DATA_FILE = f"{MODEL_FILE}.data"
 MANIFEST_FILE = "te_softmax.json"
 TOKENIZER_FILE = "tokenizer.json"
+POOLING_FILE = "pooling.onnx"
 GENERATION = "text-generation"
 FEATURES = "features"
 MASKED_LM = "masked-lm"
@@ -24,9 +26,21 @@ TASKS = (
     QUESTION_ANSWERING,
     MASKED_LM,
 )
+PADDINGS = ("anywhere", "ends", "left", "right")
 DTYPES = ("float32", "float16", "bfloat16")
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPE_NAMES = {name: name for name in DTYPES} | _SHORT_NAMES
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """The keys and values of one attention layer."""
+
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int | None  # how many earlier tokens a token sees, or None for all
+    graph: str = "model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +68,43 @@ class Manifest:
     model_max_length: int | None = None
     named_chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)
     generation_config: dict[str, Any] | None = None
+    graphs: dict[str, str] = dataclasses.field(default_factory=lambda: {"model": MODEL_FILE})
+    caches: list[Cache] = dataclasses.field(default_factory=list)
+    padding: str = "anywhere"
+    short_context: int | None = None
+    pad_token_id: int | None = None
+    sentences: dict[str, Any] | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
         return [f"{prefix}.{i}.{part}" for i in range(self.layers) for part in ("key", "value")]
 
+    def cache_shapes(self, prefix: str) -> dict[str, tuple[int, int]]:
+        """The heads and the head size of each of those tensors."""
+        caches = self.caches or [Cache(self.kv_heads, *[self.head_size] * 2, None)] * self.layers
+        shapes = [(c.kv_heads, size) for c in caches for size in (c.key_size, c.value_size)]
+        return dict(zip(self.cache_names(prefix), shapes, strict=True))
+
+    def position_shift(self, length: Any) -> Any:
+        """What to add to every position of a sequence of this length, or of an array of such.
+
+        Past its `short_context`, a model rotates all the keys of a sequence otherwise. The graph
+        tells such a sequence's first tokens by their shifted positions.
+        """
+        return (length > (self.short_context or self.max_positions)) * self._shift
+
+    @property
+    def _shift(self) -> int:
+        return self.max_positions if self.short_context else 0
+
+    @property
+    def position_count(self) -> int:
+        """How many values `position_ids` can take."""
+        return self.max_positions + self._shift
+
     def write(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        version = _WITH_SHORT_CONTEXT if self.short_context else FORMAT_VERSION
+        fields = {"format_version": version, **dataclasses.asdict(self)}
         (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n")
 
     @classmethod
@@ -78,7 +122,8 @@ class Manifest:
             version = fields["format_version"]
             if type(version) is not int:
                 raise ValueError(f"format_version is {version!r}, not an integer")
-            if version == FORMAT_VERSION:
+            if is_known := FORMAT_VERSION <= version <= _WITH_SHORT_CONTEXT:
+                fields["caches"] = [Cache(**cache) for cache in fields.get("caches", [])]
                 manifest = cls(
                     **{
                         field.name: fields[field.name]
@@ -90,10 +135,10 @@ class Manifest:
         except (ValueError, KeyError, TypeError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged ({reason}); export the model again") from None
-        if version != FORMAT_VERSION:
+        if not is_known:
             raise ValueError(
                 f"{path} has format version {version!r} and this te-softmax reads "
-                f"{FORMAT_VERSION}; upgrade it"
+                f"{FORMAT_VERSION} and {_WITH_SHORT_CONTEXT}; upgrade it"
             )
         return manifest
 
@@ -119,11 +164,19 @@ class Manifest:
         require("named_chat_templates", are_texts, "an object of texts")
         is_object = isinstance(self.generation_config, dict | None)
         require("generation_config", is_object, "an object or null")
-        require("bos_token_id", type(self.bos_token_id) in (int, type(None)), "an integer or null")
+        for name in ("bos_token_id", "pad_token_id"):
+            require(name, type(getattr(self, name)) in (int, type(None)), "an integer or null")
         are_ids = type(ids := self.eos_token_ids) is list and all(type(i) is int for i in ids)
         require("eos_token_ids", are_ids, "a list of integers")
-        limit = self.model_max_length
-        require("model_max_length", limit is None or _is_count(limit), "a positive integer or null")
+        for name in ("model_max_length", "short_context"):
+            limit = getattr(self, name)
+            require(name, limit is None or _is_count(limit), "a positive integer or null")
+        sizes = (n for c in self.caches for n in (c.kv_heads, c.key_size, c.value_size))
+        are_layers = len(self.caches) in (0, self.layers) and all(map(_is_count, sizes))
+        require("caches", are_layers, "the sizes of each layer")
+        require("padding", self.padding in PADDINGS, f"one of {', '.join(PADDINGS)}")
+        require("graphs", type(self.graphs) is dict, "an object")
+        require("sentences", isinstance(self.sentences, dict | None), "an object or null")
 
 
 def _is_count(value: object) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from onnx_ops.artifact import cache
-from onnx_ops.artifact.manifest import DTYPE_NAMES, MANIFEST_FILE, MODEL_FILE, Manifest
+from onnx_ops.artifact.manifest import DTYPE_NAMES, GENERATION, MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.cli.terminal import progress
 
 
@@ -44,4 +44,5 @@ def exported(args: argparse.Namespace, task: str) -> contextlib.AbstractContextM
             args.model, new, dtype=dtype, trust_remote_code=trust, task=task, progress=progress
         )
 
-    return cache.entry(model, dtype or "float32", export, runs_its_code=trust, progress=progress)
+    kind = (dtype or "float32") + ("" if task == GENERATION else f"-{task}")
+    return cache.entry(model, kind, export, runs_its_code=trust, progress=progress)

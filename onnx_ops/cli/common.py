@@ -9,6 +9,7 @@ from onnx_ops.artifact.manifest import DTYPE_NAMES
 
 Answer = dict[str, Any]
 DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
+MODEL_HELP = "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
 
 
 def path(text: str) -> Path:

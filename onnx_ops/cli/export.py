@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a name on the Hugging Face Hub, or a checkpoint folder")
     add("out_dir", type=path, help="the folder to write")
     add("--tokenizer", help="its name or folder; default: the model's own")
-    add("--task", choices=TASKS, help="an encoder's head; default: its own")
+    add("--task", choices=TASKS, help="which head to export; default: its own")
     add("--no-verify", dest="verify", action="store_false", help="skip the quick check")
     add_checkpoint_arguments(parser)
 

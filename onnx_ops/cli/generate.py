@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx_ops.artifact.manifest import GENERATION
 from onnx_ops.cli import chat, checkpoints, controls
-from onnx_ops.cli.common import DEVICE_HELP, Answer, add_checkpoint_arguments
+from onnx_ops.cli.common import DEVICE_HELP, MODEL_HELP, Answer, add_checkpoint_arguments
 from onnx_ops.cli.controls import sampling
 from onnx_ops.cli.prompts import read_prompts
 from onnx_ops.cli.terminal import progress
@@ -21,10 +21,8 @@ if TYPE_CHECKING:
     from onnx_ops.generation.answers import Token
     from onnx_ops.generation.generator import Generator
 
-_MODEL_HELP = "a name on the Hugging Face Hub, a checkpoint folder or an exported folder"
 
-
-def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
+def add_arguments(parser: argparse.ArgumentParser, model_help: str = MODEL_HELP) -> None:
     add = parser.add_argument
     add("model", help=model_help)
     source = parser.add_mutually_exclusive_group()

@@ -1,6 +1,7 @@
-"""Reads what people give `generate`: prompts, and JSON."""
+"""Reads what people give the commands: prompts, texts and JSON."""
 
 import argparse
+import io
 import itertools
 import json
 import re
@@ -24,6 +25,17 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
     if len(prompts) > MOST_PROMPTS:
         raise ValueError(f"{name} holds over {MOST_PROMPTS:,} prompts; split it")
     return prompts
+
+
+def read_texts(file: str) -> list[str]:
+    """Empty lines count, so that each result stands where its line does."""
+    name, text = _read(file)
+    lines = itertools.islice(io.StringIO(text, newline=None), MOST_PROMPTS + 1)
+    if not (texts := [line.removesuffix("\n").lstrip("\ufeff") for line in lines]):
+        raise ValueError(f"{name} holds no texts; write one on each line")
+    if len(texts) > MOST_PROMPTS:
+        raise ValueError(f"{name} holds over {MOST_PROMPTS:,} texts; split it")
+    return texts
 
 
 def read_json(option: str, given: str | None) -> Any:

@@ -56,10 +56,13 @@ class Batch:
         self.capacity, graph_id = capacity, self._graph_id
         self._mask = memory.buffer("mask", (size, capacity), np.bool_)
         dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
-        shape = [size, manifest.kv_heads, capacity, manifest.head_size]
-        pasts, presents = manifest.cache_names("past"), manifest.cache_names("present")
-        addresses = memory.caches(len(pasts), math.prod(shape) * dtype.bitwidth // 8)
-        places = [(device.kind, device.index, int(dtype), shape, at) for at in addresses]
+        pasts, presents = manifest.cache_shapes("past"), manifest.cache_names("present")
+        shapes = [[size, heads, capacity, width] for heads, width in pasts.values()]
+        addresses = memory.caches(len(pasts), max(map(math.prod, shapes)) * dtype.bitwidth // 8)
+        places = [
+            (device.kind, device.index, int(dtype), shape, at)
+            for shape, at in zip(shapes, addresses, strict=True)
+        ]
         self._caches = list(zip(pasts, presents, places, strict=True))
         if graph_id != NO_GRAPH:
             graph_id = memory.graph_ids.setdefault((size, capacity), graph_id)
@@ -106,6 +109,8 @@ class Batch:
         """Empties the caches, and says which of their first slots will not be padding."""
         self.filled = 0
         self._require_room(is_real.shape[1])
+        if self._manifest.padding == "left" and (is_real[:, :-1] > is_real[:, 1:]).any():
+            raise ValueError("this model has ALiBi, so its padding must be on the left")
         # The sequence with the least padding is the first to reach the end of the context.
         usable = min(self._most_slots, self._context + int((~is_real).sum(1).min()))
         if is_real.shape[1] > usable:
@@ -119,6 +124,7 @@ class Batch:
         mask[:, : is_real.shape[1]] = is_real
         self._workspace.write(self._mask, mask)
         self._positions = np.maximum(mask.cumsum(1) - 1, 0)
+        self._shifts = self._manifest.position_shift(is_real.sum(1, keepdims=True))
 
     def extend(self, tokens: npt.NDArray[np.int64], sample: Sampler | None = None) -> None:
         """Appends `[sequences, count]` tokens."""
@@ -169,7 +175,14 @@ class Batch:
         end = self.filled + count
         if end > self._usable or (end > self._context and positions.max() >= self._context):
             raise ValueError(f"{count} more tokens exceed the model's context of {self._context}")
-        return positions
+        if self._manifest.short_context is None:
+            return positions
+        if (self._manifest.position_shift(positions + 1) > self._shifts).any():
+            raise ValueError(
+                f"past {self._manifest.short_context} tokens this model computes all its keys "
+                "otherwise; start the batch again with all the tokens so far"
+            )
+        return positions + self._shifts
 
     def _run(
         self, binding: ort.IOBinding, options: ort.RunOptions, tokens: int, sample: Sampler | None

@@ -83,13 +83,14 @@ class Frame:
         end = 0
         for row, (request, count) in enumerate(step):
             first = request.computed
+            position = first + request.shift
             if count == 1:
-                ids[end], positions[end] = request.tokens[first], first
+                ids[end], positions[end] = request.tokens[first], position
             else:
                 self.arrays["input_ids"][0, end : end + count] = request.tokens[
                     first : first + count
                 ]
-                self.arrays["position_ids"][0, end : end + count] = np.arange(first, first + count)
+                self.arrays["position_ids"][0, end : end + count] = np.arange(count) + position
             end += count
             lengths[row], offsets[row + 1], last_tokens[row] = first, end, end - 1
             start = row * self._width
@@ -119,4 +120,4 @@ class Frame:
         ids, picked, positions, lengths = self._moving
         ids[:] = picked
         positions += 1
-        lengths[:] = positions
+        lengths += 1

@@ -69,7 +69,7 @@ class Generator:
         if self.manifest.task != GENERATION:
             raise ValueError(
                 f"{folder} holds an encoder for {self.manifest.task}, which generates nothing; "
-                f"open its {MODEL_FILE} with onnx_ops.session"
+                f"open it with onnx_ops.Encoder, or its {MODEL_FILE} with onnx_ops.session"
             )
         self.prompt_chunk = whole("prompt_chunk", prompt_chunk, 1)
         self.capacity = whole_or_none("capacity", capacity, 1)
@@ -280,7 +280,7 @@ class Generator:
             self._session = self._session or self._loader.whole()
             runner, pages = (
                 UnpagedRunner(self._session, self.manifest, self.device),
-                Pages([], 1, reuses=False),
+                Pages([], 1, reuses=False, shift_of=self.manifest.position_shift),
             )
         running = min(self.max_batch or MOST_RUNNING, MOST_RUNNING)
         return Engine(Scheduler(pages, running, self.prompt_chunk), runner)

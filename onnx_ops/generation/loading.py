@@ -8,7 +8,6 @@ import onnxruntime as ort
 from onnx_ops.artifact.manifest import MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.generation.pages import Pages, Pool
 from onnx_ops.generation.runner import PagedRunner
-from onnx_ops.graph import files
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes import decode_step, paging
 from onnx_ops.runtime import cuda_driver, sessions
@@ -37,14 +36,14 @@ class Loader:
         """With the tensors that the file has."""
         model = self._load()
         if self._is_tuned:
-            decode_step.tune(model, self.manifest.max_positions)
+            decode_step.tune(model, self.manifest.position_count)
         return self._open(model, {"enable_cuda_graph": str(int(self.cuda_graph))})
 
     def paged(self, cache_tokens: int | None, reuses: bool) -> tuple[PagedRunner, Pages]:
         """Raises NotPageableError if the graph is not as it was exported."""
         model, positions = self._load(), self.manifest.max_positions
         if self._is_tuned:
-            decode_step.fuse_layers(model, positions)
+            decode_step.fuse_layers(model, self.manifest.position_count)
         windows = paging.page(model, positions, fused=self.fused)
         if self._is_tuned:
             decode_step.pick_next_token(model.graph, controlled=True)
@@ -60,7 +59,7 @@ class Loader:
             session, self.manifest, self.device, memory, windows, size, cuda_graph=replays
         )
 
-        page_bytes = runner.page_bytes * 2 * self.manifest.layers
+        page_bytes = sum(runner.page_bytes.values())
         limit = max(memory.spare_bytes() // page_bytes, 1)
         first = kept = max(min(_FIRST_TOKENS // size, _FIRST_BYTES // page_bytes), 1)
         if cache_tokens is not None:
@@ -69,15 +68,15 @@ class Loader:
             Pool(window, limit, kept, first, runner.resizer(names))
             for window, names in windows.items()
         ]
-        return runner, Pages(pools, size, reuses=reuses)
+        return runner, Pages(pools, size, reuses=reuses, shift_of=self.manifest.position_shift)
 
     def _load(self) -> ir.Model:
         model, manifest = self.file.load(), self.manifest
         pasts = [value for value in model.graph.inputs if str(value.name).startswith("past.")]
         found = {v.name: (v.dtype, list(v.shape or ())[1::2]) for v in pasts}
         dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
-        cache = dtype, [manifest.kv_heads, manifest.head_size]
-        self._require_match(found == dict.fromkeys(manifest.cache_names("past"), cache))
+        shapes = manifest.cache_shapes("past")
+        self._require_match(found == {name: (dtype, [*shape]) for name, shape in shapes.items()})
         return model
 
     def _require_match(self, is_match: bool) -> None:
@@ -92,25 +91,17 @@ class Loader:
             options = ort.SessionOptions()
             options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
             options.enable_mem_pattern = False  # it would keep one for each shape of step
-        _set_weights_folder(options, str(files.weights_folder(self.file.path)))
-        data = ir.to_proto(model).SerializeToString()
         with cuda_driver.TURN:
-            session = sessions.open_session(
-                data, self.device, fused=self.fused, options=options, provider_options=settings
+            session = sessions.open_model(
+                model,
+                self.file.path,
+                self.device,
+                fused=self.fused,
+                options=options,
+                provider_options=settings,
             )
         vocabulary = session.get_outputs()[0].shape[-1]
         self._require_match(
             not isinstance(vocabulary, int) or vocabulary == self.manifest.vocab_size
         )
         return session
-
-
-def _set_weights_folder(options: ort.SessionOptions, folder: str) -> None:
-    """Setting it twice logs a warning."""
-    key = "session.model_external_initializers_file_folder_path"
-    try:
-        if options.get_session_config_entry(key) == folder:
-            return
-    except RuntimeError:
-        pass
-    options.add_session_config_entry(key, folder)

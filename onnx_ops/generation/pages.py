@@ -98,10 +98,17 @@ class Pool:
 
 
 class Pages:
-    """Each request's pages, in every pool."""
+    """Each request's pages, in every pool. `shift_of` is `Manifest.position_shift`."""
 
-    def __init__(self, pools: Sequence[Pool], page_size: int, *, reuses: bool) -> None:
-        self.pools, self.page_size = pools, page_size
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        page_size: int,
+        *,
+        reuses: bool,
+        shift_of: Callable[[int], int] = lambda _: 0,
+    ) -> None:
+        self.pools, self.page_size, self._shift_of = pools, page_size, shift_of
         self._reuses = reuses and bool(pools)
         self._has_windows = any(pool.window is not None for pool in pools)
 
@@ -110,7 +117,13 @@ class Pages:
         limits = [pool.limit for pool in self.pools if pool.limit < self._needed(pool, 2**62)]
         return min(limits) * self.page_size if limits else None
 
+    def are_outdated(self, request: Request, length: int) -> bool:
+        """Whether a sequence of this length has other keys than the request's pages hold."""
+        return self._shift_of(length) != request.shift
+
     def open(self, request: Request) -> None:
+        if self.are_outdated(request, len(request.tokens)):
+            request.shift, request.page_keys = self._shift_of(len(request.tokens)), []
         request.computed, request.pages = 0, [array("i") for _ in self.pools]
 
     def close(self, request: Request) -> None:
@@ -209,7 +222,8 @@ class Pages:
         keys, size = request.page_keys, self.page_size
         while len(keys) <= number:
             tokens = request.tokens[len(keys) * size : (len(keys) + 1) * size]
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+            before = keys[-1] if keys else request.shift.to_bytes(8)
+            keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return keys[number]
 
     def _count(self, tokens: int) -> int:

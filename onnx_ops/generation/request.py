@@ -56,6 +56,7 @@ class Request:
         self.computed = 0  # how many of the tokens are in the cache
         self.pages: list[array[int]] = []  # a row of each pool's page table
         self.page_keys: list[bytes] = []
+        self.shift = 0  # what was added to the positions of those tokens
         self.reused_tokens, self.was_evicted = 0, False
 
         self._random: np.random.Generator | None = None

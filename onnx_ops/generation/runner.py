@@ -54,8 +54,9 @@ class PagedRunner:
         self._stream = memory.stream if self._picks and isinstance(memory, CudaMemory) else None
         self._vocabulary, self._page_size = manifest.vocab_size, page_size
         self._dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
-        self._page = [manifest.kv_heads, page_size, manifest.head_size]
-        self.page_bytes = math.prod(self._page) * self._dtype.bitwidth // 8
+        shapes, element = manifest.cache_shapes("past"), self._dtype.bitwidth // 8
+        self._pages = {name: [heads, page_size, size] for name, (heads, size) in shapes.items()}
+        self.page_bytes = {name: math.prod(page) * element for name, page in self._pages.items()}
         self._binding, self._options = session.io_binding(), ort.RunOptions()
         if self._stream:
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -125,9 +126,9 @@ class PagedRunner:
         self._are_caches_bound = False
         with cuda_driver.TURN:
             for name in names:
-                old = self._caches.get(name)
-                if old is None or old.size < pages * self.page_bytes:
-                    new = self._memory.block(pages * self.page_bytes)
+                old, size = self._caches.get(name), pages * self.page_bytes[name]
+                if old is None or old.size < size:
+                    new = self._memory.block(size)
                     if old is not None:
                         self._memory.copy(new.address, old.address, old.size)
                     self._caches[name] = new
@@ -174,7 +175,7 @@ class PagedRunner:
             shape = [self._rows, self._vocabulary]
             binding.bind_input(COUNTS, *place, np.int32, shape, self._picker.counts.address)
         for name, block in () if self._are_caches_bound else self._caches.items():
-            shape = [self._sizes[name], *self._page]
+            shape = [self._sizes[name], *self._pages[name]]
             cache = *place, int(self._dtype), shape, block.address
             binding.bind_input(name, *cache)
             binding.bind_output(name.replace("past", "present"), *cache)

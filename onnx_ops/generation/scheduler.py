@@ -33,7 +33,11 @@ class Scheduler:
             is_with_caller = request.logits is not None  # read first: that thread may end it
             if request.is_done or request.call.is_closed:
                 self._remove(request)
-            elif not is_with_caller and not self._rests(request.call):
+            elif is_with_caller or self._rests(request.call):
+                continue
+            elif self.pages.are_outdated(request, len(request.tokens)):
+                self._evict(request)
+            else:
                 ready.append(request)
         while self.arrivals:
             self._queue.append(self.arrivals[0])
@@ -63,7 +67,9 @@ class Scheduler:
             goes_on = count == 1 and request.computed == length and length + 1 < request.longest
             if not goes_on or request.is_done or call.is_closed or self._rests(call):
                 return False
-            if not self.pages.reserve_spare(request):
+            if self.pages.are_outdated(request, length + 1) or not self.pages.reserve_spare(
+                request
+            ):
                 return False
         self.steps += 1
         return True

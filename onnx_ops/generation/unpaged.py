@@ -27,6 +27,7 @@ class UnpagedRunner:
         for request, count in step:
             if request.computed == 0:
                 self._batches[request] = Batch(*self._model, 1, request.longest - 1, NO_GRAPH)
+                self._batches[request].reset(np.ones((1, len(request.tokens)), np.bool_))
             batch, tokens = (
                 self._batches[request],
                 request.tokens[request.computed : request.computed + count],

@@ -8,6 +8,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from onnx_ops.graph import streaming
+
 _LARGEST_INSIDE = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 _SMALL_WEIGHT, _SMALL_ATTRIBUTE = 2**8, 2**16  # bytes that stay inside even so
 
@@ -117,7 +119,7 @@ def save(model: ir.Model, path: Path) -> None:
         )
         moved = dict(zip(large, written, strict=True))
     replace_tensors(model, lambda t: moved[id(t)] if id(t) in moved else in_memory(t))
-    ir.save(model, os.fspath(path), "protobuf")
+    streaming.write(model, path)
 
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

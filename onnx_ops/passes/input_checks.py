@@ -4,6 +4,7 @@ ONNX has no assertion. A check is a node that cannot run unless all is well, and
 ONNX Runtime puts in the error, says what was expected.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -43,6 +44,10 @@ class _Checks(IrGraph):
         for number, node in enumerate(self._nodes):
             node.outputs[0].name = f"{self._prefix}.{number}"
         self._graph.extend(self._nodes)
+        taken = Counter[str | None]()
+        for node in self._graph:  # a model may look one input up in several tables
+            taken[name := node.name] += 1
+            node.name = name if taken[name] == 1 else f"{name} ({taken[name]})"
         self._graph.sort()
 
 
@@ -70,7 +75,11 @@ def _name_lookups(index: Value) -> list[ir.Node]:
 
 
 def check_encoder(
-    model: ir.Model, counts: dict[str, int], max_positions: int, unnumbered: int | None
+    model: ir.Model,
+    counts: dict[str, int],
+    max_positions: int,
+    unnumbered: int | None,
+    padding: str = "anywhere",
 ) -> None:
     """Checks the shapes, and the values of the tokens that the graph keeps.
 
@@ -81,6 +90,7 @@ def check_encoder(
     Args:
         counts: how many values `input_ids`, and `token_type_ids` if it is an input, may take.
         unnumbered: the id that takes no position, if the model has one.
+        padding: where it may be, as in the manifest.
     """
     g, inputs = _Checks(model, "input_check"), {str(v.name): v for v in model.graph.inputs}
     ids, checked = inputs["input_ids"], dict(inputs)
@@ -101,6 +111,9 @@ def check_encoder(
             if (table := _table_of(node)) is not None and "position" in str(table.name):
                 node.name = f"{too_long} (rows of {table.name})"
 
+    if padding != "anywhere":
+        ranges.append(_padding_range(g, checked["attention_mask"], padding))
+
     _search_for_faults_too(g, next(n for n in model.graph if n.op_type == "NonZero"), ranges)
     for name, value in inputs.items():
         lookups = _name_lookups(value)
@@ -111,6 +124,16 @@ def check_encoder(
             after_check = g.op("Concat", g.op("Shape", checked[name]), width, axis=0)
             g.redirect(rows, g.op("Reshape", rows, after_check, allowzero=1))
     g.finish()
+
+
+def _padding_range(g: _Checks, mask: Value, padding: str) -> tuple[Value, int, str]:
+    """Counts the padding before each token, or only that which follows a real token."""
+    is_padding, axis = g.op("Equal", mask, g.constant(0)), g.constant(1)
+    if padding == "ends":
+        real_before = g.op("CumSum", g.cast(g.op("Not", is_padding), INT64), axis)
+        is_padding = g.op("And", is_padding, g.op("Greater", real_before, g.constant(0)))
+    place = "at the ends of a sequence" if padding == "ends" else "on the right"
+    return g.op("CumSum", g.cast(is_padding, INT64), axis), 1, f"padding must be {place}"
 
 
 def _search_for_faults_too(

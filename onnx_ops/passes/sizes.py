@@ -57,10 +57,20 @@ def _cancel_transposes(model: ir.Model) -> None:
             result.replace_all_uses_with(inputs_of(inner, "Transpose", 1)[0])
 
 
+def _cancel_squeezes(model: ir.Model, shapes: Shapes) -> None:
+    for node in model.graph:
+        inner, axes = inputs_of(result := node.outputs[0], "Squeeze", 2)
+        before, added = inputs_of(inner, "Unsqueeze", 2)
+        cancel = None not in (axes, added) and shapes.numbers(axes) == (shapes.numbers(added) or [])
+        if cancel and not result.is_graph_output():
+            result.replace_all_uses_with(before)
+
+
 def tidy(model: ir.Model) -> None:
     """Also records every shape, without which ONNX Runtime fuses nothing after a node of ours."""
     _cancel_transposes(model)
     shapes = Shapes(model)
+    _cancel_squeezes(model, shapes)
     fold_sizes(model, shapes)
     for node in model.graph:
         for value in node.outputs:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.graph import files
@@ -36,13 +37,36 @@ def open_session(
     return opened
 
 
+def open_model(
+    model: ir.Model,
+    path: Path,
+    device: Device,
+    *,
+    fused: bool,
+    options: ort.SessionOptions,
+    provider_options: dict[str, str] | None = None,
+) -> ort.InferenceSession:
+    """Opens what was loaded from `path` and then changed. Its weights stay in their files."""
+    key, folder = "session.model_external_initializers_file_folder_path", files.weights_folder(path)
+    if _entry(options, key) != str(folder):  # setting it twice logs a warning
+        options.add_session_config_entry(key, str(folder))
+    data = ir.to_proto(model).SerializeToString()
+    return open_session(
+        data, device, fused=fused, options=options, provider_options=provider_options
+    )
+
+
+def _entry(options: ort.SessionOptions, key: str) -> str | None:
+    try:
+        return options.get_session_config_entry(key)
+    except RuntimeError:
+        return None
+
+
 def _register(options: ort.SessionOptions, fused: bool) -> None:
     """Options cannot register a library twice or forget it, so they are marked."""
     mark = "te_softmax.registered"
-    try:
-        registered = bool(options.get_session_config_entry(mark))
-    except RuntimeError:
-        registered = False
+    registered = bool(_entry(options, mark))
     if registered and not fused:
         raise ValueError("these options already hold the library; pass new ones with fused=False")
     if fused and not registered:

@@ -23,6 +23,15 @@ _PAGED = (
 )
 
 
+def write_back(cache: Tensor, present: Tensor) -> None:
+    """During an export."""
+    if private.is_tracing():
+        # TorchScript cannot write to a graph input, so the tensor stands for its new value.
+        private.set_value_trace(cache, private.get_value_trace(present))
+    else:
+        cache.copy_(present)
+
+
 class Family:
     """Three torch operators for one of the table's.
 
@@ -57,11 +66,7 @@ class Family:
     def exported(self, call: Call) -> Any:
         out, *others = self.functional(call)
         for name, present in zip(self.caches, others, strict=False):
-            if private.is_tracing():
-                # TorchScript cannot write to a graph input, so the tensor stands for its new value.
-                private.set_value_trace(call[name], private.get_value_trace(present))
-            else:
-                call[name].copy_(present)
+            write_back(call[name], present)
         return (out, others[-1]) if self.has_lse else out
 
     def _write(self, call: Call, run: bool) -> Any:

@@ -3,8 +3,9 @@
 Any of them may vanish. Each then has a stand-in, or fails with a clear error when it is called.
 """
 
+import contextlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -80,6 +81,17 @@ set_value_trace = _find("torch._C:_set_value_trace")
 HAS_TORCHSCRIPT_EXPORTER = has(
     is_tracing, register_symbolic, is_none, parse_argument, get_value_trace, set_value_trace
 )
+
+
+@contextlib.contextmanager
+def without_exporter_log() -> Iterator[None]:
+    """When it fails, that exporter prints its whole graph to standard output, from C++."""
+    with contextlib.ExitStack() as undo:
+        if log := getattr(torch._C, "_jit_onnx_log", None):
+            undo.callback(setattr, torch._C, "_jit_onnx_log", log)
+            vars(torch._C)["_jit_onnx_log"] = lambda *_: None
+        yield
+
 
 # Without this `te_softmax.export` still works, but plain `torch.onnx.export` knows none of our ops.
 register_translation = _find("torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl")

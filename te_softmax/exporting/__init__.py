@@ -14,7 +14,8 @@ import torch
 from onnx_ops import passes
 from onnx_ops.artifact import staging
 from onnx_ops.ops import functions
-from te_softmax.exporting import dynamo, torchscript
+from onnx_ops.ops.table import OLDEST_FUSED_OPSET
+from te_softmax.exporting import dynamo, rewrites, sdpa, torchscript
 from te_softmax.exporting.translations import FUSED
 
 _UNREGISTERED = dynamo.register()
@@ -30,20 +31,28 @@ def export(
     """`torch.onnx.export`, with the same keywords, writing our operators as fused nodes.
 
     The file also holds each node's meaning in standard operators, so it runs without our library.
-    It warns if the model reaches none of our operators.
+    PyTorch's own SDPA, `nn.MultiheadAttention` and `nn.Transformer*` become fused nodes too. It
+    warns if the file has none.
     """
     destination: Any = keywords.pop("f", path)
     is_fused = False
     if _UNREGISTERED:
         own = keywords.get("custom_translation_table") or {}
         keywords["custom_translation_table"] = _UNREGISTERED | own
+    takes_sdpa = (keywords.get("opset_version") or OLDEST_FUSED_OPSET) >= OLDEST_FUSED_OPSET
+    if takes_sdpa and isinstance(model, torch.export.ExportedProgram):
+        model, takes_sdpa = sdpa.with_our_attention(model), False
     # The exporter writes elsewhere, so that a failed export leaves `path` as it was.
     is_file = isinstance(destination, str | os.PathLike)
     with staging.staged_file(Path(destination)) if is_file else nullcontext() as staged:
         target: Any = str(staged) if is_file else None if destination is None else io.BytesIO()
         token = FUSED.set(True)
         try:
-            program = torch.onnx.export(model, args, target, **keywords)
+            with (
+                nullcontext() if keywords.get("dynamo", True) else rewrites.Rewritten(),
+                sdpa.OurAttention() if takes_sdpa else nullcontext(),
+            ):
+                program = torch.onnx.export(model, args, target, **keywords)
         finally:
             FUSED.reset(token)
         if target is not None:
@@ -59,9 +68,9 @@ def export(
     if not is_fused:
         warnings.warn(
             f"{type(model).__name__} reaches none of te_softmax's operators, so its export has no "
-            "fused node and will not use our kernels. Call te_softmax.attention in it, load a "
-            "transformers model with attn_implementation='te_softmax', or run `te-softmax fuse` "
-            "on the file",
+            "fused node and will not use our kernels. Call te_softmax.attention or PyTorch's "
+            "SDPA in it, load a transformers model with attn_implementation='te_softmax', or run "
+            "`te-softmax fuse` on the file",
             stacklevel=2,
         )
     return program

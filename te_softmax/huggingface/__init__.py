@@ -8,12 +8,9 @@ from typing import Any
 import torch
 
 from te_softmax.exporting.verification import Report
+from te_softmax.folders import folder_path, silent
 
 DEFAULT_MAX_LENGTH = 8192
-
-
-def _silent(stage: str) -> None:
-    pass
 
 
 def register_transformers() -> None:
@@ -36,22 +33,21 @@ def export_pretrained(
 ) -> Path:
     """Writes a model as a folder for ONNX Runtime, and returns the folder.
 
-    A decoder's is for `onnx_ops.Generator`. An encoder's `model.onnx` takes padded batches.
+    A decoder's is for `onnx_ops.Generator`, and an encoder's for `onnx_ops.Encoder`. Any model is
+    taken whose graph gives its eager results on a few sequences. Otherwise nothing is written.
 
     Args:
         name_or_model: a name on the Hugging Face Hub, a checkpoint folder, or a loaded model,
-            which is left as it is.
+            which is left as it is. A PEFT adapter is merged.
         dtype: float32 unless given; float16, or bfloat16 for CUDA only.
         tokenizer: a tokenizer or its name. Defaults to the one saved with the model, if any.
         task: an encoder's head, such as "features". Defaults to the checkpoint's own.
-        verify: first compare the export to the model on a few short inputs, and fail if it differs.
+        verify: also compare it in its own type, on any GPU, and without our library.
         progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface.folder import export_folder
 
-    if out_dir == "":
-        raise ValueError("out_dir is empty; give the folder to export into")
-    folder, progress = Path(out_dir).expanduser(), progress or _silent
+    folder, progress = folder_path(out_dir), progress or silent
     return export_folder(
         name_or_model, folder, dtype, tokenizer, trust_remote_code, task, verify, progress
     )
@@ -76,5 +72,5 @@ def verify_pretrained(
     """
     from te_softmax.huggingface.verification import verify_folder
 
-    folder, progress = Path(out_dir).expanduser(), progress or _silent
+    folder, progress = Path(out_dir).expanduser(), progress or silent
     return verify_folder(folder, source, device, max_length, trust_remote_code, progress)

@@ -149,6 +149,7 @@ class Caches:
     lengths: Tensor
 
 
+# This and `attend_packed` are released, for exports by hand. `export_pretrained` uses neither.
 # transformers' own caches concatenate before attention is called, so ours go round them.
 CACHES: ContextVar[Caches] = ContextVar("te_softmax_caches")
 

@@ -1,77 +1,60 @@
-"""A causal language model as one graph for both the prompt and each later token."""
+"""A causal language model of transformers, in the form that `te_softmax.folders` exports."""
 
+import dataclasses
+import inspect
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from onnx_ops.artifact.manifest import Manifest
-from onnx_ops.passes.input_checks import check_lookups
-from te_softmax.huggingface import attention, heads, loading
-from te_softmax.huggingface.trace import Trace
+from te_softmax._runtime.registry import Call
+from te_softmax.folders import decoder, survey
+from te_softmax.folders.calls import RefusalError
+from te_softmax.folders.trace import Trace
+from te_softmax.huggingface import attention, families
 
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
-
-class _Step(torch.nn.Module):
+class Logits(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.takes_positions = any(
+            "position_ids" in inspect.signature(kind.forward).parameters
+            for kind in {type(part) for part in model.modules()}
+        )
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        input_ids, position_ids, attention_mask, lengths, *caches = tensors
-        token = attention.CACHES.set(attention.Caches(caches, lengths))
-        try:
-            # transformers hands a mask of four axes to the attention untouched.
-            mask = attention_mask[:, None, None, :]
-            outputs = self.model.base_model(
-                input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False
-            )
-        finally:
-            attention.CACHES.reset(token)
-        logits = self.model.get_output_embeddings()(outputs[0][:, -1])
-        return logits.float(), *caches
+    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        # Without a mask, transformers would look for packed sequences in the positions.
+        inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        if self.takes_positions:
+            inputs["position_ids"] = position_ids
+        return self.model(**inputs, use_cache=False).logits
 
 
-def _as_linear(layer: Any) -> torch.nn.Linear:
-    """transformers' Conv1D exports with a Reshape on each side."""
-    linear = torch.nn.Linear(layer.nx, layer.nf, device="meta")
-    linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T), layer.bias
-    return linear
+def _only_padding(call: Call) -> None:
+    """A causal mask and a window arrive as arguments, read from the mask function."""
+    if call["bias"] is not None:
+        raise RefusalError("it adds a bias to its attention's scores, which a cache cannot keep")
+    if call["mask"] is not None and call["mask"].shape[-2] != 1:
+        raise RefusalError(
+            "its attention has a mask that is neither causal nor a sliding window, such as chunks "
+            "or a selection of keys, and a cache can express only those two"
+        )
 
 
-def _prepare(model: Any) -> None:
-    model.set_attn_implementation(attention.CACHED_NAME)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, transformers.pytorch_utils.Conv1D):
-            model.set_submodule(name, _as_linear(module))
-    heads.keep_untransposed(model)
-    if getattr(model.config, "activation_function", None) in _TANH_GELUS:
-        for block in model.base_model.h:  # one node in place of eight
-            block.mlp.act = torch.nn.GELU(approximate="tanh")
+def prepare(model: Any, manifest: Manifest) -> tuple[Trace, Manifest]:
+    """Changes the model. The manifest that it returns has the layers as attention saw them."""
+    attention.register()
+    model.config._attn_implementation = attention.NAME
+    families.prepare(model)
+    if manifest.short_context:
+        families.split_longrope(model, manifest.short_context, manifest.max_positions)
+    logits = Logits(model)
+    found = survey.survey(logits, manifest.max_positions, _only_padding, at_full_length=False)
+    manifest = dataclasses.replace(manifest, **decoder.manifest_fields(found))
+    return decoder.trace(logits, found, manifest), manifest
 
 
 def trace(model: Any, manifest: Manifest) -> Trace:
-    _prepare(model)
-    batch, tokens, capacity, dtype = 2, 2, 5, loading.dtype(manifest.dtype)
-    pasts, presents = manifest.cache_names("past"), manifest.cache_names("present")
-    inputs = {
-        "input_ids": torch.zeros(batch, tokens, dtype=torch.int64),
-        "position_ids": torch.zeros(batch, tokens, dtype=torch.int64),
-        "attention_mask": torch.ones(batch, capacity, dtype=torch.bool),
-        "lengths": torch.zeros(batch, dtype=torch.int64),
-    }
-    inputs |= {
-        name: torch.zeros(batch, manifest.kv_heads, capacity, manifest.head_size, dtype=dtype)
-        for name in pasts
-    }
-    axes = {
-        "input_ids": {0: "batch", 1: "tokens"},
-        "position_ids": {0: "batch", 1: "tokens"},
-        "attention_mask": {0: "batch", 1: "capacity"},
-        "lengths": {0: "batch"},
-        "logits": {0: "batch"},
-    }
-    axes |= {name: {0: "batch", 2: "capacity"} for name in pasts + presents}
-    return Trace(_Step(model), inputs, ["logits", *presents], axes, check_lookups)
+    return prepare(model, manifest)[0]

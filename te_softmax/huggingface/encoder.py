@@ -1,6 +1,10 @@
 """An encoder as a graph that takes padded batches and runs its layers on the real tokens alone."""
 
+import contextlib
+import dataclasses
 import functools
+import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +17,26 @@ from onnx_ops.artifact.manifest import (
     Manifest,
 )
 from onnx_ops.passes.input_checks import check_encoder
-from te_softmax.huggingface import attention, heads
-from te_softmax.huggingface.trace import Trace
+from te_softmax._ops.interception import intercepted
+from te_softmax._runtime.registry import Call
+from te_softmax.folders import heads, proof
+from te_softmax.folders.calls import RefusalError
+from te_softmax.folders.trace import Trace
+from te_softmax.folders.weights import InFloat32
+from te_softmax.huggingface import attention, families
+from te_softmax.huggingface.manifest import unnumbered_token
+from te_softmax.huggingface.packing import Packing, needs_padding
 
 _TOKENS = {0: "batch", 1: "tokens"}
 
 
+def _token_types(model: Any) -> int:
+    takes_them = "token_type_ids" in inspect.signature(model.forward).parameters
+    return takes_them and (getattr(model.config, "type_vocab_size", 0) or 0)
+
+
 def input_names(model: Any) -> list[str]:
-    has_types = getattr(model.config, "type_vocab_size", 0) > 1 or model.config.model_type == "bert"
+    has_types = _token_types(model) > 1 or model.config.model_type == "bert"
     return ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
 
 
@@ -33,61 +49,70 @@ def output_axes(model: Any, task: str) -> dict[str, dict[int, str]]:
     return {"logits": {0: "batch"} if task == SEQUENCE_CLASSIFICATION else _TOKENS}
 
 
-class _Packing:
-    """Where the tokens of a padded batch go.
-
-    A head that reads position 0 gets it even if it is padding, as in transformers, where that
-    position attends and is not attended to. Its key then forms a sequence with no queries.
-    """
-
-    def __init__(self, real: Tensor, keeps_first: bool) -> None:
-        self.kept = real
-        if keeps_first:
-            self.kept = torch.cat([torch.ones_like(real[:, :1]), real[:, 1:]], 1)
-        # The graph's first NonZero, which `check_encoder` builds on.
-        self.places = self.kept.reshape(-1).nonzero().reshape(-1)
-        counts = self.kept.long().sum(1)
-        ends = queries = keys = counts.cumsum(0)
-        self.starts = starts = ends - counts
-        if keeps_first:
-            is_hidden = ~real[:, 0]
-            used = torch.stack([is_hidden, torch.ones_like(is_hidden)], 1).reshape(-1).nonzero()
-            queries, keys = (
-                torch.stack([first, ends], 1).reshape(-1).index_select(0, used.reshape(-1))
-                for first in (starts, starts + 1)
-            )
-        self.offsets = tuple(torch.cat([t.new_zeros(1), t]) for t in (queries, keys))
-
-    def pack(self, padded: Tensor, width: int) -> Tensor:
-        return padded.reshape(1, -1, width).index_select(1, self.places)
-
-    def pad(self, packed: Tensor, width: int) -> Tensor:
-        kept = self.kept.long()
-        # On CUDA, ONNX Runtime's CumSum is slow along a long axis, such as the whole batch.
-        rows = (kept.cumsum(1) + self.starts[:, None]) * kept
-        return torch.cat([packed.new_zeros(1, width), packed.reshape(-1, width)])[rows]
+def inputs_for(model: Any, manifest: Manifest, tokens: Tensor, real: Tensor) -> dict[str, Tensor]:
+    """A decoder's classifier finds the last token by the padding's id."""
+    if manifest.task == SEQUENCE_CLASSIFICATION and manifest.pad_token_id is not None:
+        tokens = tokens.where(real, manifest.pad_token_id)
+    inputs = {"input_ids": tokens, "attention_mask": real.long()}
+    inputs["token_type_ids"] = tokens % max(_token_types(model), 1)
+    return {name: inputs[name] for name in input_names(model)}
 
 
-def _layers(model: Any) -> Any:
-    body = model.base_model
-    return (body.transformer if model.config.model_type == "distilbert" else body.encoder).layer
+def _call(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    options: dict[str, Any] = {"return_dict": True}
+    if "use_cache" in inspect.signature(model.base_model.forward).parameters:
+        options["use_cache"] = False
+    if _token_types(model) and "token_type_ids" not in inputs:
+        # The model's default may be a lookup by position, which CUDA would not check.
+        options["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    return dict(model(**inputs, **options))
 
 
 @torch.no_grad()
-def _fold_biases(model: Any) -> None:
-    """Saves two passes over memory in each layer.
+def _survey(model: Any, inputs: dict[str, Tensor]) -> tuple[list[torch.nn.Module], list[Call]]:
+    """The attention calls, and the layers: the outermost members of a list that make such calls."""
+    running: list[torch.nn.Module] = []
+    layers: dict[int, torch.nn.Module] = {}
+    calls: list[Call] = []
+    turn = 0
 
-    The keys' bias adds the same to all scores of a row, which softmax ignores. The weights add up
-    to 1, so the values' bias comes out whole, and can join that of the projection after it.
-    """
-    names = ("k_lin", "v_lin", "out_lin")
-    if model.config.model_type != "distilbert":
-        names = ("self.key", "self.value", "output.dense")
-    for layer in _layers(model):
-        key, value, out = map(layer.attention.get_submodule, names)
-        shifted = out.bias.double() + out.weight.double() @ value.bias.double()
-        out.bias = torch.nn.Parameter(shifted.to(out.bias.dtype))
-        key.bias = value.bias = None
+    def enter(layer: torch.nn.Module, _: Any) -> None:
+        nonlocal turn
+        turn += not running
+        running.append(layer)
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    def answer(call: Call) -> Tensor:
+        rows = inputs["input_ids"].shape
+        if not running or any((call[n].shape[0], call[n].shape[2]) != rows for n in "qk"):
+            raise RefusalError("its attention is not that of a stack of layers over its tokens")
+        layers[turn] = running[0]
+        calls.append(call)
+        return call["v"].repeat_interleave(call["q"].shape[1] // call["v"].shape[1], 1)
+
+    lists = (part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
+    with contextlib.ExitStack() as hooks, intercepted(answer):
+        for layer in {layer for members in lists for layer in members}:
+            hooks.enter_context(layer.register_forward_pre_hook(enter))
+            hooks.enter_context(layer.register_forward_hook(leave))
+        _call(model, inputs)
+    if not calls:
+        raise RefusalError(
+            "it makes no attention call that te_softmax sees: it has no attention, or attention "
+            "code of its own"
+        )
+    return list(layers.values()), calls
+
+
+def _padding(calls: list[Call], pools: bool) -> str:
+    """Dropping the padding brings tokens nearer to each other, which a window would notice."""
+    packed = [call for call in calls if not needs_padding(call)]
+    near = [c for c in packed if c["window_left"] >= 0 or c["alibi_slopes"] is not None]
+    if pools and any(call["window_right"] != 0 for call in near):
+        return "right"
+    return "ends" if near else "anywhere"
 
 
 class _Unpadded(torch.nn.Module):
@@ -95,47 +120,78 @@ class _Unpadded(torch.nn.Module):
         super().__init__()
         self.model, self.inputs, self.outputs = model, input_names(model), output_axes(model, task)
         self.pools = task == SEQUENCE_CLASSIFICATION or "pooler_output" in self.outputs
-        layers, width = _layers(model), model.config.hidden_size
-        layers[0].register_forward_pre_hook(
-            lambda _, inputs: (self.packing.pack(inputs[0], width), *inputs[1:])
-        )
-        layers[-1].register_forward_hook(lambda _, inputs, out: self.packing.pad(out, width))
+        self.layers: list[torch.nn.Module] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.inputs, tensors, strict=True))
         real = inputs["attention_mask"] != 0
-        self.packing = _Packing(real, self.pools)
-        # transformers hands a mask of four axes to the attention untouched, where ours ignores it.
-        inputs["attention_mask"] = real[:, None, None, :]
-        if self.model.config.model_type == "roberta" and "token_type_ids" not in inputs:
-            # Its own default is a lookup by position, which CUDA would not check.
-            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
-        token = attention.OFFSETS.set(self.packing.offsets)
-        try:
-            results = dict(self.model(**inputs, return_dict=True))
-        finally:
-            attention.OFFSETS.reset(token)
-        if "pooler_output" in self.outputs:
-            results["last_hidden_state"] = torch.where(
-                real[..., None], results["last_hidden_state"].float(), 0.0
-            )
+        packing = Packing(real, self.pools)
+        with packing.around(self.layers):
+            results = _call(self.model, inputs)
+        hidden = results["last_hidden_state"] if "last_hidden_state" in self.outputs else None
+        if hidden is not None and (self.pools or hidden is not packing.padded):
+            results["last_hidden_state"] = torch.where(real[..., None], hidden.float(), 0.0)
         return tuple(results[name].float() for name in self.outputs)
 
 
-def trace(model: Any, manifest: Manifest) -> Trace:
-    model.set_attn_implementation(attention.PACKED_NAME)
-    _fold_biases(model)
-    heads.keep_untransposed(model)
-    module, config = _Unpadded(model, manifest.task), model.config
+def prepare(model: Any, manifest: Manifest) -> tuple[Trace, Manifest]:
+    """Changes the model. The manifest that it returns has the layers as attention saw them."""
+    attention.register()
+    model.config._attn_implementation = attention.NAME
+    families.prepare(model)
+    module = _Unpadded(model, manifest.task)
     inputs = {name: torch.full((3, 2), int(name == "attention_mask")) for name in module.inputs}
+    module.layers, calls = _survey(model, inputs)
+    heads.keep_untransposed(model)
+    _, kv_heads, _, head_size = calls[0]["k"].shape
+    padding = _padding(calls, module.pools)
+    manifest = dataclasses.replace(
+        manifest, layers=len(calls), kv_heads=kv_heads, head_size=head_size, padding=padding
+    )
     counts = {"input_ids": manifest.vocab_size}
     if "token_type_ids" in inputs:
-        counts["token_type_ids"] = config.type_vocab_size
+        counts["token_type_ids"] = model.config.type_vocab_size
     checks = functools.partial(
         check_encoder,
         counts=counts,
         max_positions=manifest.max_positions,
-        unnumbered=config.pad_token_id if config.model_type == "roberta" else None,
+        unnumbered=unnumbered_token(model),
+        padding=padding,
     )
     axes = dict.fromkeys(inputs, _TOKENS) | module.outputs
-    return Trace(module, inputs, list(module.outputs), axes, checks)
+    return Trace(module, inputs, list(module.outputs), axes, checks), manifest
+
+
+def trace(model: Any, manifest: Manifest) -> Trace:
+    return prepare(model, manifest)[0]
+
+
+class EncoderProof:
+    """One batch, whose rows have no padding, and padding on the right, the left and between."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, manifest: Manifest) -> None:
+        place = torch.arange(min(23, manifest.max_positions))
+        half = len(place) // 2
+        self._real = torch.stack([place >= 0, place <= half, place >= half, place % 3 != 1])
+        random = torch.Generator().manual_seed(0)
+        tokens = torch.randint(manifest.vocab_size, self._real.shape, generator=random)
+        if manifest.pad_token_id is not None:
+            tokens[tokens == manifest.pad_token_id] = (
+                manifest.pad_token_id + 1
+            ) % manifest.vocab_size
+        self._inputs = inputs_for(model, manifest, tokens, self._real)
+        self._axes = output_axes(model, manifest.task)
+        with InFloat32():
+            results = _call(model, self._inputs)
+        if lacking := self._axes.keys() - results.keys():
+            raise RefusalError(f"it has no output {min(lacking)!r}")
+        self._wanted = {name: results[name] for name in self._axes}
+
+    def check(self, folder: Path, manifest: Manifest) -> None:
+        rows = slice({"right": 2, "ends": 3}.get(manifest.padding, 4))
+        results = proof.run_with(folder)({k: t[rows].numpy() for k, t in self._inputs.items()})
+        for name, axes in self._axes.items():
+            kept = self._real[rows].numpy() if len(axes) > 1 else slice(None)
+            wanted = self._wanted[name][rows][kept]
+            proof.require_match(f"the values of {name}", results[name][kept], wanted, manifest)

@@ -1,22 +1,59 @@
 """Writes a transformers model, its tokenizer and their manifest as a folder."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from onnx_ops.artifact.manifest import (
-    DATA_FILE,
-    GENERATION,
-    MANIFEST_FILE,
-    MODEL_FILE,
-    TOKENIZER_FILE,
-)
-from onnx_ops.artifact.staging import require_folder, staged_folder
+from onnx_ops.artifact.manifest import GENERATION, POOLING_FILE, Manifest
+from onnx_ops.artifact.staging import require_folder
 from onnx_ops.generation import checkpoint
-from te_softmax.huggingface import attention, decoder, encoder, loading, manifest, verification
-from te_softmax.huggingface import tokenizer as tokenizer_files
+from onnx_ops.graph import files
+from te_softmax.folders import survey, writing
+from te_softmax.folders.calls import RefusalError
+from te_softmax.folders.proof import DecoderProof
+from te_softmax.huggingface import (
+    decoder,
+    encoder,
+    loading,
+    manifest,
+    sentences,
+    tasks,
+    verification,
+)
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    """A model that needs other inputs than text fails in its own way."""
+    try:
+        yield
+    except RefusalError:
+        raise
+    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+        raise RefusalError(
+            "it does not run on small batches of token ids "
+            f"({type(error).__name__}: {error!s:.200})"
+        ) from error
+
+
+def _proof(model: Any, described: Manifest) -> DecoderProof | encoder.EncoderProof:
+    if described.task != GENERATION:
+        return encoder.EncoderProof(model, described)
+    logits, positions = decoder.Logits(model), described.max_positions
+    return DecoderProof(logits, survey.vocabulary_of(logits, positions), positions)
+
+
+def _warn_of_other_inputs(config: Any) -> None:
+    if parts := [name for name in ("vision_config", "audio_config") if getattr(config, name, None)]:
+        warnings.warn(
+            f"only the text model is exported, without the part that {parts[0]} describes",
+            stacklevel=4,
+        )
 
 
 def export_folder(
@@ -31,25 +68,37 @@ def export_folder(
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
     require_folder(out_dir)  # before the download
-    outdated = [DATA_FILE] if (out_dir / MANIFEST_FILE).is_file() else []
     progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
-    tokenizer = loading.tokenizer(tokenizer, model.name_or_path, trust_remote_code)
+    name = base_name = model.name_or_path
+    if isinstance(name_or_model, str | os.PathLike):
+        name = os.path.expanduser(name_or_model)
+    tokenizer = loading.tokenizer(tokenizer, name, trust_remote_code)
+    if tokenizer is None and name != base_name:  # an adapter that brings none
+        tokenizer = loading.tokenizer(None, base_name, trust_remote_code)
     described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
+    described, pooling = sentences.describe(name, model, tokenizer, described)
     checkpoint.warn_of_the_rest(described)
-    check = verification.quick_check(model, described) if verify else None
-    attention.register()
-    trace = (decoder.trace if task == GENERATION else encoder.trace)(model, described)
+    _warn_of_other_inputs(model.config)
 
-    with staged_folder(out_dir, last=MANIFEST_FILE, outdated=outdated) as staging:
-        progress("Writing the graph")
-        trace.write(staging / MODEL_FILE)
-        if tokenizer is not None:
-            tokenizer_files.save(tokenizer, staging / TOKENIZER_FILE)
-        described.write(staging)
-        del model, trace
-        if check is not None and not (report := check.run(staging, None, progress)).ok:
-            raise RuntimeError(
-                f"the export does not match the model, so nothing was written\n{report}"
-            )
+    with writing.explained(f"a {model.config.model_type!r} model", tasks.ADVICE):
+        with _running():
+            proof = _proof(model, described)
+        quick = verification.quick_check(model, described) if verify else None
+        with _running():
+            kind = decoder if task == GENERATION else encoder
+            trace, described = kind.prepare(model, described)
+
+        def check(folder: Path, described: Manifest) -> None:
+            proof.check(folder, described)
+            if quick is not None and not (report := quick.run(folder, None, progress)).ok:
+                raise RuntimeError(
+                    f"the export does not match the model, so nothing was written\n{report}"
+                )
+
+        with writing.folder(out_dir, described, tokenizer, check, progress) as path:
+            trace.write(path)
+            if pooling is not None:
+                files.save(pooling, path.with_name(POOLING_FILE))
+            del model, trace
     return out_dir

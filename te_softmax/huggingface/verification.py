@@ -1,6 +1,7 @@
 """Compares an exported folder to its source model, on the inputs that break exports."""
 
 import functools
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,7 +26,9 @@ from te_softmax.exporting.verification import (
     largest_error,
     largest_value,
 )
-from te_softmax.huggingface import encoder, loading
+from te_softmax.folders.weights import InFloat32
+from te_softmax.huggingface import decoder, encoder, loading
+from te_softmax.huggingface import manifest as described
 
 _CHUNK = 512
 _GENERATED = "generation"  # the case that runs on pages, with the checkpoint's repetition penalty
@@ -44,7 +47,10 @@ class Case:
 def _cases(manifest: Manifest, longest: int | None) -> list[Case]:
     """With no `longest`, only the few short ones that a quick check runs."""
     random = torch.Generator().manual_seed(0)
-    width, steps = min(28, manifest.max_positions), 3 * (manifest.task == GENERATION)
+    width, steps = (
+        min(28, manifest.short_context or manifest.max_positions),
+        3 * (manifest.task == GENERATION),
+    )
     prompt = max(width - steps, 1)
     place, sizes = torch.arange(width), torch.tensor([[prompt], [prompt // 2 + 1], [1]])
     follows = place >= prompt
@@ -84,12 +90,12 @@ def _cases(manifest: Manifest, longest: int | None) -> list[Case]:
     return cases
 
 
-def _encoder_inputs(case: Case, types: int) -> dict[str, Tensor]:
-    return {
-        "input_ids": case.tokens,
-        "attention_mask": case.real.long(),
-        "token_type_ids": case.tokens % max(types, 1),
-    }
+def _is_allowed(case: Case, padding: str) -> bool:
+    """Whether the folder takes this case's padding."""
+    changes = case.real.int().diff()
+    starts, stops = (changes > 0).sum(1), (changes < 0).sum(1)
+    faults = {"left": stops, "right": starts, "ends": starts + case.real[:, 0] > 1}
+    return padding not in faults or not faults[padding].any()
 
 
 def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
@@ -119,20 +125,23 @@ def _generate(generator: onnx_ops.Generator, case: Case) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _source_outputs(model: Any, manifest: Manifest, case: Case) -> dict[str, Tensor]:
+    # Eager attention stores every score, which takes tens of gigabytes. SDPA ignores a softcap.
+    has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    takes_sdpa = case.tokens.shape[1] > 2048 and model._supports_sdpa and not has_cap
+    model.config._attn_implementation = "sdpa" if takes_sdpa else "eager"
     if manifest.task == GENERATION:
         last = torch.tensor(case.ends) - 1
-        logits = model(
-            case.tokens,
-            attention_mask=case.real.long(),
-            position_ids=(case.real.cumsum(1) - 1).clamp(min=0),
-            logits_to_keep=last,
-            use_cache=False,
-        ).logits
+        inputs = {"attention_mask": case.real.long(), "use_cache": False}
+        if decoder.Logits(model).takes_positions:
+            inputs["position_ids"] = (case.real.cumsum(1) - 1).clamp(min=0)
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            logits = model(case.tokens, **inputs, logits_to_keep=last).logits
+        else:
+            logits = model(case.tokens, **inputs).logits[:, last]
         if case.name == _GENERATED:
             logits = _penalised(model, case, logits.float())
         return {"logits": logits[case.real[:, last]].float()}
-    inputs = _encoder_inputs(case, getattr(model.config, "type_vocab_size", 0))
-    results = model(**{name: inputs[name] for name in encoder.input_names(model)}, return_dict=True)
+    results = model(**encoder.inputs_for(model, manifest, case.tokens, case.real), return_dict=True)
     return {
         name: (results[name][case.real] if len(axes) > 1 else results[name]).float()
         for name, axes in encoder.output_axes(model, manifest.task).items()
@@ -144,14 +153,15 @@ class Check:
 
     def __init__(self, model: Any, manifest: Manifest, longest: int | None) -> None:
         self._manifest, self._cases = manifest, _cases(manifest, longest)
-        self._types = getattr(model.config, "type_vocab_size", 0)
+        self._inputs = {
+            case.name: encoder.inputs_for(model, manifest, case.tokens, case.real)
+            for case in self._cases
+        }
         self._axes = encoder.output_axes(model, manifest.task)
         self._wanted = narrow = [_source_outputs(model, manifest, case) for case in self._cases]
-        dtype = loading.dtype(manifest.dtype)
-        if dtype != torch.float32:
-            loading.cast(model, torch.float32)
-            self._wanted = [_source_outputs(model, manifest, case) for case in self._cases]
-            loading.cast(model, dtype)
+        if manifest.dtype != "float32":
+            with InFloat32():
+                self._wanted = [_source_outputs(model, manifest, case) for case in self._cases]
         if not all(
             t.isfinite().all() for outputs in (*narrow, *self._wanted) for t in outputs.values()
         ):
@@ -167,10 +177,12 @@ class Check:
             self._allowed[name] = 3 * rounding + TOLERANCES[torch.float32] * largest
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
-        rows = []
+        rows, padding = [], Manifest.read(folder).padding
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
             for case, wanted in zip(self._cases, self._wanted, strict=True):
+                if not _is_allowed(case, padding):
+                    continue
                 if case.name == _GENERATED:  # the last; the weights are held once at a time
                     del run
                     run = self._open(folder, device, fused)
@@ -208,7 +220,7 @@ class Check:
         return {"logits": torch.from_numpy(np.stack(logits, 1))[real]}
 
     def _encode(self, session: Any, case: Case) -> dict[str, Tensor]:
-        inputs = _encoder_inputs(case, self._types)
+        inputs = self._inputs[case.name]
         feeds = {argument.name: inputs[argument.name].numpy() for argument in session.get_inputs()}
         results = map(torch.from_numpy, session.run(list(self._axes), feeds))
         return {
@@ -243,12 +255,15 @@ def verify_folder(
         raise ValueError(f"{folder} does not record its source model; name it with --source")
     progress("Running the source model")
     model, _ = loading.model(source, loading.dtype(saved.dtype), saved.task, trust_remote_code)
-    found = model.config.model_type, model.config.num_hidden_layers, model.config.vocab_size
-    if found != (saved.model_type, saved.layers, saved.vocab_size):
+    found = described.describe(model, saved.task, loading.dtype(saved.dtype), None, None)
+    is_same = found.model_type == saved.model_type and found.vocab_size >= saved.vocab_size
+    if is_same:
+        check = Check(model, saved, longest)
+        _, found = (decoder if saved.task == GENERATION else encoder).prepare(model, found)
+    if not is_same or (found.layers, found.vocab_size) != (saved.layers, saved.vocab_size):
         raise ValueError(
             f"{folder} holds a {saved.model_type!r} of {saved.layers} layers and "
             f"{saved.vocab_size} tokens, and the source does not"
         )
-    check = Check(model, saved, longest)
-    del model
+    del model, _
     return check.run(folder, device, progress)

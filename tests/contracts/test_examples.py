@@ -18,6 +18,7 @@ COUNTS = "ONNX Runtime counts: 1 4 7 10 13 16 19 22 25 28 31 34 37"
 RUNS = [
     ("cached_attention.py", [], "", "fused=False on"),
     ("train_packed_bert.py", ["--steps", "60"], "", "fused=False matches PyTorch"),
+    ("own_gpt.py", [], "", "The model that you train is the model that you ship."),
     ("megatron_gpt.py", [], "", COUNTS),
     ("megatron_gpt.py", [], "64", COUNTS),
     ("megatron_gpt.py", ["--torchscript"], "", COUNTS),

@@ -114,7 +114,7 @@ def test_chat_template(tmp_path):
     [
         (transformers.T5Config, "'t5'.*cross-attention"),
         (transformers.MixtralConfig, "'mixtral'.*experts"),
-        (transformers.MambaConfig, "'mamba'.*only gpt2, llama"),
+        (transformers.MambaConfig, "'mamba'.*(hybrid|state-space)"),
         (lambda: transformers.BertConfig(is_decoder=True), "'bert'.*as a decoder"),
         (
             lambda: transformers.BertConfig(architectures=["BertForMultipleChoice"]),

@@ -7,7 +7,7 @@ import te_softmax
 from onnx_ops.cli.program import main
 from support.graphs import failures, setting, tamper
 from support.models import tiny, tiny_gpt2
-from te_softmax.huggingface import attention
+from te_softmax.folders.trace import Trace
 from te_softmax.huggingface.folder import export_folder
 from te_softmax.huggingface.verification import verify_folder
 
@@ -69,19 +69,26 @@ def test_each_path_is_checked(make, change, path, export_checkpoint):
     }
 
 
-def test_export_keeps_the_old_folder_if_its_quick_check_fails(
-    export_checkpoint, monkeypatch, capsys
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (setting("window_left", -1), "its graph does not match the model"),
+        (looking_ahead_in_the_fallback, "MISMATCH"),
+    ],
+)
+def test_export_keeps_the_old_folder_if_its_proof_or_quick_check_fails(
+    change, message, export_checkpoint, monkeypatch, capsys
 ):
     folder = export_checkpoint(tiny("MistralForCausalLM", sliding_window=4))
-    before, faithful = (
-        {path: path.read_bytes() for path in folder.iterdir()},
-        attention.attend_cached,
-    )
-    monkeypatch.setattr(
-        attention, "attend_cached", lambda *a, sliding_window, **k: faithful(*a, **k)
-    )
+    before, faithful = {path: path.read_bytes() for path in folder.iterdir()}, Trace.write
+
+    def write(trace, path):
+        faithful(trace, path)
+        tamper(path, change)
+
+    monkeypatch.setattr(Trace, "write", write)
     assert main(["export", str(folder.parent / "checkpoint"), str(folder)]) == 1
-    assert "MISMATCH" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops.generation.workspace import Workspace
-from onnx_ops.runtime import cuda_provider, devices, native
+from onnx_ops.runtime import cuda_driver, cuda_provider, devices, native
 
 MODEL = onnx.parser.parse_model(
     '<ir_version: 8, opset_import: ["" : 15]> g (float[2] x) => (float[2] y) { y = Abs(x) }'
@@ -80,7 +80,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/nvidiactl" or exists(path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(native, "cuda_device", name)
-    monkeypatch.setattr(cuda_provider, "_gpu_count", lambda: 2)
+    monkeypatch.setattr(cuda_driver, "gpu_count", lambda: 2)
     monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
     monkeypatch.setattr(ort, "preload_dlls", preload)
     monkeypatch.setattr(ort, "InferenceSession", Session)
@@ -219,7 +219,7 @@ def test_generating_prints_no_warning(exported):
 def test_copies_select_their_gpu_first(monkeypatch):
     """In a new thread they would otherwise run on GPU 0."""
     done = []
-    monkeypatch.setattr(cuda_provider, "select", done.append)
+    monkeypatch.setattr(cuda_driver, "select", done.append)
     value = types.SimpleNamespace(update_inplace=done.append, numpy=lambda: done.append("read"))
     workspace = Workspace(devices.Device("cuda", 1))
     workspace.write(value, "written")

@@ -78,6 +78,7 @@ _SPECIAL = {
     "kolibri1_1": {"index_layers": [1, 3], "kv_source_layers": [0, 1, 2, 3]}
     | {"index_pool_size": 8, "index_compression": 2},
     "layoutlmv3": {"coordinate_size": 12, "shape_size": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "lilt": {"hidden_size": 96, "channel_shrink_ratio": 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
@@ -114,9 +115,12 @@ def _shrunk(config, special):
     return settings | special
 
 
+def small_settings(model_type):
+    return _shrunk(transformers.CONFIG_MAPPING[model_type](), _SPECIAL.get(model_type, {}))
+
+
 def configuration(model_type):
-    kind = transformers.CONFIG_MAPPING[model_type]
-    return kind(**_shrunk(kind(), _SPECIAL.get(model_type, {})))
+    return transformers.CONFIG_MAPPING[model_type](**small_settings(model_type))
 
 
 def build(config, implementation):

@@ -1,11 +1,47 @@
 """What a folder keeps of a tokenizer: its file, and the settings that such a file cannot hold."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from te_softmax.huggingface.loading import backend
+from te_softmax.folders.reading import reading
+
+
+def _lacks_a_tokenizer(checkpoint: str) -> bool:
+    if not os.path.isdir(checkpoint):  # a loaded model may have no name, or outlive its folder
+        return not checkpoint or checkpoint.startswith((".", "/"))
+    return not any(name.startswith(("tokenizer", "vocab")) for name in os.listdir(checkpoint))
+
+
+def load(given: Any, model_name: str, trust_remote_code: bool) -> Any:
+    """None only if none was given and the model has none."""
+    if given is None or isinstance(given, str | os.PathLike):
+        name = os.path.expanduser(given or model_name or "")
+        if given is None and _lacks_a_tokenizer(name):
+            return None
+        import transformers
+
+        with reading(f"the tokenizer of {name}"):
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=bool(trust_remote_code)
+            )
+        # For a model without tokenizer files, transformers makes one of special tokens alone.
+        if len(loaded) <= len(loaded.all_special_ids):
+            if given is None:
+                return None
+            raise ValueError(f"{given} holds no tokenizer")
+        given = loaded
+    if not isinstance(backend(given), tokenizers.Tokenizer):
+        raise TypeError(
+            f"tokenizer is a {type(given).__name__}; expected one backed by the tokenizers library"
+        )
+    return given
+
+
+def backend(tokenizer: Any) -> Any:
+    return getattr(tokenizer, "backend_tokenizer", tokenizer)
 
 
 def save(tokenizer: Any, path: Path) -> None:

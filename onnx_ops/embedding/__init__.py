@@ -1,0 +1,1 @@
+"""Texts to vectors or logits, with an exported encoder."""

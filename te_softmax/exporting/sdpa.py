@@ -1,0 +1,74 @@
+"""Turns the calls of PyTorch's own attention into ours, in the thread that is exporting."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from te_softmax.compat import replacement
+from te_softmax.compat.sdpa import scaled_dot_product_attention
+
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _ours_if_possible(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """A call that torch exports and we do not stays torch's."""
+    attend: Callable[..., Tensor] = scaled_dot_product_attention
+    if dropout_p or query.dtype not in _TYPES:
+        cause = "dropout" if dropout_p else f"the type {query.dtype}"
+        warnings.warn(f"an attention call is not fused, since it has {cause}", stacklevel=3)
+        attend = replacement.TORCH_SDPA
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+
+_FUSED_MULTI_HEAD = replacement.multi_head_with(scaled_dot_product_attention=_ours_if_possible)
+_PLAIN_MULTI_HEAD = replacement.multi_head_with()
+
+
+def _multi_head(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """The weights are computed apart, so that the exporter drops them if nothing reads them."""
+    call = replacement.MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
+    if not call.get("need_weights", True):
+        return _FUSED_MULTI_HEAD(**call)
+    out, _ = _FUSED_MULTI_HEAD(**call | {"need_weights": False, "is_causal": False})
+    return out, _PLAIN_MULTI_HEAD(**call)[1]
+
+
+class OurAttention(TorchFunctionMode):
+    """Any such mode also turns off the fast paths of `nn.Transformer*`, which do not export."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function is replacement.TORCH_SDPA:
+            function = _ours_if_possible
+        elif function is replacement.TORCH_MULTI_HEAD:
+            function = _multi_head
+        return function(*args, **kwargs or {})
+
+
+def with_our_attention(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    theirs = torch.ops.aten.scaled_dot_product_attention.default
+    if not any(node.target is theirs for node in program.graph.nodes):
+        return program
+
+    def decompose(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_ours = query.dtype in _TYPES and not (len(args) > 3 and args[3])
+        return scaled_dot_product_attention(query, *args, **kwargs) if is_ours else NotImplemented
+
+    return program.run_decompositions({theirs: decompose})
