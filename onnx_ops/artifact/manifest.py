@@ -81,7 +81,8 @@ class Manifest:
 
     def cache_shapes(self, prefix: str) -> dict[str, tuple[int, int]]:
         """The heads and the head size of each of those tensors."""
-        caches = self.caches or [Cache(self.kv_heads, *[self.head_size] * 2, None)] * self.layers
+        size = self.head_size
+        caches = self.caches or [Cache(self.kv_heads, size, size, None)] * self.layers
         shapes = [(c.kv_heads, size) for c in caches for size in (c.key_size, c.value_size)]
         return dict(zip(self.cache_names(prefix), shapes, strict=True))
 

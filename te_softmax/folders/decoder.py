@@ -45,7 +45,7 @@ class _Step(torch.nn.Module):
             layer, k_cache, v_cache = next(layers)
             # A model may rotate q and k in float32.
             q, k, v = (_as(call[name], k_cache.dtype) for name in "qkv")
-            options = options_of(call) | {"window": (layer.window, 0)}
+            options: dict[str, Any] = options_of(call) | {"window": (layer.window, 0)}
             out = functional.cached_attention(q, k, v, k_cache, v_cache, lengths, mask, **options)
             return _as(out, call["v"].dtype)
 
