@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the GPU tests that would skip"
     )
+    parser.addoption("--extended", action="store_true", help="also run the tests so marked")
     parser.addoption("--seeds", type=int, default=40, help="random problems per property test")
     parser.addoption("--part", metavar="K/N", help="run the Kth of N like parts of the selection")
 
@@ -65,6 +66,8 @@ def gpu_problem():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("extended") and not item.config.getoption("--extended"):
+        pytest.skip("it takes long; pass --extended")
     if item.get_closest_marker("gpu") and (problem := gpu_problem()):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(
             f"no GPU: {problem}"

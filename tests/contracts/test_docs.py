@@ -35,10 +35,12 @@ def given(tmp_path_factory):
         "openai-community/gpt2": tiny_gpt2(),
         "HuggingFaceTB/SmolLM2-135M-Instruct": tiny("LlamaForCausalLM", max_position_embeddings=99),
         "sentence-transformers/all-MiniLM-L6-v2": tiny("BertModel"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": tiny("BertForSequenceClassification", num_labels=1),
     }.items():
         for part in (model, tokenizer):
             part.save_pretrained(folder / name)
-    (folder / "prompts.txt").write_text("One\nTwo\n")
+    for name in ("prompts.txt", "texts.txt"):
+        (folder / name).write_text("One\nTwo\n")
     sdpa, qkv = torch.nn.functional.scaled_dot_product_attention, torch.randn(3, 2, 2, 5, 8)
     (folder / "theirs.onnx").write_bytes(export(sdpa, list(qkv), fused=False))
     return folder

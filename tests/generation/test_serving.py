@@ -96,6 +96,7 @@ def test_eviction(model_and_folder, device):
 
 
 @pytest.mark.download
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_checkpoints_in_every_way(name, device, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()

@@ -201,8 +201,8 @@ REAL_TEXTS = ["How far did the ship sail?", "", STORY, STORY[:300], "Ünïcödé
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
-        "sentence-transformers/all-mpnet-base-v2",
-        "intfloat/e5-small-v2",
+        pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.extended),
+        pytest.param("intfloat/e5-small-v2", marks=pytest.mark.extended),
     ],
 )
 def test_real_embedders(name, tmp_path):

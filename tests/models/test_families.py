@@ -182,7 +182,10 @@ def test_experts_export_without_a_cache(tmp_path):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "answerdotai/ModernBERT-base"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "name", ["EleutherAI/pythia-70m", "answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"]
+)
 def test_real_checkpoints(name, tmp_path):
     folder = te_softmax.export_pretrained(name, tmp_path)
     report = te_softmax.verify_pretrained(folder, device="cpu", max_length=200)
