@@ -1,0 +1,1 @@
+"""Our kernels in place of PyTorch's own attention, for training and for export."""
