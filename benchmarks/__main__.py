@@ -21,6 +21,7 @@ ALL = {
     "cpu_generation": "models.cpu_generation",
     "cpu_serving": "models.cpu_serving",
     "cpu_encoder": "models.cpu_encoder",
+    "cpu_exporters": "models.cpu_exporters",
     "scaling": "ops.scaling",
     "endurance": "models.endurance",
     "plot": "harness.plot",

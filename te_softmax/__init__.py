@@ -20,8 +20,6 @@ from te_softmax.compat.mlperf import (
     FastSoftmax,
     FastSoftmaxFunction,
 )
-from te_softmax.compat.replacement import replace_sdpa
-from te_softmax.compat.sdpa import scaled_dot_product_attention
 from te_softmax.compat.transformer_engine import FusedScaleMaskSoftmax, attention_mask_func
 from te_softmax.exporting import export
 from te_softmax.exporting.verification import verify
@@ -35,6 +33,8 @@ from te_softmax.functional import (
     softmax,
 )
 from te_softmax.huggingface import export_pretrained, register_transformers, verify_pretrained
+from te_softmax.sdpa.function import scaled_dot_product_attention
+from te_softmax.sdpa.replacement import replace_sdpa
 
 __all__ = [
     "FMHA",

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from te_softmax.compat import replacement
-from te_softmax.compat.sdpa import scaled_dot_product_attention
+from te_softmax.sdpa import replacement
+from te_softmax.sdpa.function import scaled_dot_product_attention
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 

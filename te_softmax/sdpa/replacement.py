@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_softmax import functional
-from te_softmax.compat.sdpa import scaled_dot_product_attention
+from te_softmax.sdpa.function import scaled_dot_product_attention
 
 TORCH_SDPA, TORCH_MULTI_HEAD = F.scaled_dot_product_attention, F.multi_head_attention_forward
 MULTI_HEAD_SIGNATURE = inspect.signature(TORCH_MULTI_HEAD)

@@ -83,12 +83,14 @@ def test_exported_file_missing_or_cut_short(name, kept, copy, refused, device):
 
 
 def test_folder_from_a_newer_version(copy, refused):
-    change_json(copy / "te_softmax.json", format_version=2, layers=None)
+    change_json(copy / "te_softmax.json", format_version=3, layers=None)
     for command in (("generate", copy, "--prompt", "a"), ("verify", copy)):
-        assert "format version 2 and this te-softmax reads 1; upgrade" in refused(*command)
+        assert "format version 3 and this te-softmax reads 1 and 2; upgrade" in refused(*command)
 
 
-@pytest.mark.parametrize("change", [{"layers": 3}, {"dtype": "float16"}, {"vocab_size": 300}])
+@pytest.mark.parametrize(
+    "change", [{"layers": 3, "caches": []}, {"dtype": "float16"}, {"vocab_size": 300}]
+)
 def test_manifest_of_another_model(change, copy, refused):
     change_json(copy / "te_softmax.json", **change)
     assert "does not describe" in refused("generate", copy, "--prompt", "a")
@@ -113,9 +115,9 @@ def test_prompts_in_any_unicode_encoding_are_not_refused(encoding, mark, tmp_pat
     assert read_prompts(argparse.Namespace(prompts_file=str(file))) == ["café", "你好"]
 
 
-def test_a_decoder_with_another_head(refused, tmp_path):
+def test_a_decoders_classifier_without_a_padding_token(refused, tmp_path):
     transformers.GPT2ForSequenceClassification(tiny_gpt2().config).save_pretrained(tmp_path)
-    assert "head of GPT2ForSequenceClass" in refused("export", tmp_path, tmp_path / "out")
+    assert "no padding token" in refused("export", tmp_path, tmp_path / "out")
 
 
 def test_a_model_that_overflows_does_not_pass_the_check(refused, tmp_path):

@@ -84,7 +84,7 @@ def test_bad_requests_fail_before_streaming(prompts, options, message, exported)
     ("changes", "message"),
     [
         ({"format_version": "1"}, "damaged.*not an integer"),
-        ({"format_version": 2}, "version 2.*upgrade"),
+        ({"format_version": 3}, "version 3.*upgrade"),
         ({"layers": "2"}, "damaged.*layers is '2'"),
         ({"dtype": "int8"}, "damaged"),
         ({"generation_config": []}, "damaged.*generation_config"),
@@ -122,6 +122,6 @@ def test_other_refusals(exported, tmp_path):
     with pytest.raises(ValueError, match="needs device='cuda'"):
         Generator(exported, device="cpu", cuda_graph=True)
     with pytest.raises(ValueError, match="no language-model head"):
-        te_softmax.export_pretrained(tiny_gpt2().transformer, tmp_path)
+        te_softmax.export_pretrained(tiny_gpt2().transformer, tmp_path, task="text-generation")
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         te_softmax.export_pretrained(tiny_gpt2(), tmp_path, dtype="int8")
