@@ -134,6 +134,16 @@ class _Unpadded(torch.nn.Module):
         return tuple(results[name].float() for name in self.outputs)
 
 
+@torch.no_grad()
+def _require_packable(module: _Unpadded, inputs: dict[str, Tensor]) -> None:
+    try:
+        module(*inputs.values())
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise RefusalError(
+            f"its layers do not run on a batch's tokens in one row ({error!s:.200})"
+        ) from error
+
+
 def prepare(model: Any, manifest: Manifest) -> tuple[Trace, Manifest]:
     """Changes the model. The manifest that it returns has the layers as attention saw them."""
     attention.register()
@@ -142,6 +152,7 @@ def prepare(model: Any, manifest: Manifest) -> tuple[Trace, Manifest]:
     module = _Unpadded(model, manifest.task)
     inputs = {name: torch.full((3, 2), int(name == "attention_mask")) for name in module.inputs}
     module.layers, calls = _survey(model, inputs)
+    _require_packable(module, inputs)
     heads.keep_untransposed(model)
     _, kv_heads, _, head_size = calls[0]["k"].shape
     padding = _padding(calls, module.pools)

@@ -153,6 +153,7 @@ def test_mixing_tokens_outside_attention_is_refused(name, layer, reason, tmp_pat
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}, "attention code of its own"),
         ("falcon", {"alibi": True}, "ALiBi bias to bfloat16"),
         ("qwen3_moe", {}, "experts"),
+        ("xmod", {}, "tokens in one row"),
     ],
 )
 def test_refusals_give_the_reason(name, changes, reason, tmp_path):
