@@ -108,6 +108,10 @@ def _stamps(checkpoint: Path, with_code: bool) -> dict[str, list[int]]:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             shards = json.loads(index.read_bytes())["weight_map"].values()
             paths |= {checkpoint / name for name in set(shards)}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        base = json.loads((checkpoint / "adapter_config.json").read_bytes())
+        folder = Path(base["base_model_name_or_path"]).resolve()
+        paths |= {path for pattern in patterns for path in folder.glob(pattern)}
     found = {os.path.relpath(path, checkpoint): path.stat() for path in paths if path.is_file()}
     return {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in found.items()}
 

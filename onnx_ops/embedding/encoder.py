@@ -67,6 +67,13 @@ class Encoder:
                 "means; export it again",
                 stacklevel=2,
             )
+        if self._settings.get("is_guess"):
+            warnings.warn(
+                f"{folder} was exported from a loaded model, which does not say how it pools, so "
+                f"it pools by {self._settings['pooling']!r}; to follow a SentenceTransformer, save "
+                "that and export its folder",
+                stacklevel=2,
+            )
         self.tokenizer = load_tokenizer(folder)
         self._limit_length(whole_or_none("max_length", max_length, 1))
         if self._settings.get("lower_case"):

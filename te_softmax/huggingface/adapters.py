@@ -10,6 +10,7 @@ import torch
 from transformers.utils import find_adapter_config_file
 
 from onnx_ops.artifact import manifest
+from te_softmax.folders.weights import cast
 
 CONFIG = "adapter_config.json"
 _TASKS = {
@@ -34,7 +35,8 @@ class Adapter:
                 "it is an adapter, which needs peft; run `pip install peft`"
             ) from None
         self._name, self._task = name, _TASKS.get(config.get("task_type") or "")
-        self.base = config.get("base_model_name_or_path")
+        has_model = Path(name, "config.json").is_file()  # which transformers then prefers
+        self.base: str = name if has_model else config.get("base_model_name_or_path") or ""
         if not self.base:
             raise ValueError(f"its {CONFIG} names no base model; load it and export that object")
         self._weights = self._peft.load_peft_weights(name, device="cpu")
@@ -49,7 +51,18 @@ class Adapter:
                 config.num_labels = len(self._weights[_PREFIX + name])
         return task or self._task
 
+    def _add_tokens(self, model: Any) -> None:
+        """An adapter that was trained with more tokens brings the whole tables."""
+        tables, rows = (model.get_input_embeddings(), model.get_output_embeddings()), set()
+        for name, layer in model.named_modules():
+            if layer in tables:
+                keys = (f"{_PREFIX}{name}{inner}.weight" for inner in ("", ".base_layer"))
+                rows |= {len(self._weights[key]) for key in keys if key in self._weights}
+        if rows and max(rows) != len(tables[0].weight):
+            model.resize_token_embeddings(max(rows), mean_resizing=False)
+
     def load_onto(self, model: Any) -> Any:
+        self._add_tokens(model)
         adapted = self._peft.PeftModel.from_pretrained(model, self._name, torch_device="cpu")
         loaded = self._peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if lacking := sorted(loaded.keys() - self._weights.keys()):
@@ -75,22 +88,36 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model()
 
 
+def _share_config(model: Any) -> None:
+    """A layer that LoRA replicated has a copy, which would keep its own kind of attention."""
+    adapters = getattr(model, "peft_config", {}).values()
+    if any(getattr(adapter, "layer_replication", None) for adapter in adapters):
+        for layer in model.modules():
+            if type(getattr(layer, "config", None)) is type(model.config):
+                layer.config = model.config
+
+
 @torch.no_grad()
-def merge(model: torch.nn.Module) -> None:
-    """Replaces each adapted layer with a plain one, which has weights of its own."""
+def merge(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Replaces each adapted layer with a plain one, which has weights of its own in `dtype`.
+
+    They are merged in float32, since a half type would round a small adapter away.
+    """
     if "peft" not in sys.modules:
         return
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
+    _share_config(model)
     for name, layer in list(model.named_children()):
         if not isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            merge(layer)
+            merge(layer, dtype)
             continue
         merges = not layer.disable_adapters
         for part in layer.modules():  # they may be the caller's, or tied to another layer's
             for key, weight in part.named_parameters(recurse=False):
-                setattr(part, key, torch.nn.Parameter(weight.clone(), requires_grad=False))
+                wide = torch.float32 if weight.is_floating_point() else weight.dtype
+                setattr(part, key, torch.nn.Parameter(weight.to(wide, copy=True), False))
         if hasattr(layer, "unload_and_optionally_merge_module"):
             if not merges and isinstance(layer, AuxiliaryTrainingWrapper):
                 plain = layer.original_module
@@ -102,4 +129,4 @@ def merge(model: torch.nn.Module) -> None:
             if merges and not layer.merged:
                 layer.merge()
             plain = layer.get_base_layer()
-        model.set_submodule(name, plain)
+        model.set_submodule(name, cast(plain, dtype))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from onnx_ops.artifact.manifest import FEATURES, GENERATION
+from onnx_ops.artifact.manifest import FEATURES, GENERATION, SEQUENCE_CLASSIFICATION
 from te_softmax.folders import weights
 from te_softmax.folders.reading import reading
 from te_softmax.folders.tokenizer import backend as backend
@@ -60,6 +60,8 @@ def _require_checkpoint(name: str) -> None:
 
 
 def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) -> tuple[Any, str]:
+    is_embedder = os.path.isdir(name) and sentences.is_embedder(name)
+    name = sentences.transformer_folder(name)
     _require_checkpoint(name)
     with reading(name):
         adapter = adapters.find(name)
@@ -70,7 +72,7 @@ def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) ->
     if adapter:
         wanted = adapter.prepare(config, wanted)
     is_headless = tasks.own_task(architecture) == FEATURES and not tasks.is_encoder(config)
-    if wanted is None and sentences.is_embedder(name):
+    if wanted is None and (is_embedder or sentences.is_embedder(sentences.home(name, base))):
         wanted = FEATURES
     elif wanted is None and is_headless:
         wanted = GENERATION  # its head is tied to its embedding, or else is reported as missing
@@ -101,6 +103,14 @@ def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) ->
     return model, task
 
 
+def give_padding(model: Any, task: str, token: int | None) -> None:
+    """A decoder's classifier finds each row's last token by it. `CrossEncoder` does the same."""
+    config = model.config.get_text_config()
+    lacks_it = getattr(config, "pad_token_id", None) is None
+    if lacks_it and task == SEQUENCE_CLASSIFICATION and not tasks.is_encoder(model.config):
+        config.pad_token_id = token
+
+
 def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) -> tuple[Any, str]:
     """A model on the CPU, and its task. Its weights may be the caller's, so are not written to."""
     given = adapters.unwrapped(getattr(given, "_orig_mod", given))  # what torch.compile wraps
@@ -108,12 +118,17 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
         own, task = _copied(given, task)
     elif isinstance(given, str | os.PathLike):
         own, task = _loaded(os.path.expanduser(given), dtype, task, bool(trusted))
+    elif any(kind.__module__.startswith("sentence_transformers.") for kind in type(given).__mro__):
+        raise TypeError(
+            f"name_or_model is a {type(given).__name__}; call its save(folder), and export that "
+            "folder, which has its pooling too"
+        )
     else:
         raise TypeError(
             f"name_or_model is a {type(given).__name__}; expected a transformers model or its "
             "name. Export other models with te_softmax.export_decoder or te_softmax.export"
         )
-    adapters.merge(own)
+    adapters.merge(own, dtype)
     own.config._attn_implementation = "eager"
     for layer in own.modules():
         if hasattr(layer, "chunk_size_feed_forward"):

@@ -58,6 +58,19 @@ def is_embedder(name: str) -> bool:
         return any(module["type"].endswith(".Pooling") for module in _json(name, "modules.json"))
 
 
+def home(name: str, base: str) -> str:
+    """The checkpoint that has the modules. An adapter with none keeps its base model's."""
+    with reading(name):
+        return name if name == base or _file(name, "modules.json") else base
+
+
+def transformer_folder(name: str) -> str:
+    """Older checkpoints keep the transformer in a folder of its own."""
+    with reading(name):
+        modules = _json(name, "modules.json") if os.path.isdir(name) else []
+        return os.path.join(name, modules[0]["path"]) if modules and modules[0]["path"] else name
+
+
 def _weights(name: str, folder: str) -> dict[str, Any]:
     if file := _file(name, f"{folder}/model.safetensors"):
         state = safetensors.torch.load_file(file)
@@ -84,8 +97,8 @@ def _modes(config: dict[str, Any]) -> list[str]:
     return modes
 
 
-def _transformer_settings(name: str) -> dict[str, Any]:
-    configs = (_json(name, f"sentence_{family}_config.json") for family in _OLD_NAMES)
+def _transformer_settings(name: str, folder: str) -> dict[str, Any]:
+    configs = (_json(name, f"{folder}/sentence_{family}_config.json") for family in _OLD_NAMES)
     config = _checked("Transformer", next(filter(None, configs), {}))
     inputs = config.get("modality_config", {})
     output = inputs.get("text", {}).get("method_output_name")
@@ -110,7 +123,7 @@ def _read(name: str, modules: Any, task: str) -> tuple[dict[str, Any], ir.Model 
     rest = set(kinds[len(start) :])
     if kinds[: len(start)] != start or rest & set(start) or (rest and task != FEATURES):
         raise _UnknownError(f"its modules are {', '.join(kinds)}")
-    settings = _transformer_settings(name)
+    settings = _transformer_settings(name, modules[0]["path"])
     if task != FEATURES:
         return settings, None
 
@@ -144,8 +157,12 @@ def describe(
     pooling = None
     with reading(f"the sentence-transformers modules of {name}"):
         try:
-            if modules := _json(name, "modules.json"):
+            modules = _json(name, "modules.json")
+            # A classifier that was trained from an embedder has no use for its pooling.
+            if modules and (manifest.task == FEATURES or not is_embedder(name)):
                 settings, pooling = _read(name, modules, manifest.task)
+            elif manifest.task == FEATURES and manifest.source is None:
+                settings["is_guess"] = True
         except _UnknownError as error:
             settings = {"refusal": f"{error}, which te_softmax does not implement"}
             warnings.warn(

@@ -87,6 +87,49 @@ def test_settings_of_older_checkpoints(tmp_path):
     assert encoder.embed([]).shape == (0, 9) and encoder.max_length == 20
 
 
+def assert_embeds_as(theirs, source, out):
+    ours = onnx_ops.Encoder(te_softmax.export_pretrained(source, out), device="cpu")
+    np.testing.assert_allclose(ours.embed(TEXTS), theirs.encode(TEXTS), atol=1e-4)
+
+
+def test_a_transformer_in_a_folder_of_its_own(tmp_path):
+    source = checkpoint_of(tmp_path, modules.Pooling(32, "cls"))
+    (source / "0_Transformer").mkdir()
+    for pattern in ("config.json", "model.*", "tokenizer*", "sentence_bert*"):
+        for file in list(source.glob(pattern)):
+            file.rename(source / "0_Transformer" / file.name)
+    listed = source / "modules.json"
+    listed.write_text(listed.read_text().replace('"path": ""', '"path": "0_Transformer"'))
+    assert_embeds_as(st.SentenceTransformer(str(source), device="cpu"), source, tmp_path / "out")
+
+
+def test_an_adapter_keeps_the_modules_of_its_base(tmp_path):
+    peft = pytest.importorskip("peft")
+    source = checkpoint_of(tmp_path, modules.Pooling(32, "cls"), modules.Normalize())
+    theirs = st.SentenceTransformer(str(source), device="cpu")
+    config = peft.LoraConfig(r=2, init_lora_weights=False)
+    peft.get_peft_model(theirs[0].auto_model, config).save_pretrained(tmp_path / "adapter")
+    assert_embeds_as(theirs, tmp_path / "adapter", tmp_path / "out")
+
+
+def test_a_classifier_trained_from_an_embedder(tmp_path):
+    source, task = checkpoint_of(tmp_path, modules.Pooling(32)), "sequence-classification"
+    (model := tiny("BertForSequenceClassification")).save_pretrained(source)
+    folder = te_softmax.export_pretrained(source, tmp_path / "out", task=task)
+    wanted = model(**transformers.AutoTokenizer.from_pretrained(source)("Hi", return_tensors="pt"))
+    actual = onnx_ops.Encoder(folder, device="cpu").logits(["Hi"])
+    np.testing.assert_allclose(actual, wanted.logits.detach(), atol=1e-4)
+
+
+def test_loaded_models_do_not_say_how_they_pool(tmp_path):
+    theirs = st.SentenceTransformer(str(checkpoint_of(tmp_path, modules.Pooling(32, "cls"))))
+    with pytest.raises(TypeError, match=r"call its save\(folder\)"):
+        te_softmax.export_pretrained(theirs, tmp_path / "out")
+    te_softmax.export_pretrained(tiny("BertModel"), tmp_path / "out", tokenizer=theirs.tokenizer)
+    with pytest.warns(UserWarning, match="exported from a loaded model.*'mean'"):
+        onnx_ops.Encoder(tmp_path / "out", device="cpu")
+
+
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "Qwen3ForCausalLM"])
 def test_a_checkpoint_without_modules(name, tmp_path):
     source = save_transformer(tmp_path / "source", name)
