@@ -49,6 +49,15 @@ def is_conversation(prompt: Prompt) -> bool:
     )
 
 
+def require_short(name: str, characters: int, manifest: Manifest) -> None:
+    most = max(_LEAST_LIMIT, _CHARACTERS_PER_POSITION * manifest.max_positions)
+    if characters > most:
+        raise ValueError(
+            f"{name} has over {most:,} characters, which is far more than the model's context of "
+            f"{manifest.max_positions} tokens holds; shorten the prompt"
+        )
+
+
 class Codec:
     """An exported folder's tokenizer and chat template. It may have neither."""
 
@@ -57,7 +66,6 @@ class Codec:
         self.tokenizer = _read(folder, manifest) if manifest.has_tokenizer else None
         ends, cleans_up = frozenset(manifest.eos_token_ids), manifest.clean_up_tokenization_spaces
         self.vocabulary = self.tokenizer and Vocabulary(self.tokenizer, ends, cleans_up)
-        self.most_characters = max(_LEAST_LIMIT, _CHARACTERS_PER_POSITION * manifest.max_positions)
 
     def decode(self, ids: list[int], follows_text: bool, is_last: bool = True) -> str | None:
         """Unless `is_last`, it leaves out an ending that a later token could still change."""
@@ -122,12 +130,7 @@ class Codec:
         taken, length = [], 0
         for part in parts:
             taken.append(part)
-            if (length := length + len(part)) > self.most_characters:
-                raise ValueError(
-                    f"{name} has over {self.most_characters:,} characters, which is far more than "
-                    f"the model's context of {self._manifest.max_positions} tokens holds; "
-                    "shorten the prompt"
-                )
+            require_short(name, length := length + len(part), self._manifest)
         text = "".join(taken)
         if text.encode(errors="replace").decode() != text:
             raise ValueError(f"{name} is not valid Unicode; pass it as UTF-8")

@@ -66,6 +66,8 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     }
     settings |= {name: given[name] for name in _OF_SAMPLING if name in given}
     Sampling(**settings)
+    if given.get("checkpoint_sampling") and "temperature" not in given:
+        del settings["temperature"]
     settings |= {"seed": None} | {name: given[name] for name in _OTHERS if name in given}
     stop_texts(given.get("stop"))
     for name in ("seed", "logprobs"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx_ops.artifact.manifest import GENERATION
+from onnx_ops.artifact.manifest import GENERATION, Manifest
 from onnx_ops.cli import chat, checkpoints, controls
 from onnx_ops.cli.common import DEVICE_HELP, MODEL_HELP, Answer, add_checkpoint_arguments
 from onnx_ops.cli.controls import sampling
@@ -65,6 +65,12 @@ def generate(
 
     With no prompts it is a chat.
     """
+    from onnx_ops.artifact.tokenizer import require_short
+
+    manifest = Manifest.read(folder)
+    for index, prompt in enumerate(prompts):  # before the model is loaded
+        require_short(f"prompt {index}", len(prompt), manifest)
+
     import onnxruntime as ort
 
     from onnx_ops.generation.generator import Generator

@@ -34,6 +34,13 @@ Prompts = Iterable[Prompt]
 MOST_RUNNING = 256  # requests in one step, each of which has a row of logits
 
 
+class _Default(float):
+    """Tells an argument that was left out from the same number, given."""
+
+
+_NOT_GIVEN = _Default(0.0)
+
+
 class Generator:
     """Generates with a folder written by `te_softmax.export_pretrained`. It is thread-safe.
 
@@ -122,7 +129,7 @@ class Generator:
         prompts: Prompts,
         *,
         max_new_tokens: int | Sequence[int] = DEFAULT_NEW_TOKENS,
-        temperature: float = 0.0,
+        temperature: float = _NOT_GIVEN,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -162,7 +169,7 @@ class Generator:
         prompts: Prompts,
         *,
         max_new_tokens: int | Sequence[int] = DEFAULT_NEW_TOKENS,
-        temperature: float = 0.0,
+        temperature: float = _NOT_GIVEN,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -213,7 +220,7 @@ class Generator:
             "min_p": min_p,
         }
         if checkpoint_sampling:
-            choice["temperature"] = temperature or None
+            choice["temperature"] = None if temperature is _NOT_GIVEN else temperature
             choice = checkpoint.sampling(self.manifest) | {
                 k: v for k, v in choice.items() if v is not None
             }
@@ -265,7 +272,12 @@ class Generator:
         if not self._is_engine_used or self._engine is None:
             with self._opening:
                 self._engine, self._is_engine_used = self._engine or self._new_engine(), True
+        self._engine.scheduler.limit(*self._step_limits())  # a program may have set them since
         return self._engine
+
+    def _step_limits(self) -> tuple[int, int]:
+        running = whole_or_none("max_batch", self.max_batch, 1) or MOST_RUNNING
+        return min(running, MOST_RUNNING), whole("prompt_chunk", self.prompt_chunk, 1)
 
     def _new_engine(self) -> Engine:
         runner: Runner
@@ -282,8 +294,7 @@ class Generator:
                 UnpagedRunner(self._session, self.manifest, self.device),
                 Pages([], 1, reuses=False, shift_of=self.manifest.position_shift),
             )
-        running = min(self.max_batch or MOST_RUNNING, MOST_RUNNING)
-        return Engine(Scheduler(pages, running, self.prompt_chunk), runner)
+        return Engine(Scheduler(pages, *self._step_limits()), runner)
 
     def _require_room(self, engine: Engine, index: int, length: int, max_new_tokens: int) -> None:
         limits = {

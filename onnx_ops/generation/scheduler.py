@@ -19,11 +19,15 @@ Step = list[tuple[Request, int]]  # each request, and how many of its tokens run
 
 class Scheduler:
     def __init__(self, pages: Pages, max_batch: int, prompt_chunk: int) -> None:
-        self.pages, self._max_batch, self._prompt_chunk = pages, max_batch, prompt_chunk
+        self.pages = pages
+        self.limit(max_batch, prompt_chunk)
         self.arrivals: deque[Call] = deque()  # the one thing that any thread may add to
         self.running: list[Request] = []  # oldest first
         self.steps = 0
         self._queue: deque[Call] = deque()  # those with waiting requests
+
+    def limit(self, max_batch: int, prompt_chunk: int) -> None:
+        self._max_batch, self._prompt_chunk = max_batch, prompt_chunk
 
     def plan(self) -> Step:
         """The next step, with pages for all its tokens."""
@@ -59,7 +63,7 @@ class Scheduler:
 
     def repeat(self, step: Step) -> bool:
         """While a step runs: whether the next is one more token of each, and if so takes pages."""
-        is_full = len(step) == self._max_batch
+        is_full = len(step) >= self._max_batch
         if len(step) < len(self.running) or (self._queue and not is_full):
             return False
         for request, count in step:

@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
         ("--min-p 0.1 --seed 1", {"min_p": 0.1, "temperature": 1, "seed": 1}),
         ("--temp 2 --seed 1 --no-reuse --cache-tokens 64", {"temperature": 2, "seed": 1}),
         ("--checkpoint-sampling --top-k 9 --seed 1", {"temperature": 2, "top_k": 9, "seed": 1}),
+        ("--checkpoint-sampling --temp 0 --presence-penalty 2", {"presence_penalty": 2}),
         ("--repetition-penalty 0.5", {"repetition_penalty": 0.5}),
         (
             "--presence-penalty 1 --frequency-penalty -2",

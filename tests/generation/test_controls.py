@@ -61,6 +61,7 @@ def test_sampling_with_a_checkpoints_settings(tmp_path):
     assert ask(PROMPTS, checkpoint_sampling=True, seed=1) == ask(PROMPTS, **theirs) != ask(PROMPTS)
     changed = ask(PROMPTS, checkpoint_sampling=True, seed=1, top_k=2)
     assert changed == ask(PROMPTS, **theirs | {"top_k": 2})
+    assert ask(PROMPTS, checkpoint_sampling=True, temperature=0) == ask(PROMPTS)
 
 
 def test_presence_and_frequency_count_only_the_answer(exported, device):

@@ -125,3 +125,12 @@ def test_other_refusals(exported, tmp_path):
         te_softmax.export_pretrained(tiny_gpt2().transformer, tmp_path, task="text-generation")
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         te_softmax.export_pretrained(tiny_gpt2(), tmp_path, dtype="int8")
+
+
+def test_step_limits_may_be_set_between_calls(exported):
+    generator = Generator(exported, device="cpu")
+    prompts, steps = [[1, 2, 3], [4, 5, 6]], []
+    for generator.max_batch in (None, 1):
+        rows = [chunk.index for chunk in generator.stream(prompts, max_new_tokens=3)]
+        steps.append(rows)
+    assert steps == [[0, 1] * 3, [0] * 3 + [1] * 3]
