@@ -2,18 +2,23 @@
 
     python tests/make_fixtures.py 0.2.0
 
-The results come from transformers and from reference.py. Folders that exist are never rewritten.
+The results come from transformers, sentence-transformers and reference.py. Folders that exist are
+never rewritten.
 """
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import te_softmax
 from support import reference
+from support.families import family
 from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
 from support.paths import as_tuple, export
 from support.problems import (
@@ -55,7 +60,7 @@ def write_operator(path, problem):
 
 
 def write_decoder(folder, model):
-    tokenizer, texts = byte_tokenizer(), ["Hi", "A longer one"]
+    tokenizer, texts = byte_tokenizer(), ["Hi", "One that outgrows 40 tokens as it goes"]
     tokenizer.chat_template = CHAT_TEMPLATE
     te_softmax.export_pretrained(model, folder, tokenizer=tokenizer)
     asked = [{"role": "user", "content": texts[0]}]
@@ -73,8 +78,25 @@ def write_encoder(folder, model):
     np.savez(folder / "expected.npz", **inputs, y0=model(**inputs).logits.detach())
 
 
+def write_embedder(folder, model):
+    tokenizer, texts = byte_tokenizer(), ["Hi", "A longer one, past the window"]
+    tokenizer.pad_token = tokenizer.eos_token
+    with tempfile.TemporaryDirectory() as source:
+        for part in (model, tokenizer):
+            part.save_pretrained(source)
+        parts = [modules.Transformer(source, max_seq_length=20), modules.Pooling(16, "cls")]
+        parts += [modules.Dense(16, 4), modules.Normalize()]
+        theirs = SentenceTransformer(modules=parts, device="cpu")
+        theirs.save(f"{source}/saved", create_model_card=False)
+        te_softmax.export_pretrained(f"{source}/saved", folder)
+    manifest = folder / "te_softmax.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"source": None}) + "\n")
+    expected = {"texts": texts, "vectors": theirs.encode(texts).tolist()}
+    (folder / "vectors.json").write_text(json.dumps(expected) + "\n")
+
+
 if __name__ == "__main__":
-    root = Path(__file__).parent / "fixtures" / sys.argv[1]
+    root = Path(__file__).resolve().parent / "fixtures" / sys.argv[1]
     root.mkdir()
     torch.manual_seed(0)
     for name, problem in PROBLEMS.items():
@@ -83,3 +105,11 @@ if __name__ == "__main__":
     small = {"hidden_size": 16, "intermediate_size": 16}
     write_decoder(root / "mistral", tiny("MistralForCausalLM", **small, sliding_window=5))
     write_encoder(root / "bert", tiny("BertForSequenceClassification", **small))
+    small |= {"vocab_size": 257, "num_attention_heads": 2}
+    write_decoder(root / "gemma2", family("gemma2", **small, head_dim=8))
+    write_decoder(
+        root / "longrope",
+        family("phi3 longrope", **small | {"num_attention_heads": 1}, num_key_value_heads=1),
+    )
+    write_decoder(root / "bloom", family("bloom", vocab_size=257, hidden_size=16, n_head=2))
+    write_embedder(root / "embedder", family("modernbert", **small))

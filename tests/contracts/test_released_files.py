@@ -37,6 +37,13 @@ def test_decoders(file, fused, device):
     assert [result.token_ids for result in results] == expected["token_ids"]
 
 
+@each("*/*/vectors.json")
+def test_embedders(file, fused, device):
+    expected = json.loads(file.read_text())
+    encoder = onnx_ops.Encoder(file.parent, device=device, fused=fused)
+    np.testing.assert_allclose(encoder.embed(expected["texts"]), expected["vectors"], atol=2e-5)
+
+
 def test_folder_with_separate_q_k_and_v_and_the_shortest_manifest(fused, device):
     generator = onnx_ops.Generator(FIXTURES / "gpt2-unstacked", device=device, fused=fused)
     results = generator.generate([[5, 9, 20], [1, 2, 3, 4, 5, 6, 7]], max_new_tokens=10)
