@@ -1,7 +1,14 @@
 """Passes over a model that holds fused nodes."""
 
-from onnx_ops.passes.attention import absorb_splits, absorb_transposes
+from onnx_ops.passes.attention import absorb_splits, absorb_transposes, expand_weights
 from onnx_ops.passes.caches import CACHE_RULE, check_caches_are_returned
 from onnx_ops.passes.sizes import tidy
 
-__all__ = ["CACHE_RULE", "absorb_splits", "absorb_transposes", "check_caches_are_returned", "tidy"]
+__all__ = [
+    "CACHE_RULE",
+    "absorb_splits",
+    "absorb_transposes",
+    "check_caches_are_returned",
+    "expand_weights",
+    "tidy",
+]

@@ -3,13 +3,41 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onnx_ops.graph.builder import IrGraph
 from onnx_ops.graph.patterns import consumer, inputs_of, perm_of, producer, replace
 from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
 from onnx_ops.ops.functions import fused_nodes
-from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
+from onnx_ops.ops.table import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    DOMAIN,
+    STACKED_CACHED_ATTENTION,
+    VARIANTS,
+)
 from onnx_ops.passes.caches import is_cached_attention
 from onnx_ops.passes.shapes import Shapes, same
 from onnx_ops.passes.sizes import fold_sizes
+
+
+def expand_weights(model: ir.Model) -> None:
+    """Gives learned queries, keys or values the batch of the others.
+
+    PyTorch's SDPA broadcasts them, which an example with a batch of one does not show.
+    """
+    varying: set[ir.Value | None] = set(model.graph.inputs)
+    for node in list(model.graph):
+        is_attention = node.domain == DOMAIN and VARIANTS[node.op_type][0] is ATTENTION
+        has_body = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+        if has_body or varying.intersection(node.inputs):
+            varying.update(node.outputs)
+        if is_attention and (batched := [v for v in node.inputs[:3] if v in varying]):
+            nodes: list[ir.Node] = []
+            g = IrGraph(nodes, model.opset_imports[""])
+            for index, value in enumerate(node.inputs[:3]):
+                if value not in varying:
+                    shape = g.shape(g.length(batched[0], 0), *[g.constant(1)] * 3)
+                    node.replace_input_with(index, g.op("Expand", value, shape))
+            model.graph.insert_before(node, nodes)
 
 
 def absorb_transposes(model: ir.Model) -> None:

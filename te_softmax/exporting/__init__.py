@@ -79,6 +79,7 @@ def export(
 def _finish(model: ir.Model) -> bool:
     """Returns whether the model has a fused node."""
     passes.check_caches_are_returned(model)
+    passes.expand_weights(model)
     passes.absorb_transposes(model)
     passes.absorb_splits(model)
     functions.add_functions(model)

@@ -12,41 +12,23 @@ from te_softmax.sdpa import replacement
 from te_softmax.sdpa.function import scaled_dot_product_attention
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _ours_if_possible(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    """A call that torch exports and we do not stays torch's."""
-    attend: Callable[..., Tensor] = scaled_dot_product_attention
-    if dropout_p or query.dtype not in _TYPES:
-        cause = "dropout" if dropout_p else f"the type {query.dtype}"
-        warnings.warn(f"an attention call is not fused, since it has {cause}", stacklevel=3)
-        attend = replacement.TORCH_SDPA
-    return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
-
-
-_FUSED_MULTI_HEAD = replacement.multi_head_with(scaled_dot_product_attention=_ours_if_possible)
 _PLAIN_MULTI_HEAD = replacement.multi_head_with()
 
 
-def _multi_head(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """The weights are computed apart, so that the exporter drops them if nothing reads them."""
-    call = replacement.MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
-    if not call.get("need_weights", True):
-        return _FUSED_MULTI_HEAD(**call)
-    out, _ = _FUSED_MULTI_HEAD(**call | {"need_weights": False, "is_causal": False})
-    return out, _PLAIN_MULTI_HEAD(**call)[1]
+def _warn(cause: str) -> None:
+    warnings.warn(f"an attention call is not fused, since it has {cause}", stacklevel=4)
 
 
 class OurAttention(TorchFunctionMode):
-    """Any such mode also turns off the fast paths of `nn.Transformer*`, which do not export."""
+    """Any such mode also turns off the fast paths of `nn.Transformer*`, which do not export.
+
+    A call that torch exports and we do not stays torch's, and `unfused` is told why.
+    """
+
+    def __init__(self, unfused: Callable[[str], None] = _warn) -> None:
+        super().__init__()
+        self._unfused = unfused
+        self._fused_heads = replacement.multi_head_with(scaled_dot_product_attention=self._attend)
 
     def __torch_function__(
         self,
@@ -56,10 +38,34 @@ class OurAttention(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if function is replacement.TORCH_SDPA:
-            function = _ours_if_possible
-        elif function is replacement.TORCH_MULTI_HEAD:
-            function = _multi_head
+            function = self._attend
+        elif function is replacement.TORCH_MULTI_HEAD or function is replacement.MULTI_HEAD:
+            function = self._multi_head
         return function(*args, **kwargs or {})
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        attend: Callable[..., Tensor] = scaled_dot_product_attention
+        if dropout_p or query.dtype not in _TYPES:
+            self._unfused("dropout" if dropout_p else f"the type {query.dtype}")
+            attend = replacement.TORCH_SDPA
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+    def _multi_head(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        """The weights are computed apart, so that the exporter drops them if nothing reads them."""
+        call = replacement.MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
+        if not call.get("need_weights", True):
+            return self._fused_heads(**call)
+        out, _ = self._fused_heads(**call | {"need_weights": False, "is_causal": False})
+        return out, _PLAIN_MULTI_HEAD(**call)[1]
 
 
 def with_our_attention(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:

@@ -1,6 +1,9 @@
 """Reads from an attention call what a cache needs to know, or refuses the call."""
 
+import os
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +16,11 @@ from te_softmax._runtime.private import tree_leaves
 from te_softmax._runtime.registry import Call
 
 _HIDES = -1e4  # a bias from here down leaves a key no weight
+_TO_PYTHON = {
+    *("__bool__", "__int__", "__index__", "__float__", "__contains__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+}
+_LIBRARIES = tuple(str(folder) + os.sep for folder in (*torch.__path__, Path(__file__).parents[1]))
 
 
 class RefusalError(ValueError):
@@ -68,11 +76,12 @@ def _window_of(allowed: Tensor, tokens: int, left: int | None, right: int) -> in
 
 
 class FromTokens(TorchFunctionMode):
-    """Follows which tensors depend on the values of the token ids."""
+    """Follows which tensors depend on the values of the token ids, and where Python reads one."""
 
     def __init__(self, ids: Tensor) -> None:
         super().__init__()
         self._marked: Any = WeakIdKeyDictionary({ids: True})
+        self.reads: list[traceback.FrameSummary] = []
 
     def depends(self, tensor: Tensor | None) -> bool:
         return tensor is not None and tensor in self._marked
@@ -89,6 +98,9 @@ class FromTokens(TorchFunctionMode):
         if name.endswith("_like") or name.startswith("new_"):
             read = args[1:]
         if any(self.depends(t) for t in tree_leaves(read) if isinstance(t, Tensor)):
+            if name in _TO_PYTHON:
+                frames = reversed(traceback.extract_stack())
+                self.reads.append(next(f for f in frames if not f.filename.startswith(_LIBRARIES)))
             for tensor in tree_leaves(args[0] if name == "__setitem__" else result):
                 if isinstance(tensor, Tensor):
                     self._marked[tensor] = True

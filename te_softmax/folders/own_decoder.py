@@ -15,13 +15,21 @@ from te_softmax.folders import calls, decoder, proof, survey, weights, writing
 from te_softmax.folders import tokenizer as tokenizers
 
 
+def _names_positions(model: torch.nn.Module) -> bool:
+    named = inspect.signature(model.forward).parameters.get("position_ids")
+    return named is not None and named.kind != named.POSITIONAL_ONLY
+
+
 class _Logits(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._by_name = model, _names_positions(model)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        result = self.model(input_ids, position_ids)
+        if self._by_name:
+            result = self.model(input_ids, position_ids=position_ids)
+        else:
+            result = self.model(input_ids, position_ids)
         logits = result[0] if isinstance(result, tuple) else getattr(result, "logits", result)
         if not isinstance(logits, Tensor):
             raise calls.RefusalError(f"it returns a {type(result).__name__}; expected logits")
@@ -34,7 +42,8 @@ def _require_signature(model: object) -> None:
     if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         raise TypeError(f"{type(model).__name__} is a transformers model; use export_pretrained")
     try:
-        inspect.signature(model.forward).bind(None, None)
+        bind = inspect.signature(model.forward).bind
+        bind(None, position_ids=None) if _names_positions(model) else bind(None, None)
     except TypeError:
         raise TypeError(
             f"{type(model).__name__}.forward must take input_ids and position_ids, since a step "
@@ -63,6 +72,7 @@ def export(
     advice = "te_softmax.export writes it without a cache"
     with writing.explained(type(given).__name__, advice):
         progress("Running the model")
+        survey.require_any_token(model, max_positions)
         found = survey.survey(model, max_positions, calls.allowed_by, at_full_length=True)
         if outside := [token for token in ends if token >= found.vocabulary]:
             raise ValueError(

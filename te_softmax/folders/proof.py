@@ -38,6 +38,8 @@ def run_with(folder: Path, change: Callable[[ir.Model], Any] | None = None) -> C
     # Either would copy the weights.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
+    # In the graph's order, one weight is widened at a time. By default all would be, at the start.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.log_severity_level, options.enable_cpu_mem_arena = 4, False
 
     def explained(action: Callable[[], Any]) -> Any:
@@ -63,18 +65,19 @@ def require_match(what: str, actual: Any, wanted: Tensor, manifest: Manifest) ->
     if error > allowed * scale:
         raise RefusalError(
             f"its graph does not match the model: {what} differ by {error:.2g}, where "
-            f"{allowed * scale:.2g} is allowed. It may mix tokens outside attention, or branch on "
-            "the size or the values of its input, of which an export keeps one case"
+            f"{allowed * scale:.2g} is allowed. It may mix tokens outside attention, use one "
+            "row's positions for all, or branch on the size or the values of its input, of which "
+            "an export keeps one case"
         )
 
 
 class DecoderProof:
-    """Three sequences together, in three steps. One of them lies at the end of the context."""
+    """Three sequences together, in three steps. The first is padded, and one ends the context."""
 
     @torch.no_grad()
     def __init__(self, model: torch.nn.Module, vocabulary: int, max_positions: int) -> None:
         random = torch.Generator().manual_seed(0)
-        lengths = torch.tensor([19, 11, 6]).clamp(max=max_positions)
+        lengths = torch.tensor([6, 11, 19]).clamp(max=max_positions)
         width = int(lengths.max())
         self._ends = sorted({end for end in (width - 4, width - 1, width) if end > 0})
         self._real = torch.arange(width) >= width - lengths[:, None]

@@ -8,6 +8,7 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from traceback import FrameSummary
 
 import torch
 from torch import Tensor
@@ -36,10 +37,15 @@ class _Run:
     calls: list[Call]  # of each row's last token
     caches: list[Cache]
     logits: Tensor
+    reads: list[FrameSummary]  # where Python read a value that depends on the tokens
 
 
 # Gives what a call's mask and bias allow, or None if they hide nothing that matters.
 MaskReader = Callable[[Call], Tensor | None]
+
+
+def _refuse_call(cause: str) -> None:
+    raise RefusalError(f"even in eval mode its attention has {cause}, which a folder cannot have")
 
 
 @torch.no_grad()
@@ -64,8 +70,8 @@ def _run(
         seen.append(call | last | {"mask": None, "bias": None})
         return call["v"].repeat_interleave(call["q"].shape[1] // call["v"].shape[1], 1)
 
-    with origins, OurAttention(), intercepted(answer):
-        return _Run(seen, caches, model(ids, positions))
+    with origins, OurAttention(_refuse_call), intercepted(answer):
+        return _Run(seen, caches, model(ids, positions), origins.reads)
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:
@@ -126,6 +132,25 @@ def vocabulary_of(model: torch.nn.Module, max_positions: int) -> int:
             "logits [batch, tokens, vocabulary]"
         )
     return run.logits.shape[2]
+
+
+def require_any_token(model: torch.nn.Module, max_positions: int) -> None:
+    """Random tokens would seldom meet a special one, such as padding or the last."""
+    vocabulary = vocabulary_of(model, max_positions)
+    ids = torch.full((2, 2), vocabulary - 1)
+    try:
+        with InFloat32():
+            run = _run(model, ids, torch.arange(2).expand_as(ids))
+    except IndexError as error:
+        raise RefusalError(
+            f"it gives {vocabulary} logits but does not take token {vocabulary - 1}, which a step "
+            "could pick. Cut its logits to the tokens that it takes"
+        ) from error
+    if reads := [read for read in run.reads if not (read.line or "").startswith("assert ")]:
+        raise RefusalError(
+            f"it may branch on the values of its tokens, at line {reads[0].lineno} of "
+            f"{reads[0].filename}, and an export keeps one case. Use torch.where"
+        )
 
 
 def survey(

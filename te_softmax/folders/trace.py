@@ -76,7 +76,7 @@ class Trace:
         if private.HAS_TORCHSCRIPT_EXPORTER:  # which is some ten times as fast
             try:
                 model = self._torchscript()
-            except (RuntimeError, AssertionError) as error:
+            except (RuntimeError, AssertionError, TypeError) as error:
                 reason = textwrap.shorten(str(error), 200)
                 warnings.warn(
                     f"trying torch's slower exporter, since the quicker fails: {reason}",

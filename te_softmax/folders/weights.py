@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from onnx_ops.artifact.manifest import DTYPE_NAMES
-from te_softmax._runtime.private import tree_map_only
+from te_softmax._runtime.private import tree_leaves, tree_map_only
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -24,10 +24,13 @@ def dtype(given: torch.dtype | str | None) -> torch.dtype:
 
 def sharing_copy(model: Model) -> Model:
     """A copy on the CPU. Its weights may be replaced, but not written to."""
-    shared = {
+    shared: dict[int, Tensor] = {
         id(weight): torch.nn.Parameter(weight.detach().cpu(), requires_grad=False)
         for weight in model.parameters()
     }
+    for layer in model.modules():  # deepcopy refuses an activation that a layer has kept
+        kept = (t for t in tree_leaves(vars(layer)) if isinstance(t, Tensor) and not t.is_leaf)
+        shared |= {id(tensor): tensor.detach().cpu() for tensor in kept}
     return copy.deepcopy(model, shared).cpu()
 
 

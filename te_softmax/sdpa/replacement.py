@@ -41,11 +41,13 @@ def _check_padding(mask: Tensor, keys: int, batch: int) -> None:
         raise ValueError(f"key_padding_mask has shape {list(mask.shape)}; expected {[batch, keys]}")
 
 
-_MULTI_HEAD = multi_head_with(
+MULTI_HEAD = multi_head_with(
     scaled_dot_product_attention=scaled_dot_product_attention,
     softmax=_stored_weights,
     _check_key_padding_mask=_check_padding,
+    has_torch_function=torch.overrides.has_torch_function,  # so that an export sees the call
 )
+MULTI_HEAD.__globals__["multi_head_attention_forward"] = MULTI_HEAD
 
 
 class _Replacement:
@@ -72,7 +74,7 @@ class _Replacement:
         # The names are what torch.compile guards. The kernels serve `from ... import`.
         for name, ours in (
             ("scaled_dot_product_attention", scaled_dot_product_attention),
-            ("multi_head_attention_forward", _MULTI_HEAD),
+            ("multi_head_attention_forward", MULTI_HEAD),
         ):
             self._undo.callback(setattr, F, name, getattr(F, name))
             setattr(F, name, ours)

@@ -162,6 +162,31 @@ def test_an_unchanged_model_exports_fused(name, dynamo, tmp_path):
     assert report and report.fused_nodes == 1 + (name == "stack"), str(report)
 
 
+class Pools(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Parameter(torch.randn(1, 2, 3, 8))
+
+    def forward(self, x):
+        return F.scaled_dot_product_attention(self.query, x, x)
+
+
+def test_a_learned_query_serves_any_batch(tmp_path):
+    model, path, axes = Pools(), tmp_path / "model.onnx", {"x": {0: "batch"}}
+    x = torch.randn(3, 2, 5, 8)
+    te_softmax.export(model, (x[:1],), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    report = te_softmax.verify(model, path, (x,))
+    assert report and report.fused_nodes == 1, str(report)
+
+
+def test_an_export_inside_the_replacement(dynamo, tmp_path):
+    model, inputs = MODELS["stack"]().eval(), example(2, 4)
+    with te_softmax.replace_sdpa():
+        te_softmax.export(model, inputs, tmp_path / "model.onnx", dynamo=dynamo)
+    report = te_softmax.verify(model, tmp_path / "model.onnx", inputs)
+    assert report and report.fused_nodes == 2, str(report)
+
+
 def test_a_captured_program_exports_fused(tmp_path):
     model, inputs = Direct().eval(), example(2, 4)
     te_softmax.export(torch.export.export(model, inputs), inputs, tmp_path / "model.onnx")

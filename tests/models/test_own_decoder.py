@@ -89,6 +89,18 @@ class TiedAndCapped(GPT):
         return 9 * torch.tanh(hidden @ self.tokens.weight.T / 30), None
 
 
+class Keywords(GPT):
+    def forward(self, input_ids, targets=None, position_ids=None):
+        assert targets is None and input_ids.max() < 257
+        return super().forward(input_ids, position_ids)
+
+
+class Remembers(GPT):
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.seen = [self.tokens(torch.tensor([1]))]
+
+
 def ours(q, k, v):
     slopes, sinks = torch.tensor([0.5, 0.3, 0.1, 0.0]), torch.tensor([1.0, 0, -1, 2])
     options = {"window": (40, 0), "softcap": 1.0, "alibi_slopes": slopes, "sinks": sinks}
@@ -117,6 +129,8 @@ MODELS = {
     "a long window in a mask": lambda: GPT(Attention(masked(lambda n: band(n, 60)))),
     "a window that starts late": lambda: GPT(Attention(late_window)),
     "RMSNorm and writes in place": lambda: GPT(nn.RMSNorm(WIDTH), Attention(), Lambda(turned)),
+    "other arguments": lambda: Keywords(Attention()),
+    "a kept activation": lambda: Remembers(Attention()),
     "our attention": lambda: GPT(Attention(ours), Attention()),
     "MultiheadAttention": lambda: GPT(MultiHead(), MultiHead()),
     "TransformerEncoder": lambda: GPT(Stack()),
@@ -128,7 +142,7 @@ def assert_generates_as(model, generator):
     results = generator.generate(PROMPTS, max_new_tokens=8, logprobs=2)
     for prompt, result in zip(PROMPTS, results, strict=True):
         ids = torch.tensor([prompt + result.token_ids[:-1]])
-        logits = model(ids, torch.arange(ids.shape[1])[None])
+        logits = model(ids, position_ids=torch.arange(ids.shape[1])[None])
         logits = (logits[0] if isinstance(logits, tuple) else logits)[0, len(prompt) - 1 :]
         assert result.token_ids == logits.argmax(-1).tolist()
         for found, wanted in zip(result.logprobs, logits.log_softmax(-1), strict=True):
@@ -150,6 +164,13 @@ def test_generates_as_the_model_does(name, device, tmp_path):
 def test_under_the_dynamo_exporter(tmp_path):
     model = GPT(Attention(), MultiHead()).eval()
     with mock.patch.object(private, "HAS_TORCHSCRIPT_EXPORTER", False):
+        te_softmax.export_decoder(model, tmp_path, max_positions=CONTEXT)
+    assert_generates_as(model, onnx_ops.Generator(tmp_path, device="cpu"))
+
+
+def test_inside_the_replacement(tmp_path):
+    model = GPT(MultiHead(), Stack()).eval()
+    with te_softmax.replace_sdpa():
         te_softmax.export_decoder(model, tmp_path, max_positions=CONTEXT)
     assert_generates_as(model, onnx_ops.Generator(tmp_path, device="cpu"))
 
@@ -192,6 +213,25 @@ class BranchesOnPositions(GPT):
         return super().forward(input_ids, position_ids) * (2 if position_ids.max() > 70 else 1)
 
 
+class BranchesOnTokens(GPT):
+    def forward(self, input_ids, position_ids):
+        return super().forward(input_ids, position_ids) * (2 if 7 in input_ids else 1)
+
+
+class FirstRowsPositions(GPT):
+    def forward(self, input_ids, position_ids):
+        return super().forward(input_ids, position_ids[0])
+
+
+class WideHead(GPT):
+    def forward(self, input_ids, position_ids):
+        return F.pad(super().forward(input_ids, position_ids), (0, 1))
+
+
+def dropped(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True)
+
+
 def by_hand(q, k, v):
     return (q @ k.mT).masked_fill(~band(q.shape[2]), -math.inf).softmax(-1) @ v
 
@@ -220,6 +260,10 @@ def in_chunks(tokens):
         (lambda: OwnPositions(Attention()), "counts its tokens' positions itself"),
         (lambda: LastOnly(Attention()), r"expected logits \[batch, tokens, vocabulary\]"),
         (lambda: BranchesOnPositions(Attention()), "branch on"),
+        (lambda: BranchesOnTokens(Attention()), "values of its tokens, at line .*own_decoder.py"),
+        (lambda: FirstRowsPositions(Attention()), "one row's positions"),
+        (lambda: WideHead(Attention()), "does not take token 257"),
+        (lambda: GPT(Attention(dropped)), "even in eval mode its attention has dropout"),
     ],
 )
 def test_refused_with_the_reason(make, reason, tmp_path):
