@@ -66,7 +66,9 @@ def write_decoder(folder, model):
     asked = [{"role": "user", "content": texts[0]}]
     prompts = [*map(tokenizer.encode, texts)]
     prompts.append(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
-    expected = {"prompts": [*texts, asked], "token_ids": greedy(model, prompts, 8)}
+    # Each alone, since in transformers longrope follows the longest row of a batch.
+    tokens = [greedy(model, [prompt], 8)[0] for prompt in prompts]
+    expected = {"prompts": [*texts, asked], "token_ids": tokens}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
