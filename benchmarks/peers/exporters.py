@@ -45,13 +45,13 @@ def decoder(folder: Path, source: Any) -> Callable[[list[int], int], list[int]]:
                 "input_ids": torch.tensor([tokens[first:]]),
                 "attention_mask": torch.ones(1, len(tokens), dtype=torch.int64),
                 "position_ids": torch.arange(first, len(tokens))[None],
-                "past_key_values": cache,
+                "cache": cache,
             }
             result = runner(
                 **{name: given[name] for name in given if name in runner.metadata.kwargs}
             )
             tokens.append(int(result.logits[0, -1].argmax()))
-            cache = result.past_key_values
+            cache = result.cache
         return tokens[len(prompt) :]
 
     return generate
