@@ -23,7 +23,7 @@ def main() -> None:
             for reuses in (True, False)
         )
         for case, times in (
-            ("1000 and 7 of 40", lambda: mixes.uneven(ours, [1000] + [40] * 7, 5)),
+            ("1000 and 7 of 40", lambda: mixes.uneven(ours, [1000] + [40] * 7, 21)),
             ("8 threads", lambda: mixes.threads(ours, 40)),
             ("fifth turn", lambda: mixes.fifth_turn({"reuse": ours, "no-reuse": plain}, 1)),
         ):
