@@ -1,10 +1,12 @@
 import functools
+import gc
 import os
 import zlib
 
 import onnxruntime
 import pytest
 import torch
+from torch.onnx._internal._lazy_import import onnxscript_apis
 
 import te_softmax
 from onnx_ops.cli.program import main
@@ -18,6 +20,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # transformers may import it too
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
+# torch would parse the source of this constant list for every export, which is half of a small one.
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
 def pytest_addoption(parser):
@@ -34,6 +38,11 @@ def pytest_collection_modifyitems(config, items):
     if part := config.getoption("--part"):
         items[:] = part_of(items, part)
     items[:] = with_long_tests_apart(items)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every later collection would walk the libraries and ten thousand tests
 
 
 def part_of(items, part):
