@@ -1,6 +1,8 @@
 """Opens ONNX Runtime sessions, with our library or without."""
 
+import ctypes
 import os
+import weakref
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,6 +11,17 @@ import onnxruntime as ort
 from onnx_ops.graph import files
 from onnx_ops.runtime import cuda_provider, native
 from onnx_ops.runtime.devices import CPU_PROVIDER, Device, choose_device
+
+_OPEN: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
+
+
+def _keep_inherited() -> None:
+    """Freeing a session in a forked child would wait for threads that only the parent has."""
+    for opened in _OPEN:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(opened))
+
+
+os.register_at_fork(after_in_child=_keep_inherited)
 
 
 def open_session(
@@ -27,13 +40,17 @@ def open_session(
     try:
         if device.kind == "cuda":
             settings = {"use_tf32": "0", **(provider_options or {}), "device_id": str(device.index)}
-            return cuda_provider.open_session(model, options, settings)
-        opened = ort.InferenceSession(model, options, providers=[CPU_PROVIDER], enable_fallback=0)
+            opened = cuda_provider.open_session(model, options, settings)
+        else:
+            opened = ort.InferenceSession(
+                model, options, providers=[CPU_PROVIDER], enable_fallback=0
+            )
+            opened.disable_fallback()
     except Exception:
         if not isinstance(model, bytes) and not model.endswith(".ort"):
             files.load(Path(model))  # which has the plainer words for a damaged file
         raise
-    opened.disable_fallback()
+    _OPEN.add(opened)
     return opened
 
 

@@ -1,5 +1,6 @@
 """Requests that share steps, pages and threads get the tokens that they would get alone."""
 
+import gc
 import multiprocessing
 import random
 import threading
@@ -197,6 +198,7 @@ def test_an_interrupt_costs_the_other_requests_nothing(exported, device):
 
 
 def in_a_child(function):
+    gc.collect()  # other tests' bare sessions, which a child must not free
     context = multiprocessing.get_context("fork")
     mine, theirs = context.Pipe()
 
@@ -213,6 +215,18 @@ def in_a_child(function):
         return mine.recv()
     finally:
         child.kill()
+
+
+def test_a_child_may_replace_the_generator_that_it_inherits(exported):
+    held = [Generator(exported, device="cpu")]
+
+    def replace():
+        held[0] = Generator(exported, device="cpu")
+        gc.collect()
+        return held[0].generate(PROMPTS, max_new_tokens=4)
+
+    wanted = held[0].generate(PROMPTS, max_new_tokens=4)
+    assert in_a_child(replace) == wanted
 
 
 def test_a_fork_works_between_steps_and_is_refused_within_one(exported):
