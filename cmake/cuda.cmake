@@ -12,7 +12,7 @@ if(NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER "${pypi_nvcc}")
     cmake_path(GET pypi_nvcc PARENT_PATH bin)
     # nvcc expects its libraries in lib64, and the wheels put them in lib.
-    set(CMAKE_CUDA_FLAGS_INIT "-L${bin}/../lib")
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L${bin}/../lib")
   endif()
 endif()
 
