@@ -19,6 +19,13 @@ def _warn(cause: str) -> None:
     warnings.warn(f"an attention call is not fused, since it has {cause}", stacklevel=4)
 
 
+def _obstacle(query: Tensor, dropout_p: float) -> str | None:
+    """What keeps a call from being fused."""
+    if dropout_p:
+        return "dropout"
+    return None if query.dtype in _TYPES else f"the type {query.dtype}"
+
+
 class OurAttention(TorchFunctionMode):
     """Any such mode also turns off the fast paths of `nn.Transformer*`, which do not export.
 
@@ -54,8 +61,8 @@ class OurAttention(TorchFunctionMode):
         **options: Any,
     ) -> Tensor:
         attend: Callable[..., Tensor] = scaled_dot_product_attention
-        if dropout_p or query.dtype not in _TYPES:
-            self._unfused("dropout" if dropout_p else f"the type {query.dtype}")
+        if cause := _obstacle(query, dropout_p):
+            self._unfused(cause)
             attend = replacement.TORCH_SDPA
         return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
@@ -74,7 +81,9 @@ def with_our_attention(program: torch.export.ExportedProgram) -> torch.export.Ex
         return program
 
     def decompose(query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_ours = query.dtype in _TYPES and not (len(args) > 3 and args[3])
-        return scaled_dot_product_attention(query, *args, **kwargs) if is_ours else NotImplemented
+        if cause := _obstacle(query, args[3] if len(args) > 3 else 0.0):
+            _warn(cause)
+            return NotImplemented
+        return scaled_dot_product_attention(query, *args, **kwargs)
 
     return program.run_decompositions({theirs: decompose})

@@ -201,3 +201,12 @@ def test_what_we_cannot_fuse_still_exports(tmp_path):
         te_softmax.export(Direct(), (x, padding), tmp_path / "b", dynamo=False, opset_version=14)
     assert any("not fused, since it has the type torch.float64" in str(w.message) for w in said)
     assert (tmp_path / "a").is_file() and (tmp_path / "b").is_file()
+
+
+def test_a_captured_call_that_we_cannot_fuse_is_pointed_out(tmp_path):
+    x, padding = example(2, 4)
+    inputs = x.double(), padding
+    program = torch.export.export(Direct().double().eval(), inputs)
+    with pytest.warns(UserWarning, match="not fused, since it has the type torch.float64"):
+        te_softmax.export(program, inputs, tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").is_file()
