@@ -100,18 +100,22 @@ def entry(
         yield folder
 
 
-def _stamps(checkpoint: Path, with_code: bool) -> dict[str, list[int]]:
-    """The change time tells of a new file that was given the old one's size and date."""
+def _read_files(checkpoint: Path, with_code: bool) -> set[Path]:
     patterns = (*_READ, "*.py") if with_code else _READ
     paths = {path for pattern in patterns for path in checkpoint.glob(pattern)}
     for index in checkpoint.glob("*.index.json"):  # which may give the shards any names
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             shards = json.loads(index.read_bytes())["weight_map"].values()
             paths |= {checkpoint / name for name in set(shards)}
+    return paths
+
+
+def _stamps(checkpoint: Path, with_code: bool) -> dict[str, list[int]]:
+    """The change time tells of a new file that was given the old one's size and date."""
+    paths = _read_files(checkpoint, with_code)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         base = json.loads((checkpoint / "adapter_config.json").read_bytes())
-        folder = Path(base["base_model_name_or_path"]).resolve()
-        paths |= {path for pattern in patterns for path in folder.glob(pattern)}
+        paths |= _read_files(Path(base["base_model_name_or_path"]).resolve(), with_code)
     found = {os.path.relpath(path, checkpoint): path.stat() for path in paths if path.is_file()}
     return {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in found.items()}
 

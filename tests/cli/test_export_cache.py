@@ -1,5 +1,6 @@
 """The exports that `generate` keeps."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -82,6 +83,20 @@ def test_which_files_matter(checkpoint):
         name for name in (read + " " + unread).split() if is_exported_again(name)
     ] == read.split()
     assert is_exported_again("own.py", runs_its_code=True)
+
+
+def test_an_adapter_follows_every_shard_of_its_base(checkpoint, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    config = {"base_model_name_or_path": str(checkpoint)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    (checkpoint / "model.safetensors.index.json").write_text('{"weight_map": {"w": "part.1"}}')
+    exports = []
+    for text in ("a", "bb"):
+        (checkpoint / "part.1").write_text(text)
+        for _ in range(2):
+            with entry(adapter, exports.append):
+                pass
+    assert len(exports) == 2
 
 
 def test_an_entry_in_use_is_not_replaced(checkpoint):
