@@ -76,7 +76,6 @@ def export_folder(
     tokenizer = loading.tokenizer(tokenizer, name, trust_remote_code)
     if tokenizer is None and name != base_name:  # an adapter that brings none
         tokenizer = loading.tokenizer(None, base_name, trust_remote_code)
-    loading.give_padding(model, task, getattr(tokenizer, "pad_token_id", None))
     described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
     home = sentences.home(name, base_name)
     described, pooling = sentences.describe(home, model, tokenizer, described)

@@ -103,12 +103,28 @@ def _loaded(name: str, dtype: torch.dtype, wanted: str | None, trusted: bool) ->
     return model, task
 
 
-def give_padding(model: Any, task: str, token: int | None) -> None:
-    """A decoder's classifier finds each row's last token by it. `CrossEncoder` does the same."""
+def _find_last_tokens_by_mask(model: Any) -> None:
+    """With no padding token, a decoder's classifier takes one row at a time and reads its end.
+
+    Any real token may end a text, so the padding is marked with -1, which only the head sees.
+    """
     config = model.config.get_text_config()
-    lacks_it = getattr(config, "pad_token_id", None) is None
-    if lacks_it and task == SEQUENCE_CLASSIFICATION and not tasks.is_encoder(model.config):
-        config.pad_token_id = token
+    if getattr(config, "pad_token_id", None) in range(config.vocab_size):
+        return
+    config.pad_token_id = -1
+
+    def mark(_: Any, args: Any, named: dict[str, Any]) -> Any:
+        return args, named | {
+            "input_ids": named["input_ids"].where(named["attention_mask"] != 0, -1)
+        }
+
+    def unmark(_: Any, args: Any, named: dict[str, Any]) -> Any:
+        if args:
+            return (args[0].clamp(min=0), *args[1:]), named
+        return args, named | {"input_ids": named["input_ids"].clamp(min=0)}
+
+    model.register_forward_pre_hook(mark, with_kwargs=True)
+    model.base_model.register_forward_pre_hook(unmark, with_kwargs=True)
 
 
 def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) -> tuple[Any, str]:
@@ -130,6 +146,8 @@ def model(given: object, dtype: torch.dtype, task: str | None, trusted: bool) ->
         )
     adapters.merge(own, dtype)
     own.config._attn_implementation = "eager"
+    if task == SEQUENCE_CLASSIFICATION and not tasks.is_encoder(own.config):
+        _find_last_tokens_by_mask(own)
     for layer in own.modules():
         if hasattr(layer, "chunk_size_feed_forward"):
             layer.chunk_size_feed_forward = 0  # it changes no result, and a trace cannot follow it

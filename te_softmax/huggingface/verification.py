@@ -255,7 +255,6 @@ def verify_folder(
         raise ValueError(f"{folder} does not record its source model; name it with --source")
     progress("Running the source model")
     model, _ = loading.model(source, loading.dtype(saved.dtype), saved.task, trust_remote_code)
-    loading.give_padding(model, saved.task, saved.pad_token_id)
     found = described.describe(model, saved.task, loading.dtype(saved.dtype), None, None)
     is_same = found.model_type == saved.model_type and found.vocab_size >= saved.vocab_size
     if is_same:

@@ -264,3 +264,20 @@ def test_a_real_reranker(tmp_path):
     ours = onnx_ops.Encoder(te_softmax.export_pretrained(name, tmp_path)).logits(pairs)[:, 0]
     theirs = st.CrossEncoder(name, device="cpu").predict(pairs)
     assert ours.argsort().tolist() == theirs.argsort().tolist()
+
+
+@pytest.mark.parametrize(("family", "pad"), [("Llama", None), ("Llama", -1), ("GPT2", None)])
+def test_a_decoder_with_no_padding_token_reads_its_last(family, pad, device, tmp_path):
+    """Every pair ends with the token that the tokenizer pads with."""
+    settings = {"num_labels": 1, "num_key_value_heads": 2, "pad_token_id": pad}
+    source = save_transformer(tmp_path / "source", f"{family}ForSequenceClassification", **settings)
+    pairs = [("a query", text) for text in TEXTS]
+    theirs = st.CrossEncoder(source, device="cpu", activation_fn=torch.nn.Identity())
+    folder = te_softmax.export_pretrained(source, tmp_path / "out")
+    encoder = onnx_ops.Encoder(folder, device=device)
+    wanted = theirs.predict(pairs, batch_size=1)
+    np.testing.assert_allclose(encoder.logits(pairs)[:, 0], wanted, atol=1e-4)
+    assert te_softmax.verify_pretrained(folder, device=device)
+    feeds = {"input_ids": np.array([[5, -1]]), "attention_mask": np.array([[1, 1]])}
+    with pytest.raises(Exception, match="input_ids must be from 0 to 256"):
+        encoder.session.run(None, feeds)
