@@ -15,21 +15,23 @@ from te_softmax.folders import calls, decoder, proof, survey, weights, writing
 from te_softmax.folders import tokenizer as tokenizers
 
 
-def _names_positions(model: torch.nn.Module) -> bool:
-    named = inspect.signature(model.forward).parameters.get("position_ids")
-    return named is not None and named.kind != named.POSITIONAL_ONLY
+def _arguments(model: torch.nn.Module, ids: Any, positions: Any) -> inspect.BoundArguments:
+    """The positions go by name if there is one, since a mask or the targets may come second."""
+    signature = inspect.signature(model.forward)
+    named = signature.parameters.get("position_ids")
+    if named is None or named.kind == named.POSITIONAL_ONLY:
+        return signature.bind(ids, positions)
+    return signature.bind(ids, position_ids=positions)
 
 
 class _Logits(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.model, self._by_name = model, _names_positions(model)
+        self.model = model
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        if self._by_name:
-            result = self.model(input_ids, position_ids=position_ids)
-        else:
-            result = self.model(input_ids, position_ids)
+        call = _arguments(self.model, input_ids, position_ids)
+        result = self.model(*call.args, **call.kwargs)
         logits = result[0] if isinstance(result, tuple) else getattr(result, "logits", result)
         if not isinstance(logits, Tensor):
             raise calls.RefusalError(f"it returns a {type(result).__name__}; expected logits")
@@ -42,8 +44,7 @@ def _require_signature(model: object) -> None:
     if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         raise TypeError(f"{type(model).__name__} is a transformers model; use export_pretrained")
     try:
-        bind = inspect.signature(model.forward).bind
-        bind(None, position_ids=None) if _names_positions(model) else bind(None, None)
+        _arguments(model, None, None)
     except TypeError:
         raise TypeError(
             f"{type(model).__name__}.forward must take input_ids and position_ids, since a step "

@@ -97,21 +97,24 @@ def _share_config(model: Any) -> None:
                 layer.config = model.config
 
 
-@torch.no_grad()
 def merge(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Replaces each adapted layer with a plain one, which has weights of its own in `dtype`.
 
     They are merged in float32, since a half type would round a small adapter away.
     """
-    if "peft" not in sys.modules:
-        return
+    if "peft" in sys.modules:
+        _share_config(model)
+        _merge_layers(model, dtype)
+
+
+@torch.no_grad()
+def _merge_layers(model: torch.nn.Module, dtype: torch.dtype) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    _share_config(model)
     for name, layer in list(model.named_children()):
         if not isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            merge(layer, dtype)
+            _merge_layers(layer, dtype)
             continue
         merges = not layer.disable_adapters
         for part in layer.modules():  # they may be the caller's, or tied to another layer's

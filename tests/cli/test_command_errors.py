@@ -164,3 +164,9 @@ def test_a_repositorys_code_runs_only_when_asked(checkpoint, run, refused, tmp_p
     assert not ran.exists()
     refused("export", checkpoint, tmp_path / "out", "--trust-remote-code")  # for its type
     assert ran.exists()
+
+
+def test_a_prompt_past_the_limit_is_refused_before_the_model_is_read(exported, refused, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "folder")
+    (folder / "model.onnx").write_bytes(b"")
+    assert "over 1,000,000 characters" in refused("generate", folder, "--prompt", "a" * 1_000_001)

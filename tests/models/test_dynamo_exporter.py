@@ -105,3 +105,17 @@ def test_a_decoder_checks_its_inputs(name, library, folder_of):
     for tensor, value, last in faults + [("position_ids", 192, 191)] * (name == "gpt2"):
         with pytest.raises(Exception, match=f"{tensor} must be from 0 to {last}"):
             session.run(["logits"], feeds | {tensor: np.full((2, 4), value)})
+
+
+def test_a_failure_of_the_quicker_exporter_costs_only_time(tmp_path):
+    export, model = torch.onnx.export, MODELS["gpt2"]()
+
+    def only_dynamo(*args, dynamo, **kwargs):
+        if not dynamo:
+            raise TypeError("a symbolic lacks an argument")
+        return export(*args, dynamo=dynamo, **kwargs)
+
+    with mock.patch("torch.onnx.export", only_dynamo), pytest.warns(match="lacks an argument"):
+        folder = te_softmax.export_pretrained(model, tmp_path)
+    (result,) = onnx_ops.Generator(folder, device="cpu").generate([[5, 6, 7]], max_new_tokens=6)
+    assert [result.token_ids] == greedy(model, [[5, 6, 7]], 6)
