@@ -102,19 +102,30 @@ def test_chat(run_example, tmp_path, monkeypatch):
     assert run_example("chat.py", "--model", tmp_path, "--max-new-tokens", 9) == wanted
 
 
-def test_server_in_cpp(tmp_path):
+def built(name, tmp_path):
     headers = EXAMPLES.parent / "build/onnxruntime/include/onnxruntime/core/session"
     if not headers.is_dir():
         pytest.skip(".ci/run fetches ONNX Runtime's headers")
     (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
-    command = ["c++", "-std=c++17", f"-I{headers}", EXAMPLES / "serve.cpp", runtime]
-    subprocess.run([*command, f"-Wl,-rpath,{tmp_path}", "-o", tmp_path / "serve"], check=True)
+    command = ["c++", "-std=c++17", f"-I{headers}", EXAMPLES / f"{name}.cpp", runtime]
+    subprocess.run([*command, f"-Wl,-rpath,{tmp_path}", "-o", tmp_path / name], check=True)
+    return [tmp_path / name, onnx_ops.library_path()]
+
+
+def test_server_in_cpp(tmp_path):
+    program = built("serve", tmp_path)
     model = tiny("BertForSequenceClassification", num_labels=3)
     path = te_softmax.export_pretrained(model, tmp_path / "folder") / "model.onnx"
-    printed = subprocess.check_output(
-        [tmp_path / "serve", onnx_ops.library_path(), path], input="5 9 200\n7\n", text=True
-    )
+    printed = subprocess.check_output([*program, path], input="5 9 200\n7\n", text=True)
     actual = torch.tensor([list(map(float, line.split())) for line in printed.splitlines()])
     wanted = torch.cat([model(torch.tensor([ids])).logits for ids in ([5, 9, 200], [7])])
     torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_generation_in_cpp(tmp_path):
+    program, model = built("generate", tmp_path), tiny("LlamaForCausalLM", eos_token_id=None)
+    path = te_softmax.export_pretrained(model, tmp_path / "folder") / "model.onnx"
+    printed = subprocess.check_output([*program, path, "12"], input="5 9 200\n7\n", text=True)
+    actual = [list(map(int, line.split())) for line in printed.splitlines()]
+    assert actual == greedy(model, [[5, 9, 200], [7]], 12)
