@@ -27,6 +27,7 @@ TASKS = (
     MASKED_LM,
 )
 PADDINGS = ("anywhere", "ends", "left", "right")
+WEIGHTS = ("int8", "int4")
 DTYPES = ("float32", "float16", "bfloat16")
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPE_NAMES = {name: name for name in DTYPES} | _SHORT_NAMES
@@ -41,6 +42,29 @@ class Cache:
     value_size: int
     window: int | None  # how many earlier tokens a token sees, or None for all
     graph: str = "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Quality:
+    """How near a quantised export is to its source. Each figure is a mean."""
+
+    text: str  # what it was measured on
+    divergence: float | None = None  # Kullback-Leibler's, of the distributions that logits give
+    equal_top: float | None = None  # the share of those whose likeliest entry is the same
+    cosine: float | None = None  # of each token's vector, for a model with no logits
+
+    @property
+    def distance(self) -> float:
+        return (self.divergence or 0.0) if self.cosine is None else 1 - self.cosine
+
+    def __str__(self) -> str:
+        start = f"Against its source, on {self.text}:"
+        if self.cosine is not None:
+            return f"{start} the tokens' vectors have a cosine of {self.cosine:.5f}."
+        return (
+            f"{start} the KL divergence is {self.divergence:.2g}, and {self.equal_top:.1%} of the "
+            "top choices are equal."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +98,8 @@ class Manifest:
     short_context: int | None = None
     pad_token_id: int | None = None
     sentences: dict[str, Any] | None = None
+    weights: str | None = None
+    quality: Quality | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
@@ -125,6 +151,8 @@ class Manifest:
                 raise ValueError(f"format_version is {version!r}, not an integer")
             if is_known := FORMAT_VERSION <= version <= _WITH_SHORT_CONTEXT:
                 fields["caches"] = [Cache(**cache) for cache in fields.get("caches", [])]
+                if (quality := fields.get("quality")) is not None:
+                    fields["quality"] = Quality(**quality)
                 manifest = cls(
                     **{
                         field.name: fields[field.name]
@@ -178,6 +206,9 @@ class Manifest:
         require("padding", self.padding in PADDINGS, f"one of {', '.join(PADDINGS)}")
         require("graphs", type(self.graphs) is dict, "an object")
         require("sentences", isinstance(self.sentences, dict | None), "an object or null")
+        figures = dataclasses.astuple(self.quality)[1:] if self.quality else ()
+        require("quality", all(isinstance(n, int | float | None) for n in figures), "numbers")
+        require("weights", self.weights in (*WEIGHTS, None), f"{', '.join(WEIGHTS)} or null")
 
 
 def _is_count(value: object) -> bool:

@@ -25,14 +25,19 @@ def exported(args: argparse.Namespace, task: str) -> contextlib.AbstractContextM
     """The folder that `args.model` names, or else holds that model's folder in the cache."""
     from onnx_ops.runtime.devices import choose_device
 
-    model, dtype = os.path.expanduser(args.model), DTYPE_NAMES.get(args.dtype)
+    model = os.path.expanduser(args.model)
+    asked = {"dtype": DTYPE_NAMES.get(args.dtype), "weights": getattr(args, "weights", None)}
     folder, trust = Path(model), args.trust_remote_code
     is_export = (folder / MODEL_FILE).is_file() and not (folder / "config.json").is_file()
     if is_export or (folder / MANIFEST_FILE).is_file():
-        if dtype not in (None, found := Manifest.read(folder).dtype):
-            raise ValueError(
-                f"{folder} was exported as {found}; leave --dtype out, or export it again"
-            )
+        manifest = Manifest.read(folder)
+        for name, wanted in asked.items():
+            if wanted not in (None, found := getattr(manifest, name)):
+                option = "--" + name.replace("_", "-")
+                how = f"as {found}" if found else f"without {option}"
+                raise ValueError(
+                    f"{folder} was exported {how}; leave {option} out, or export it again"
+                )
         return contextlib.nullcontext(folder)
 
     def export(new: Path) -> None:
@@ -41,8 +46,9 @@ def exported(args: argparse.Namespace, task: str) -> contextlib.AbstractContextM
         if args.device is not None:
             choose_device(args.device, fused=args.fused)  # fail before the download
         te_softmax.export_pretrained(
-            args.model, new, dtype=dtype, trust_remote_code=trust, task=task, progress=progress
+            args.model, new, trust_remote_code=trust, task=task, progress=progress, **asked
         )
 
-    kind = (dtype or "float32") + ("" if task == GENERATION else f"-{task}")
+    parts = asked["dtype"] or "float32", asked["weights"], None if task == GENERATION else task
+    kind = "-".join(filter(None, parts))
     return cache.entry(model, kind, export, runs_its_code=trust, progress=progress)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onnx_ops.artifact.manifest import DTYPE_NAMES
+from onnx_ops.artifact.manifest import DTYPE_NAMES, WEIGHTS
 
 Answer = dict[str, Any]
 DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
@@ -21,6 +21,7 @@ def path(text: str) -> Path:
 def add_checkpoint_arguments(parser: argparse.ArgumentParser, *, dtype: bool = True) -> None:
     if dtype:
         parser.add_argument("--dtype", choices=list(DTYPE_NAMES), help="default: float32")
+        parser.add_argument("--weights", choices=WEIGHTS, help="quantise them; default: do not")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let the checkpoint run its own code"
     )

@@ -30,6 +30,7 @@ def run(args: argparse.Namespace) -> Answer:
         trust_remote_code=args.trust_remote_code,
         task=args.task,
         verify=args.verify,
+        weights=args.weights,
         progress=progress,
     )
     return {"folder": str(folder), "manifest": dataclasses.asdict(Manifest.read(folder))}

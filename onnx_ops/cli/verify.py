@@ -37,4 +37,5 @@ def run(args: argparse.Namespace) -> Answer:
         | {"ok": row.ok, "error": row.error if row.error < math.inf else None}
         for row in report.rows
     ]
-    return {"ok": report.ok, "rows": rows}
+    quality = {"quality": dataclasses.asdict(report.quality)} if report.quality else {}
+    return {"ok": report.ok, "rows": rows, **quality}

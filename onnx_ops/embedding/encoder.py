@@ -74,6 +74,7 @@ class Encoder:
                 "that and export its folder",
                 stacklevel=2,
             )
+        sessions.warn_if_quantised_runs_slowly(manifest.weights)
         self.tokenizer = load_tokenizer(folder)
         self._limit_length(whole_or_none("max_length", max_length, 1))
         if self._settings.get("lower_case"):

@@ -28,7 +28,7 @@ from onnx_ops.generation.scheduler import Scheduler
 from onnx_ops.generation.unpaged import UnpagedRunner
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes.paging import NotPageableError
-from onnx_ops.runtime import cuda_driver, devices
+from onnx_ops.runtime import cuda_driver, devices, sessions
 
 Prompts = Iterable[Prompt]
 MOST_RUNNING = 256  # requests in one step, each of which has a row of logits
@@ -100,6 +100,7 @@ class Generator:
                 stacklevel=2,
             )
         checkpoint.warn_of_the_rest(self.manifest)
+        sessions.warn_if_quantised_runs_slowly(self.manifest.weights)
         self.cuda_graph = on_gpu and fused if cuda_graph is None else cuda_graph
         self._codec = Codec(folder, self.manifest)
         self.tokenizer = self._codec.tokenizer

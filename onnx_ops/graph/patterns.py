@@ -54,3 +54,18 @@ def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> No
         name, value.name = value.name, f"{value.name}.replaced"
         output.name, output.type, output.shape = name, value.type, value.shape
         value.replace_all_uses_with(output, replace_graph_outputs=True)
+
+
+def replace_with(
+    old: ir.Node, nodes: list[ir.Node], results: Sequence[ir.Value], label: str
+) -> None:
+    """Likewise for several nodes, whose `results` take over from the outputs of `old`."""
+    assert old.graph is not None
+    stem = old.outputs[0].name
+    for count, value in enumerate(value for node in nodes for value in node.outputs):
+        value.name = f"{stem}.{label}.{count}"
+    old.graph.insert_before(old, nodes)
+    for before, after in zip(old.outputs, results, strict=True):
+        name, before.name = before.name, f"{before.name}.replaced"
+        after.name, after.type, after.shape = name, before.type, before.shape
+        before.replace_all_uses_with(after, replace_graph_outputs=True)

@@ -1,13 +1,15 @@
-"""Writes a model as one file, one of torch's weights at a time.
+"""Writes a model as one file, one large weight at a time.
 
 protobuf would first hold all of them twice.
 """
 
 from pathlib import Path
+from typing import Any, cast
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.tensor_adapters import TorchTensor
+
+_LARGE = 2**16
 
 
 def _header(field: int, length: int) -> bytes:
@@ -26,12 +28,17 @@ def _before_data(value: ir.Value, tensor: ir.TensorProtocol) -> bytes:
     return _header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(start) + tensor.nbytes) + start
 
 
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    """One that was parsed from a file keeps its form, and its notes."""
+    return isinstance(tensor, ir.Tensor | ir.PackedTensor) and tensor.nbytes >= _LARGE
+
+
 def write(model: ir.Model, path: Path) -> None:
     initializers = model.graph.initializers
     large = {
         value: value.const_value
         for value in initializers.values()
-        if isinstance(value.const_value, TorchTensor)
+        if value.const_value is not None and _is_large(value.const_value)
     }
     for value in large:
         del initializers[str(value.name)]
@@ -46,4 +53,4 @@ def write(model: ir.Model, path: Path) -> None:
         file.write(_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
         for start, tensor in weights:
             file.write(start)
-            tensor.tofile(file)
+            cast("ir.Tensor[Any]", tensor).tofile(file)

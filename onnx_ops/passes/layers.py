@@ -1,17 +1,17 @@
 """Normalisations and activations, with the additions before them, as ONNX Runtime's fused nodes."""
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from onnx_ops.graph.patterns import MICROSOFT, consumer, inputs_of, number, producer, replace
 from onnx_ops.passes.shapes import Shapes, same
+from onnx_ops.runtime.sessions import runtime_version
 
 _FLOAT32_SUMS_SINCE = (1, 30)  # older Skip...Normalization kernels overflow in float16
 _RMS_NORM = "SimplifiedLayerNormalization"
 
 
 def fuse_norms_and_gelus(graph: ir.Graph, shapes: Shapes) -> None:
-    sums_are_safe = tuple(map(int, ort.__version__.split(".")[:2])) >= _FLOAT32_SUMS_SINCE
+    sums_are_safe = runtime_version() >= _FLOAT32_SUMS_SINCE
     for node in list(graph):
         _fuse_rms_norm(node, shapes)
     # Every match is found first, since a new value has no shape on record.

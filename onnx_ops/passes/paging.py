@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
 
 from onnx_ops.graph.builder import IrGraph, Value
-from onnx_ops.graph.patterns import inputs_of, number
+from onnx_ops.graph.patterns import inputs_of, number, replace_with
 from onnx_ops.ops.attention import HEADS_FIRST
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.ops.masks import UNBOUNDED
@@ -128,7 +128,7 @@ def _page_layer(
 
         out, *presents = attend("PagedAttention", *(g.squeeze(turned(named[x]), 0) for x in "qkv"))
         out = turned(g.unsqueeze(out, 0))
-    _replace(node, nodes, [out, *presents])
+    replace_with(node, nodes, [out, *presents], "paged")
 
 
 def _unstack(g: IrGraph, named: dict[str, Value]) -> list[Value]:
@@ -157,7 +157,7 @@ def _take_last_tokens(model: ir.Model, last_tokens: ir.Value) -> None:
             _forget_shapes_after(node, nodes[place:])
             new: list[ir.Node] = []
             g = IrGraph(new, model.opset_imports[""])
-            _replace(node, new, [g.op("Gather", g.squeeze(hidden, 0), last_tokens)])
+            replace_with(node, new, [g.op("Gather", g.squeeze(hidden, 0), last_tokens)], "paged")
             return
     raise NotPageableError("it does not take each row's last token before its head")
 
@@ -171,15 +171,3 @@ def _forget_shapes_after(first: ir.Node, nodes: Sequence[ir.Node]) -> None:
     for value in later:
         is_kept = value.is_graph_output() and value.shape
         value.shape = ir.Shape(["sequences", *value.shape[1:]]) if is_kept else None  # type: ignore[index]
-
-
-def _replace(old: ir.Node, nodes: list[ir.Node], results: Sequence[ir.Value]) -> None:
-    assert old.graph is not None
-    stem = old.outputs[0].name
-    for count, value in enumerate(value for node in nodes for value in node.outputs):
-        value.name = f"{stem}.paged.{count}"
-    old.graph.insert_before(old, nodes)
-    for before, after in zip(old.outputs, results, strict=True):
-        name, before.name = before.name, f"{before.name}.replaced"
-        after.name, after.type, after.shape = name, before.type, before.shape
-        before.replace_all_uses_with(after, replace_graph_outputs=True)

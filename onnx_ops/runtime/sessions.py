@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 import weakref
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from onnx_ops.graph import files
 from onnx_ops.runtime import cuda_provider, native
 from onnx_ops.runtime.devices import CPU_PROVIDER, Device, choose_device
 
+_QUANTISED_KERNELS_SINCE = (1, 25)
 _OPEN: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 
 
@@ -71,6 +73,19 @@ def open_model(
     return open_session(
         data, device, fused=fused, options=options, provider_options=provider_options
     )
+
+
+def warn_if_quantised_runs_slowly(weights: str | None) -> None:
+    if weights and runtime_version() < _QUANTISED_KERNELS_SINCE:
+        warnings.warn(
+            f"ONNX Runtime {ort.__version__} widens 8-bit weights anew at every run, which is "
+            "slower than not quantising; upgrade it to 1.25 or later",
+            stacklevel=3,
+        )
+
+
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def _entry(options: ort.SessionOptions, key: str) -> str | None:

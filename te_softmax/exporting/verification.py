@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import onnx_ops
+from onnx_ops.artifact.manifest import Quality
 from onnx_ops.ops import functions
 from te_softmax._runtime.binding import bind
 from te_softmax._runtime.private import tree_leaves, tree_map_only
@@ -22,6 +23,7 @@ PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2**-7, torch.bfloat16: 2**-4}
 _NOTHING_FUSED = "The file has no fused node, so te_softmax's kernels were not used on either path."
+_QUANTISED = "The folder is quantised, so the fused path is compared to its standard operators."
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Report:
 
     rows: list[Row]
     fused_nodes: int | None = None  # how many of our nodes the file has, if they were counted
+    quality: Quality | None = None  # of a quantised folder
 
     @property
     def ok(self) -> bool:
@@ -68,7 +71,13 @@ class Report:
         summary = (
             f"{wrong} of {len(self.rows)} differ from" if wrong else f"All {len(self.rows)} match"
         )
-        lines.append(f"{summary} the source model.")
+        if self.quality is None:
+            lines.append(f"{summary} the source model.")
+        else:
+            lines += [
+                f"{len(self.rows) - wrong} of {len(self.rows)} pass. {_QUANTISED}",
+                str(self.quality),
+            ]
         if self.fused_nodes == 0:
             lines.append(_NOTHING_FUSED)
         return "\n".join(lines)

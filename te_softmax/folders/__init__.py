@@ -31,6 +31,7 @@ def export_decoder(
     tokenizer: Any = None,
     eos_token_ids: Iterable[int] = (),
     dtype: torch.dtype | str | None = None,
+    weights: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a language model of your own as a folder for `onnx_ops.Generator`, and returns it.
@@ -43,12 +44,13 @@ def export_decoder(
         tokenizer: a `tokenizers.Tokenizer`, a tokenizer of transformers, or the name of one.
         eos_token_ids: the tokens that end generation.
         dtype: float32 unless given; float16, or bfloat16 for CUDA only.
+        weights: "int8" or "int4" stores the matrices in so many bits.
         progress: is told of each stage as it starts.
     """
     from te_softmax.folders import own_decoder
 
     folder = folder_path(out_dir)
     own_decoder.export(
-        model, folder, max_positions, tokenizer, eos_token_ids, dtype, progress or silent
+        model, folder, max_positions, tokenizer, eos_token_ids, dtype, weights, progress or silent
     )
     return folder

@@ -1,7 +1,6 @@
 """What a folder keeps of a tokenizer: its file, and the settings that such a file cannot hold."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -44,12 +43,14 @@ def backend(tokenizer: Any) -> Any:
     return getattr(tokenizer, "backend_tokenizer", tokenizer)
 
 
-def save(tokenizer: Any, path: Path) -> None:
-    """Leaves out the truncation and padding of its file or its last call, as transformers does."""
+def plain(tokenizer: Any) -> tokenizers.Tokenizer | None:
+    """A copy without the truncation and padding of its file or its last call."""
+    if tokenizer is None:
+        return None
     own = tokenizers.Tokenizer.from_str(backend(tokenizer).to_str())
     own.no_truncation()
     own.no_padding()
-    own.save(str(path))
+    return own
 
 
 def settings(tokenizer: Any, max_positions: int) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def export_pretrained(
     trust_remote_code: bool = False,
     task: str | None = None,
     verify: bool = False,
+    weights: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a model as a folder for ONNX Runtime, and returns the folder.
@@ -43,13 +44,14 @@ def export_pretrained(
         tokenizer: a tokenizer or its name. Defaults to the one saved with the model, if any.
         task: an encoder's head, such as "features". Defaults to the checkpoint's own.
         verify: also compare it in its own type, on any GPU, and without our library.
+        weights: "int8" or "int4" stores the matrices in so many bits.
         progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface.folder import export_folder
 
     folder, progress = folder_path(out_dir), progress or silent
     return export_folder(
-        name_or_model, folder, dtype, tokenizer, trust_remote_code, task, verify, progress
+        name_or_model, folder, dtype, tokenizer, trust_remote_code, task, verify, progress, weights
     )
 
 

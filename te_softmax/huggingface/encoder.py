@@ -68,6 +68,12 @@ def _call(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return dict(model(**inputs, **options))
 
 
+def first_output(model: Any, task: str, ids: Tensor) -> Tensor:
+    """For one text, with no padding."""
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return _call(model, inputs)[next(iter(output_axes(model, task)))]
+
+
 @torch.no_grad()
 def _survey(model: Any, inputs: dict[str, Tensor]) -> tuple[list[torch.nn.Module], list[Call]]:
     """The attention calls, and the layers: the outermost members of a list that make such calls."""

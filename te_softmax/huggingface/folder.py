@@ -1,6 +1,7 @@
 """Writes a transformers model, its tokenizer and their manifest as a folder."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ from onnx_ops.artifact.manifest import GENERATION, POOLING_FILE, Manifest
 from onnx_ops.artifact.staging import require_folder
 from onnx_ops.generation import checkpoint
 from onnx_ops.graph import files
-from te_softmax.folders import survey, writing
+from te_softmax.folders import quantising, survey, writing
+from te_softmax.folders import tokenizer as tokenizers
 from te_softmax.folders.calls import RefusalError
 from te_softmax.folders.proof import DecoderProof
 from te_softmax.huggingface import (
@@ -25,6 +27,7 @@ from te_softmax.huggingface import (
     tasks,
     verification,
 )
+from te_softmax.huggingface.encoder import EncoderProof
 
 
 @contextlib.contextmanager
@@ -41,11 +44,14 @@ def _running() -> Iterator[None]:
         ) from error
 
 
-def _proof(model: Any, described: Manifest) -> DecoderProof | encoder.EncoderProof:
+def _proof(model: Any, described: Manifest) -> tuple[DecoderProof | EncoderProof, Manifest]:
+    """A decoder may give fewer logits than its config has tokens."""
     if described.task != GENERATION:
-        return encoder.EncoderProof(model, described)
+        return EncoderProof(model, described), described
     logits, positions = decoder.Logits(model), described.max_positions
-    return DecoderProof(logits, survey.vocabulary_of(logits, positions), positions)
+    vocabulary = survey.vocabulary_of(logits, positions)
+    described = dataclasses.replace(described, vocab_size=vocabulary)
+    return DecoderProof(logits, vocabulary, positions), described
 
 
 def _warn_of_other_inputs(config: Any) -> None:
@@ -65,8 +71,10 @@ def export_folder(
     task: str | None,
     verify: bool,
     progress: Callable[[str], None],
+    weights: str | None = None,
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
+    quantising.require_weights(weights, dtype)
     require_folder(out_dir)  # before the download
     progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
@@ -79,25 +87,30 @@ def export_folder(
     described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
     home = sentences.home(name, base_name)
     described, pooling = sentences.describe(home, model, tokenizer, described)
+    described, tokenizer = (
+        dataclasses.replace(described, weights=weights),
+        tokenizers.plain(tokenizer),
+    )
     checkpoint.warn_of_the_rest(described)
     _warn_of_other_inputs(model.config)
 
     with writing.explained(f"a {model.config.model_type!r} model", tasks.ADVICE):
         with _running():
-            proof = _proof(model, described)
+            proof, described = _proof(model, described)
+        sample = verification.sample_of(model, described, tokenizer)
         quick = verification.quick_check(model, described) if verify else None
         with _running():
             kind = decoder if task == GENERATION else encoder
             trace, described = kind.prepare(model, described)
 
-        def check(folder: Path, described: Manifest) -> None:
-            proof.check(folder, described)
+        def last(folder: Path) -> None:
             if quick is not None and not (report := quick.run(folder, None, progress)).ok:
                 raise RuntimeError(
                     f"the export does not match the model, so nothing was written\n{report}"
                 )
 
-        with writing.folder(out_dir, described, tokenizer, check, progress) as path:
+        checks = writing.Checks(proof.check, sample, last)
+        with writing.folder(out_dir, described, tokenizer, checks, progress) as path:
             trace.write(path)
             if pooling is not None:
                 files.save(pooling, path.with_name(POOLING_FILE))

@@ -85,7 +85,7 @@ def choose(config: Any, architecture: str, wanted: str | None) -> str:
     if getattr(config, "quantization_config", None):
         raise ValueError(
             f"cannot export a {config.model_type!r} model: its weights are quantised. Export the "
-            "checkpoint that it was made from"
+            "checkpoint that it was made from, with weights='int8' or 'int4' to keep it small"
         )
     if obstacle := _obstacle(config, task or FEATURES):
         raise ValueError(f"cannot export a {config.model_type!r} model: {obstacle}. {ADVICE}")

@@ -1,101 +1,37 @@
-"""Compares an exported folder to its source model, on the inputs that break exports."""
+"""Compares an exported folder to its source model."""
 
 import functools
 import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 import torch
 import transformers
 from torch import Tensor
 
 import onnx_ops
-from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
+from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest, Quality
 from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import devices
 from te_softmax.exporting.verification import (
     PATHS,
     TOLERANCES,
     Report,
+    Row,
     compare,
     largest_error,
     largest_value,
 )
+from te_softmax.folders import quality
 from te_softmax.folders.weights import InFloat32
 from te_softmax.huggingface import decoder, encoder, loading
 from te_softmax.huggingface import manifest as described
-
-_CHUNK = 512
-_GENERATED = "generation"  # the case that runs on pages, with the checkpoint's repetition penalty
-
-
-@dataclass(frozen=True)
-class Case:
-    """A padded batch. A decoder takes it in pieces that end at `ends`, and is compared at each."""
-
-    name: str
-    tokens: Tensor
-    real: Tensor
-    ends: list[int]
-
-
-def _cases(manifest: Manifest, longest: int | None) -> list[Case]:
-    """With no `longest`, only the few short ones that a quick check runs."""
-    random = torch.Generator().manual_seed(0)
-    width, steps = (
-        min(28, manifest.short_context or manifest.max_positions),
-        3 * (manifest.task == GENERATION),
-    )
-    prompt = max(width - steps, 1)
-    place, sizes = torch.arange(width), torch.tensor([[prompt], [prompt // 2 + 1], [1]])
-    follows = place >= prompt
-
-    def case(name: str, real: Tensor, *ends: int) -> Case:
-        tokens = torch.randint(manifest.vocab_size, real.shape, generator=random)
-        first_step = max(real.shape[1] - steps, 1)
-        cuts = {
-            *(end for end in ends if 0 < end < first_step),
-            *range(first_step, real.shape[1] + 1),
-        }
-        return Case(name, tokens, real, sorted(cuts))
-
-    left = place >= prompt - sizes
-    cases = [
-        case("left padding", left),
-        case("right padding", (place < sizes) | follows),
-        case("one token, empty past" if steps else "one token", torch.ones(1, 1, dtype=torch.bool)),
-    ]
-    if steps:
-        cases.append(case("chunked prompt", left, 1, 3, prompt - 2))
-    if longest is not None:
-        length = min(longest, manifest.max_positions)
-        cases += [
-            case("holes in the mask", ((place + sizes) % 3 > 0) | follows | (place == prompt - 1)),
-            case("batch 1", torch.ones(1, width, dtype=torch.bool)),
-            case(
-                f"{length} tokens",
-                torch.ones(1, length, dtype=torch.bool),
-                *range(0, length, _CHUNK),
-            ),
-        ]
-    if steps:
-        cases.append(generated := case(_GENERATED, left))
-        going_on = (token for token in itertools.count() if token not in manifest.eos_token_ids)
-        generated.tokens[:, prompt:] = next(going_on) % manifest.vocab_size
-    return cases
-
-
-def _is_allowed(case: Case, padding: str) -> bool:
-    """Whether the folder takes this case's padding."""
-    changes = case.real.int().diff()
-    starts, stops = (changes > 0).sum(1), (changes < 0).sum(1)
-    faults = {"left": stops, "right": starts, "ends": starts + case.real[:, 0] > 1}
-    return padding not in faults or not faults[padding].any()
+from te_softmax.huggingface.cases import GENERATED, Case, cases_for, is_allowed
 
 
 def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
@@ -138,7 +74,7 @@ def _source_outputs(model: Any, manifest: Manifest, case: Case) -> dict[str, Ten
             logits = model(case.tokens, **inputs, logits_to_keep=last).logits
         else:
             logits = model(case.tokens, **inputs).logits[:, last]
-        if case.name == _GENERATED:
+        if case.name == GENERATED:
             logits = _penalised(model, case, logits.float())
         return {"logits": logits[case.real[:, last]].float()}
     results = model(**encoder.inputs_for(model, manifest, case.tokens, case.real), return_dict=True)
@@ -152,7 +88,7 @@ class Check:
     """The cases and the source model's results, which outlive the model."""
 
     def __init__(self, model: Any, manifest: Manifest, longest: int | None) -> None:
-        self._manifest, self._cases = manifest, _cases(manifest, longest)
+        self._manifest, self._cases = manifest, cases_for(manifest, longest)
         self._inputs = {
             case.name: encoder.inputs_for(model, manifest, case.tokens, case.real)
             for case in self._cases
@@ -177,19 +113,24 @@ class Check:
             self._allowed[name] = 3 * rounding + TOLERANCES[torch.float32] * largest
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
-        rows, padding = [], Manifest.read(folder).padding
+        """A quantised folder differs from its source, so its standard path sets what is wanted."""
+        rows, manifest = [], Manifest.read(folder)
+        wanted = {case.name: found for case, found in zip(self._cases, self._wanted, strict=True)}
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
-            for case, wanted in zip(self._cases, self._wanted, strict=True):
-                if not _is_allowed(case, padding):
+            for case in self._cases:
+                if not is_allowed(case, manifest.padding):
                     continue
-                if case.name == _GENERATED:  # the last; the weights are held once at a time
+                if case.name == GENERATED:  # the last; the weights are held once at a time
                     del run
                     run = self._open(folder, device, fused)
                 progress(f"Checking the {path} graph: {case.name}")
-                rows += compare(
-                    case.name, path, functools.partial(run, case), wanted, self._allowed
-                )
+                if manifest.weights and not fused:
+                    wanted[case.name] = dict(run(case))
+                else:
+                    ours = functools.partial(run, case)
+                    rows += compare(case.name, path, ours, wanted[case.name], self._allowed)
+                    del ours
             del run
         order = [case.name for case in self._cases]
         return Report(sorted(rows, key=lambda row: order.index(row.case)))
@@ -197,17 +138,18 @@ class Check:
     def _open(
         self, folder: Path, device: object, fused: bool
     ) -> Callable[[Case], Mapping[str, Tensor]]:
+        settings: dict[str, Any] = {"device": device, "fused": fused}
+        if self._manifest.weights:  # ONNX Runtime's quantised kernels would round their inputs too
+            settings["options"] = options = ort.SessionOptions()
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.log_severity_level = 3
         if self._manifest.task == GENERATION:
-            return functools.partial(
-                self._decode, onnx_ops.Generator(folder, device=device, fused=fused)
-            )
-        return functools.partial(
-            self._encode, onnx_ops.session(folder / MODEL_FILE, device=device, fused=fused)
-        )
+            return functools.partial(self._decode, onnx_ops.Generator(folder, **settings))
+        return functools.partial(self._encode, onnx_ops.session(folder / MODEL_FILE, **settings))
 
     @staticmethod
     def _decode(generator: onnx_ops.Generator, case: Case) -> dict[str, Tensor]:
-        if case.name == _GENERATED:
+        if case.name == GENERATED:
             return _generate(generator, case)
         size, width = case.tokens.shape
         batch = generator.new_batch(size, width + 5)
@@ -227,6 +169,24 @@ class Check:
             name: t[case.real] if len(axes) > 1 else t
             for (name, axes), t in zip(self._axes.items(), results, strict=True)
         }
+
+
+def sample_of(model: Any, manifest: Manifest, tokenizer: Any) -> quality.Sample | None:
+    """None unless the folder is quantised."""
+    if not manifest.weights:
+        return None
+    if manifest.task == GENERATION:
+        return quality.Sample(quality.of_decoder(decoder.Logits(model)), manifest, tokenizer)
+    source = functools.partial(encoder.first_output, model, manifest.task)
+    return quality.Sample(source, manifest, tokenizer)
+
+
+def _with_quality(report: Report, found: Quality, recorded: Quality | None) -> Report:
+    """Far more than the export measured means another source, or damaged weights."""
+    name = "divergence" if found.cosine is None else "1 - cosine"
+    allowed = 2 * (recorded or found).distance + 1e-3
+    row = Row(found.text, name, "source", found.distance, allowed)
+    return Report([*report.rows, row], quality=found)
 
 
 def can_run(manifest: Manifest, device: object) -> bool:
@@ -259,6 +219,10 @@ def verify_folder(
     is_same = found.model_type == saved.model_type and found.vocab_size >= saved.vocab_size
     if is_same:
         check = Check(model, saved, longest)
+        tokenizer = (
+            onnx_ops.load_tokenizer(folder) if saved.has_tokenizer and saved.weights else None
+        )
+        sample = sample_of(model, saved, tokenizer)
         _, found = (decoder if saved.task == GENERATION else encoder).prepare(model, found)
     if not is_same or (found.layers, found.vocab_size) != (saved.layers, saved.vocab_size):
         raise ValueError(
@@ -266,4 +230,8 @@ def verify_folder(
             f"{saved.vocab_size} tokens, and the source does not"
         )
     del model, _
-    return check.run(folder, device, progress)
+    report = check.run(folder, device, progress)
+    if sample is None:
+        return report
+    progress("Measuring what quantising has changed")
+    return _with_quality(report, sample.measure(folder, device), saved.quality)

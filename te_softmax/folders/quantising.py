@@ -1,0 +1,58 @@
+"""Quantises the weights of a folder that has passed its proof."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnx_ops.artifact.manifest import DATA_FILE, GENERATION, MODEL_FILE, WEIGHTS, Manifest
+from onnx_ops.graph import files
+from onnx_ops.graph.in_place import ModelFile
+from onnx_ops.passes import quantise
+from te_softmax.folders import proof, quality
+
+_TOKENS = 48
+
+
+def require_weights(weights: object, dtype: torch.dtype) -> None:
+    if weights is not None and not (isinstance(weights, str) and weights in WEIGHTS):
+        raise ValueError(f"weights is {weights!r}; expected 'int8', 'int4' or None")
+    if weights and dtype == torch.bfloat16:
+        raise ValueError(
+            f"weights={weights!r} needs float32 or float16, since ONNX Runtime does not dequantise "
+            "to bfloat16"
+        )
+
+
+def _observe(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """Which inputs of a product are large hardly depends on the text, so random tokens serve."""
+    count = min(_TOKENS, manifest.short_context or manifest.max_positions)
+    ids = np.random.default_rng(0).integers(manifest.vocab_size, size=(1, count))
+    feeds: dict[str, Any] = quality.unpadded(ids)
+    if manifest.task == GENERATION:
+        feeds |= {"attention_mask": ids >= 0, "position_ids": np.arange(count)[None]}
+        feeds["lengths"] = np.zeros(1, np.int64)
+        for name, (heads, size) in manifest.cache_shapes("past").items():
+            feeds[name] = np.zeros((1, heads, count, size), np.float32)
+    names: list[str] = []
+
+    def change(model: Any) -> None:
+        names.extend(value.name for value in model.graph.inputs)
+        quantise.observe(model)
+
+    run = proof.run_with(folder, change)
+    return run({name: feeds[name] for name in names})
+
+
+def quantise_weights(folder: Path, manifest: Manifest) -> None:
+    assert manifest.weights is not None
+    observed = _observe(folder, manifest) if manifest.weights == "int4" else {}
+    model = ModelFile(folder / MODEL_FILE).load()
+    quantise.quantise(model, manifest.weights, manifest.vocab_size, observed)
+    with tempfile.TemporaryDirectory(dir=folder) as new:  # the old files are still being read
+        files.save(model, Path(new, MODEL_FILE))
+        (folder / DATA_FILE).unlink(missing_ok=True)
+        for path in Path(new).iterdir():
+            path.replace(folder / path.name)
