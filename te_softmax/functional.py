@@ -265,6 +265,8 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
     invariant: bool = False,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
 ) -> Result:
     """`cached_attention` for a packed batch whose cache lies in pages.
 
@@ -281,22 +283,29 @@ def paged_attention(
             Sequences may share full pages, but not a page that this call writes.
         lengths: `[batch]`: how many tokens each sequence already has in its pages.
         cu_seqlens: `[batch + 1]`: 0, then where each sequence's new tokens end.
+        k_scales, v_scales: for int8 pages, which only the CPU takes. They are float32
+            `[pages, key heads, page size, 1]`, and a key is `k_pages * k_scales`. The new tokens
+            are rounded as they are written.
     """
     call = arguments.named(cache_ops.PAGED[0].defaults, arguments.band(True, window), q=q, k=k, v=v)
     call["k_pages"], call["v_pages"], call["page_table"] = k_pages, v_pages, page_table
     call["lengths"], call["cu_seqlens"] = lengths, cu_seqlens
-    _check(table.PAGED_ATTENTION, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
+    call["k_scales"], call["v_scales"] = k_scales, v_scales
+    has_scales = k_scales is not None or v_scales is not None
+    operator = table.QUANTISED_PAGED_ATTENTION if has_scales else table.PAGED_ATTENTION
+    _check(operator, call, scale, softcap, sinks, alibi_slopes, return_lse, invariant)
     return _attend_cached(call)
 
 
 def _attend_cached(call: Call, shard: int = 0) -> Result:
-    is_paged = call["page_table"] is not None
-    family = (cache_ops.PAGED if is_paged else cache_ops.CACHED)[1 if call["return_lse"] else 0]
+    is_paged, has_scales = call["page_table"] is not None, call["k_scales"] is not None
+    pair = cache_ops.QUANTISED if has_scales else cache_ops.PAGED if is_paged else cache_ops.CACHED
+    family = pair[1 if call["return_lse"] else 0]
     if sharding.is_sharded(call["q"]):
         return sharding.run_locally(family.declared, call, _attend_cached)
     given = [name for name in family.kernel.tensors if call[name] is not None]
     refuse_unsupported([call[name] for name in given])
-    arguments.autocast(call, ("q", "k", "v"), call[family.caches[0]].dtype)
+    arguments.autocast(call, ("q", "k", "v"), None if has_scales else call[family.caches[0]].dtype)
     if private.is_tracing() and torch.onnx.is_in_onnx_export():
         return family.exported(call)
 

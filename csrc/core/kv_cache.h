@@ -13,6 +13,8 @@ TS_INLINE bool has_aligned_rows(const View& v, int size) {
 }
 
 constexpr int kLeastPageSize = 16;
+constexpr float kMostSteps =
+    127;  // in an 8-bit row, the largest element is so many times the scale
 
 // Which page holds each run of 2^shift keys of each sequence.
 struct PageTable {
@@ -42,6 +44,7 @@ struct PageTable {
 // `stored.row`, but with pages only to the end of a page.
 struct KvCache {
   const View &stored, &fresh;  // the cache, and the tokens to append to it
+  const View& scales;          // of 8-bit pages
   const PageTable& table;
   int size;
   int64_t b, head;
@@ -60,6 +63,9 @@ struct KvCache {
   }
   TS_INLINE char* slot_in(int64_t page, int64_t key) const {
     return stored.at(page, head, table.place_in_page(key));
+  }
+  TS_INLINE float& scale(int64_t key) const {
+    return scales.float_at(table.row(sequence)[key >> table.shift], head, table.place_in_page(key));
   }
   TS_INLINE const char* new_token(int64_t i) const { return fresh.at(b, head, first_token + i); }
 

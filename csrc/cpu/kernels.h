@@ -15,6 +15,7 @@ struct KernelTable {
   void (*attention_decode)(const AttentionProblem&, const KeyHead&);
   void (*attention_invariant)(const AttentionProblem&, const KeyHead&, int64_t first_row);
   void (*attention_backward)(const GradientProblem&, const KeyHead&);
+  void (*append_in_8_bits)(const AttentionProblem&, const Extent&, int64_t kv_head);
   void (*summarise_mask)(const AttentionProblem&, int64_t b, int64_t kv_head, int64_t run,
                          uint8_t* summary, int64_t keys);
   void (*read_row)(float* to, const char* row, int dtype, int64_t stride, int64_t n);

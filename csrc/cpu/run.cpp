@@ -144,6 +144,7 @@ void append(const AttentionProblem& p, const TsContext& context) {
   if (elements == 0) return;
   run_tasks(context, p.sequences() * p.kv_heads, elements, [&](int64_t i) {
     const Extent extent = p.extent(i / p.kv_heads);
+    if (p.k.dtype == TS_INT8) return table().append_in_8_bits(p, extent, i % p.kv_heads);
     for (int64_t token = 0; token < extent.queries; ++token)
       p.append(extent, i % p.kv_heads, token);
   });

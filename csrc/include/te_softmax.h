@@ -126,6 +126,8 @@ typedef struct {
   // Optional, float32, shaped as `out` without its last axis: the natural log of each denominator.
   TsTensor lse;
   int64_t invariant;  // non-zero: a row's bits do not depend on the rest of the call
+  // With int8 pages, which only the CPU takes: float32, shaped as the pages with a last axis of 1.
+  TsTensor k_scales, v_scales;
 } TsAttention;
 
 typedef struct {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-_WITH_SHORT_CONTEXT = 2  # only where it is needed, so that older readers take all other folders
+_LATEST_VERSION = 2  # only where a reader of 1 would overlook a field, so that it takes all others
 MODEL_FILE = "model.onnx"
 DATA_FILE = f"{MODEL_FILE}.data"
 MANIFEST_FILE = "te_softmax.json"
@@ -99,6 +99,7 @@ class Manifest:
     pad_token_id: int | None = None
     sentences: dict[str, Any] | None = None
     weights: str | None = None
+    cache_dtype: str | None = None
     quality: Quality | None = None
 
     def cache_names(self, prefix: str) -> list[str]:
@@ -121,6 +122,10 @@ class Manifest:
         return (length > (self.short_context or self.max_positions)) * self._shift
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(self.weights or self.cache_dtype)
+
+    @property
     def _shift(self) -> int:
         return self.max_positions if self.short_context else 0
 
@@ -130,7 +135,7 @@ class Manifest:
         return self.max_positions + self._shift
 
     def write(self, folder: Path) -> None:
-        version = _WITH_SHORT_CONTEXT if self.short_context else FORMAT_VERSION
+        version = _LATEST_VERSION if self.short_context or self.cache_dtype else FORMAT_VERSION
         fields = {"format_version": version, **dataclasses.asdict(self)}
         (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n")
 
@@ -149,7 +154,7 @@ class Manifest:
             version = fields["format_version"]
             if type(version) is not int:
                 raise ValueError(f"format_version is {version!r}, not an integer")
-            if is_known := FORMAT_VERSION <= version <= _WITH_SHORT_CONTEXT:
+            if is_known := FORMAT_VERSION <= version <= _LATEST_VERSION:
                 fields["caches"] = [Cache(**cache) for cache in fields.get("caches", [])]
                 if (quality := fields.get("quality")) is not None:
                     fields["quality"] = Quality(**quality)
@@ -167,7 +172,7 @@ class Manifest:
         if not is_known:
             raise ValueError(
                 f"{path} has format version {version!r} and this te-softmax reads "
-                f"{FORMAT_VERSION} and {_WITH_SHORT_CONTEXT}; upgrade it"
+                f"{FORMAT_VERSION} and {_LATEST_VERSION}; upgrade it"
             )
         return manifest
 
@@ -209,6 +214,7 @@ class Manifest:
         figures = dataclasses.astuple(self.quality)[1:] if self.quality else ()
         require("quality", all(isinstance(n, int | float | None) for n in figures), "numbers")
         require("weights", self.weights in (*WEIGHTS, None), f"{', '.join(WEIGHTS)} or null")
+        require("cache_dtype", self.cache_dtype in ("int8", None), "int8 or null")
 
 
 def _is_count(value: object) -> bool:

@@ -26,7 +26,8 @@ def exported(args: argparse.Namespace, task: str) -> contextlib.AbstractContextM
     from onnx_ops.runtime.devices import choose_device
 
     model = os.path.expanduser(args.model)
-    asked = {"dtype": DTYPE_NAMES.get(args.dtype), "weights": getattr(args, "weights", None)}
+    asked = {name: getattr(args, name, None) for name in ("weights", "cache_dtype")}
+    asked["dtype"] = DTYPE_NAMES.get(args.dtype)
     folder, trust = Path(model), args.trust_remote_code
     is_export = (folder / MODEL_FILE).is_file() and not (folder / "config.json").is_file()
     if is_export or (folder / MANIFEST_FILE).is_file():
@@ -49,6 +50,7 @@ def exported(args: argparse.Namespace, task: str) -> contextlib.AbstractContextM
             args.model, new, trust_remote_code=trust, task=task, progress=progress, **asked
         )
 
-    parts = asked["dtype"] or "float32", asked["weights"], None if task == GENERATION else task
+    parts = [asked["dtype"] or "float32", asked["weights"], None if task == GENERATION else task]
+    parts.append(asked["cache_dtype"] and f"{asked['cache_dtype']}-cache")
     kind = "-".join(filter(None, parts))
     return cache.entry(model, kind, export, runs_its_code=trust, progress=progress)

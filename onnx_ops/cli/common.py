@@ -18,6 +18,10 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def add_cache_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dtype", choices=["int8"], help="of keys and values; CPU only")
+
+
 def add_checkpoint_arguments(parser: argparse.ArgumentParser, *, dtype: bool = True) -> None:
     if dtype:
         parser.add_argument("--dtype", choices=list(DTYPE_NAMES), help="default: float32")

@@ -5,7 +5,7 @@ import dataclasses
 
 from onnx_ops.artifact.manifest import TASKS, Manifest
 from onnx_ops.cli.checkpoints import import_te_softmax
-from onnx_ops.cli.common import Answer, add_checkpoint_arguments, path
+from onnx_ops.cli.common import Answer, add_cache_dtype, add_checkpoint_arguments, path
 from onnx_ops.cli.terminal import progress
 
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", choices=TASKS, help="which head to export; default: its own")
     add("--no-verify", dest="verify", action="store_false", help="skip the quick check")
     add_checkpoint_arguments(parser)
+    add_cache_dtype(parser)
 
 
 def run(args: argparse.Namespace) -> Answer:
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> Answer:
         task=args.task,
         verify=args.verify,
         weights=args.weights,
+        cache_dtype=args.cache_dtype,
         progress=progress,
     )
     return {"folder": str(folder), "manifest": dataclasses.asdict(Manifest.read(folder))}

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from onnx_ops.artifact.manifest import GENERATION, Manifest
 from onnx_ops.cli import chat, checkpoints, controls
-from onnx_ops.cli.common import DEVICE_HELP, MODEL_HELP, Answer, add_checkpoint_arguments
+from onnx_ops.cli.common import (
+    DEVICE_HELP,
+    MODEL_HELP,
+    Answer,
+    add_cache_dtype,
+    add_checkpoint_arguments,
+)
 from onnx_ops.cli.controls import sampling
 from onnx_ops.cli.prompts import read_prompts
 from onnx_ops.cli.terminal import progress
@@ -45,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser, model_help: str = MODEL_HELP)
     add("--c", "--ch", dest="chat", action="store_true", help=argparse.SUPPRESS)
     add("--n", "--no", "--no-", dest="fused", action="store_false", help=argparse.SUPPRESS)
     add_checkpoint_arguments(parser)
+    add_cache_dtype(parser)
     controls.add_arguments(parser)
     parser.set_defaults(usage_error=parser.error)
 

@@ -93,6 +93,11 @@ class Generator:
                 f"{folder} is bfloat16, for which ONNX Runtime has no CPU MatMul; run it on CUDA "
                 "or export it as float32"
             )
+        if self.manifest.cache_dtype and on_gpu and fused:
+            raise ValueError(
+                f"{folder} asks for an int8 cache, which has no CUDA kernel; pass device='cpu', or "
+                "export it without cache_dtype"
+            )
         if cuda_graph and not fused:
             warnings.warn(
                 "with fused=False only the steps of new_batch replay a CUDA graph: paged attention "
@@ -263,7 +268,7 @@ class Generator:
         return self._codec.tokens("the prompt", prompt, tools, template_options).tolist()
 
     def new_batch(self, size: int, capacity: int) -> Batch:
-        """Fresh buffers for driving `model.onnx` step by step."""
+        """Fresh buffers for driving `model.onnx` step by step. They ignore a `cache_dtype`."""
         size, capacity = whole("size", size, 1), whole("capacity", capacity, 1)
         graph_id = next(self._graph_ids) if self.cuda_graph else NO_GRAPH
         model = self.session, self.manifest, self.device
@@ -287,7 +292,9 @@ class Generator:
         except NotPageableError as error:
             warnings.warn(
                 f"{self._loader.file.path} was changed after its export: {error}. So "
-                "each request runs by itself, no prefix is reused, and cache_tokens does nothing",
+                "each request runs by itself, no prefix is reused, and cache_tokens does nothing"
+                + ", nor does cache_dtype"
+                * bool(self.manifest.cache_dtype),
                 stacklevel=3,
             )
             self._session = self._session or self._loader.whole()

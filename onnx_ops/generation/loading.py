@@ -44,7 +44,9 @@ class Loader:
         model, positions = self._load(), self.manifest.max_positions
         if self._is_tuned:
             decode_step.fuse_layers(model, self.manifest.position_count)
-        windows = paging.page(model, positions, fused=self.fused)
+        windows = paging.page(
+            model, positions, fused=self.fused, in_8_bits=bool(self.manifest.cache_dtype)
+        )
         if self._is_tuned:
             decode_step.pick_next_token(model.graph, controlled=True)
 

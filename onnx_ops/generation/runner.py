@@ -53,10 +53,13 @@ class PagedRunner:
         # A graph that picks runs on our stream, and is not waited for until its results are needed.
         self._stream = memory.stream if self._picks and isinstance(memory, CudaMemory) else None
         self._vocabulary, self._page_size = manifest.vocab_size, page_size
-        self._dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
-        shapes, element = manifest.cache_shapes("past"), self._dtype.bitwidth // 8
-        self._pages = {name: [heads, page_size, size] for name, (heads, size) in shapes.items()}
-        self.page_bytes = {name: math.prod(page) * element for name, page in self._pages.items()}
+        pasts = [x for x in session.get_inputs() if x.name.startswith("past.")]
+        self._types = {x.name: ir.DataType[x.type[len("tensor(") : -1].upper()] for x in pasts}
+        self._pages = {x.name: [x.shape[1], page_size, x.shape[3]] for x in pasts}
+        self.page_bytes = {
+            name: math.prod(page) * self._types[name].bitwidth // 8
+            for name, page in self._pages.items()
+        }
         self._binding, self._options = session.io_binding(), ort.RunOptions()
         if self._stream:
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -176,7 +179,7 @@ class PagedRunner:
             binding.bind_input(COUNTS, *place, np.int32, shape, self._picker.counts.address)
         for name, block in () if self._are_caches_bound else self._caches.items():
             shape = [self._sizes[name], *self._pages[name]]
-            cache = *place, int(self._dtype), shape, block.address
+            cache = *place, int(self._types[name]), shape, block.address
             binding.bind_input(name, *cache)
             binding.bind_output(name.replace("past", "present"), *cache)
         self._bound, self._are_caches_bound = frame, True

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 Value = Any  # whatever the implementation uses for an edge of its graph
 FLOAT, INT64, BOOL = int(ir.DataType.FLOAT), int(ir.DataType.INT64), int(ir.DataType.BOOL)
+INT8 = int(ir.DataType.INT8)
 
 
 @dataclass(frozen=True)

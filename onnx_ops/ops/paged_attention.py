@@ -7,7 +7,7 @@ length, which gives at most twice as many blocks as sequences. Each block gather
 
 import math
 
-from onnx_ops.graph.builder import FLOAT, INT64, Attribute, Attributes, Graph, Value
+from onnx_ops.graph.builder import FLOAT, INT8, INT64, Attribute, Attributes, Graph, Value
 from onnx_ops.ops.attention import SHARED, attend, output_shapes
 from onnx_ops.ops.masks import LEFT, UNBOUNDED, all_of, band_around, reach
 from onnx_ops.ops.packed_attention import packed_results
@@ -24,6 +24,8 @@ _INPUTS = (
     Input("lengths", "sequences"),
     Input("cu_seqlens", "offsets"),
 )
+_SCALES = tuple(Input(f"{x}_scales", "pages key_heads page_size one", written=True) for x in "kv")
+MOST_STEPS = 127  # in an 8-bit row, the largest element is so many times the scale
 
 
 def _within(g: Graph, value: Value, first: Value, end: Value) -> Value:
@@ -96,6 +98,15 @@ class _Pages:
         return g.op("Add", g.op("Add", page, slot), head)
 
 
+def _in_8_bits(g: Graph, rows: Value) -> tuple[Value, Value]:
+    """The values, and each row's scale. A row that is not finite has a scale of NaN."""
+    rows, zero, most = g.cast(rows, FLOAT), g.real(0.0), g.real(MOST_STEPS)
+    zero_or_nan = g.op("ReduceSum", g.op("Sub", rows, rows), g.constant([-1]))
+    scales = g.op("Add", g.op("Div", g.row_max(g.op("Abs", rows)), most), zero_or_nan)
+    steps = g.op("Clip", g.op("Round", g.op("Div", rows, scales)), g.real(-MOST_STEPS), most)
+    return g.op("Cast", g.op("Where", g.op("Greater", scales, zero), steps, zero), to=INT8), scales
+
+
 def paged_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
     zero, left, tokens = g.constant(0), attributes["window_left"], g.length(inputs["q"], 0)
     pages = _Pages(g, inputs)
@@ -120,16 +131,18 @@ def paged_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Va
     is_written = g.op("And", blocks.is_real, is_good)
     targets = compress(g, pages.places(sequence, positions, is_written), is_written, kept_axes=2)
     sources = compress(g, blocks.tokens, is_written)
-    presents = [
-        g.op("ScatterND", inputs[f"{x}_pages"], targets, g.op("Gather", inputs[x], sources))
-        for x in "kv"
-    ]
+    new = {f"{x}_pages": g.op("Gather", inputs[x], sources) for x in "kv"}
+    for x in "kv" if "k_scales" in inputs else ():
+        new[f"{x}_pages"], new[f"{x}_scales"] = _in_8_bits(g, new[f"{x}_pages"])
+    presents = [g.op("ScatterND", inputs[name], targets, rows) for name, rows in new.items()]
 
     columns = g.count_to(longest_of(g, g.op("Reshape", seen, g.constant([-1])), at_least=1))
     is_key = g.op("Less", columns, seen)
     places = pages.places(sequence, g.op("Add", first, columns), is_key)
     places = g.op("Transpose", places, perm=(0, 2, 1, 3))
-    k, v = (g.cast(g.op("GatherND", present, places), FLOAT) for present in presents)
+    k, v, *scales = (g.cast(g.op("GatherND", present, places), FLOAT) for present in presents)
+    if scales:
+        k, v = g.op("Mul", k, scales[0]), g.op("Mul", v, scales[1])
     v = g.op("Where", g.unsqueeze(is_key, 1, 3), v, g.real(0.0))  # 0 times a stale NaN is NaN
 
     q, positions = blocks.pad(g.cast(inputs["q"], FLOAT)), g.op("Sub", positions, first)
@@ -142,10 +155,18 @@ def paged_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Va
 
 
 def _shapes(shapes: Shapes) -> list[Shape]:
-    return [*output_shapes(shapes), shapes["k_pages"], shapes["v_pages"]]
+    written = [a.name for a in (*_INPUTS, *_SCALES) if a.written and a.name in shapes]
+    return [*output_shapes(shapes), *(shapes[name] for name in written)]
 
 
 _OUTPUTS = ("out", "k_present", "v_present")
 PAGED_ATTENTION = Operator(
     "PagedAttention", (*_INPUTS, LEFT, *SHARED), paged_attention, _shapes, _OUTPUTS
+)
+QUANTISED_PAGED_ATTENTION = Operator(
+    "QuantisedPagedAttention",
+    (*_INPUTS, *_SCALES, LEFT, *SHARED),
+    paged_attention,
+    _shapes,
+    (*_OUTPUTS, "k_scales_present", "v_scales_present"),
 )

@@ -64,7 +64,7 @@ class Operator:
         self.tensors = [a for a in arguments if isinstance(a, Input)]
         self.inputs = tuple(a.name for a in self.tensors if not a.prefix)
         self.optional = tuple(a.name for a in self.tensors if a.prefix)
-        self.caches = tuple(a.name for a in self.tensors if a.written)  # outputs 1 and 2
+        self.caches = tuple(a.name for a in self.tensors if a.written)  # outputs 1 on
         self.neutral: dict[str, Any] = {
             a.name: int(a.default) if isinstance(a.default, bool) else a.default
             for a in arguments

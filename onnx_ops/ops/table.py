@@ -6,7 +6,7 @@ from onnx_ops.ops.attention import ATTENTION, with_lse
 from onnx_ops.ops.cached_attention import CACHED_ATTENTION, STACKED_CACHED_ATTENTION
 from onnx_ops.ops.packed_attention import PACKED_ATTENTION
 from onnx_ops.ops.packed_softmax import PACKED_SOFTMAX
-from onnx_ops.ops.paged_attention import PAGED_ATTENTION
+from onnx_ops.ops.paged_attention import PAGED_ATTENTION, QUANTISED_PAGED_ATTENTION
 from onnx_ops.ops.schema import DOMAIN as DOMAIN
 from onnx_ops.ops.softmax import SOFTMAX
 
@@ -16,7 +16,13 @@ OLDEST_FUSED_OPSET = 15  # function bodies need CastLike
 
 WITH_LSE = {
     operator: with_lse(operator)
-    for operator in (ATTENTION, PACKED_ATTENTION, CACHED_ATTENTION, PAGED_ATTENTION)
+    for operator in (
+        ATTENTION,
+        PACKED_ATTENTION,
+        CACHED_ATTENTION,
+        PAGED_ATTENTION,
+        QUANTISED_PAGED_ATTENTION,
+    )
 }
 # Node type -> (operator, the optional inputs that it has)
 VARIANTS = {
@@ -29,6 +35,7 @@ VARIANTS = {
         CACHED_ATTENTION,
         STACKED_CACHED_ATTENTION,
         PAGED_ATTENTION,
+        QUANTISED_PAGED_ATTENTION,
         *WITH_LSE.values(),
     )
     for count in range(len(operator.optional) + 1)

@@ -27,6 +27,7 @@ def _is_returned(present: ir.Value) -> bool:
 
 def check_caches_are_returned(model: ir.Model) -> None:
     for node in filter(is_cached_attention, fused_nodes(model)):
-        presents = node.outputs[1:3]
-        if len(presents) != 2 or not all(map(_is_returned, presents)):
+        count = len(VARIANTS[node.op_type][0].caches)
+        presents = node.outputs[1 : 1 + count]
+        if len(presents) != count or not all(map(_is_returned, presents)):
             raise ValueError(f"forward does not return a cache that it updates: {CACHE_RULE}")

@@ -19,6 +19,7 @@ from onnx_ops.ops.table import (
     CACHED_ATTENTION,
     DOMAIN,
     PAGED_ATTENTION,
+    QUANTISED_PAGED_ATTENTION,
     STACKED_CACHED_ATTENTION,
     VARIANTS,
 )
@@ -39,10 +40,11 @@ def table_name(pool: int) -> str:
     return f"page_table.{pool}"
 
 
-def page(model: ir.Model, max_positions: int, *, fused: bool) -> Windows:
+def page(model: ir.Model, max_positions: int, *, fused: bool, in_8_bits: bool = False) -> Windows:
     """Layers with the same window share a page table; the tables are in the result's order.
 
-    Unless `fused`, every node has a standard fallback.
+    Unless `fused`, every node has a standard fallback. A cache `in_8_bits` gains a second tensor,
+    whose name ends in `.scales`.
     """
     graph = model.graph
     inputs = {str(value.name): value for value in graph.inputs}
@@ -68,12 +70,15 @@ def page(model: ir.Model, max_positions: int, *, fused: bool) -> Windows:
             present.shape = past.shape
             windows.setdefault(window, []).append(past.name)
         pages = [named["k_cache"], named["v_cache"], tables[window], lengths, offsets]
-        _page_layer(model, node, named, pages, fused)
+        scales = [_add_scales(graph, past) for past in pages[:2] if in_8_bits]
+        windows[window] += [str(past.name) for past in scales]
+        _page_layer(model, node, named, pages, scales, fused)
 
+    inputs = {str(value.name): value for value in graph.inputs}
     pasts = {name for names in windows.values() for name in names}
     for output in graph.outputs:
         if (past := str(output.name).replace("present", "past")) in pasts:
-            output.shape = inputs[past].shape
+            output.type, output.shape = inputs[past].type, inputs[past].shape
     RemoveUnusedNodesPass()(model)
     if mask.uses() or pasts != {name for name in inputs if name.startswith("past.")}:
         raise NotPageableError("other nodes than attention read its mask or its caches")
@@ -87,6 +92,12 @@ def page(model: ir.Model, max_positions: int, *, fused: bool) -> Windows:
 def _add_input(graph: ir.Graph, name: str, *axes: str) -> ir.Value:
     graph.inputs.append(value := ir.val(name, ir.DataType.INT32, axes))
     return value
+
+
+def _add_scales(graph: ir.Graph, past: Value) -> ir.Value:
+    past.type = ir.TensorType(ir.DataType.INT8)
+    graph.inputs.append(ir.val(f"{past.name}.scales", ir.DataType.FLOAT, [*past.shape[:3], 1]))
+    return graph.inputs[-1]
 
 
 def _inputs_by_name(node: ir.Node, mask: ir.Value) -> dict[str, Value]:
@@ -103,7 +114,12 @@ def _inputs_by_name(node: ir.Node, mask: ir.Value) -> dict[str, Value]:
 
 
 def _page_layer(
-    model: ir.Model, node: ir.Node, named: dict[str, Value], pages: list[Value], fused: bool
+    model: ir.Model,
+    node: ir.Node,
+    named: dict[str, Value],
+    pages: list[Value],
+    scales: list[Value],
+    fused: bool,
 ) -> None:
     nodes: list[ir.Node] = []
     g = IrGraph(nodes, model.opset_imports[""])
@@ -112,13 +128,16 @@ def _page_layer(
 
     def attend(op_type: str, *new: Value) -> Sequence[Value]:
         prefixes = PAGED_ATTENTION.name(extras).removesuffix(PAGED_ATTENTION.base_name)
-        inputs = [*new, *pages, *extras.values()]
-        return g.node(prefixes + op_type, inputs, attributes, domain=DOMAIN, outputs=3)
+        inputs = [*new, *pages, *scales, *extras.values()]
+        return g.node(
+            prefixes + op_type, inputs, attributes, domain=DOMAIN, outputs=3 + len(scales)
+        )
 
-    if "qkv" in named and fused:
+    unstacked = (QUANTISED_PAGED_ATTENTION if scales else PAGED_ATTENTION).base_name
+    if "qkv" in named and fused and not scales:
         out, *presents = attend("StackedPagedAttention", named["qkv"])
     elif "qkv" in named:
-        out, *presents = attend("PagedAttention", *_unstack(g, named))
+        out, *presents = attend(unstacked, *_unstack(g, named))
         out = g.unsqueeze(g.op("Flatten", out), 0)
     else:
         is_heads_first = tuple(node.attributes.get_ints("perm", HEADS_FIRST)) == HEADS_FIRST
@@ -126,9 +145,12 @@ def _page_layer(
         def turned(value: Value) -> Value:
             return g.op("Transpose", value, perm=(0, 2, 1, 3)) if is_heads_first else value
 
-        out, *presents = attend("PagedAttention", *(g.squeeze(turned(named[x]), 0) for x in "qkv"))
+        out, *presents = attend(unstacked, *(g.squeeze(turned(named[x]), 0) for x in "qkv"))
         out = turned(g.unsqueeze(out, 0))
-    replace_with(node, nodes, [out, *presents], "paged")
+    replace_with(node, nodes, [out, *presents[:2]], "paged")
+    for past, present in zip(scales, presents[2:], strict=True):
+        present.name = past.name.replace("past", "present")
+        model.graph.outputs.append(present)
 
 
 def _unstack(g: IrGraph, named: dict[str, Value]) -> list[Value]:

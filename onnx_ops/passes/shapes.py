@@ -115,12 +115,12 @@ class Shapes:
 
     def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         operator, given = VARIANTS[node.op_type]
-        shapes = dict(zip(operator.input_names(given), map(self._shapes.get, inputs), strict=False))
-        results = zip(operator.outputs, node.outputs, operator.shapes(shapes), strict=False)
-        for name, output, shape in results:
-            self._note(
-                output, ir.DataType.FLOAT if name == "lse" else self._types[inputs[0]], shape
-            )
+        named = dict(zip(operator.input_names(given), inputs, strict=False))
+        shapes = operator.shapes({name: self._shapes.get(value) for name, value in named.items()})
+        likes = [inputs[0], *(named[name] for name in operator.caches)]
+        types = [*(self._types[like] for like in likes), ir.DataType.FLOAT]  # the lse's is last
+        for output, dtype, shape in zip(node.outputs, types, shapes, strict=False):
+            self._note(output, dtype, shape)
 
     def _reshaped(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
         before, after = self._shapes.get(inputs[0]), list(self._contents[inputs[1]])

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from onnx_ops.ops import schema
-from onnx_ops.ops.table import CACHED_ATTENTION, PAGED_ATTENTION, WITH_LSE
+from onnx_ops.ops.table import (
+    CACHED_ATTENTION,
+    PAGED_ATTENTION,
+    QUANTISED_PAGED_ATTENTION,
+    WITH_LSE,
+)
 from te_softmax._ops.attention import empty_like_rows, empty_lse, fields
 from te_softmax._runtime import abi, private, structs
 from te_softmax._runtime.eager import plain_learners
@@ -21,6 +26,7 @@ _PAGED = (
     "Tensor q, Tensor k, Tensor v, Tensor{} k_pages, Tensor{} v_pages, Tensor page_table, "
     "Tensor lengths, Tensor cu_seqlens, float? scale, int left, float softcap"
 )
+_QUANTISED = _PAGED.replace("cu_seqlens, ", "cu_seqlens, Tensor{} k_scales, Tensor{} v_scales, ")
 
 
 def write_back(cache: Tensor, present: Tensor) -> None:
@@ -48,9 +54,9 @@ class Family:
         self.defaults = layout.blank | defaults_of(declared, scale=None, window_right=0)
         arguments = released + added_since(released, declared)
         results = "(Tensor, Tensor)" if self.has_lse else "Tensor"
-        in_place = f"({arguments.format('(a!)', '(b!)')}) -> {results}"
+        in_place = f"({arguments.format('(a!)', '(b!)', '(c!)', '(d!)')}) -> {results}"
         copying = (
-            f"({arguments.format('', '')}) -> ({', '.join('Tensor' for _ in declared.outputs)})"
+            f"({arguments.replace('{}', '')}) -> ({', '.join('Tensor' for _ in declared.outputs)})"
         )
         self.kernel = define(f"{name}_kernel{in_place}", self.defaults)(self._write)
         self.functional = define(f"{name}_functional{copying}", self.defaults)(self._copy)
@@ -78,7 +84,7 @@ class Family:
         return out if lse is None else (out, lse)
 
     def _copy(self, call: Call, run: bool) -> tuple[Tensor, ...]:
-        """The output, both new caches, and any lse."""
+        """The output, the new caches, and any lse."""
         copies = {n: call[n].clone(memory_format=torch.contiguous_format) for n in self.caches}
         result = self._write(call | copies, run)
         out, *lse = result if self.has_lse else (result,)
@@ -101,7 +107,10 @@ def _without_and_with_lse(
 
 CACHED = _without_and_with_lse("cached_attention", CACHED_ATTENTION, _CACHED, structs.ATTENTION)
 PAGED = _without_and_with_lse("paged_attention", PAGED_ATTENTION, _PAGED, structs.PAGED_ATTENTION)
-BY_FUNCTIONAL = {family.functional: family for family in CACHED + PAGED}
+QUANTISED = _without_and_with_lse(
+    "quantised_paged_attention", QUANTISED_PAGED_ATTENTION, _QUANTISED, structs.PAGED_ATTENTION
+)
+BY_FUNCTIONAL = {family.functional: family for family in CACHED + PAGED + QUANTISED}
 
 
 class InferenceOnly(torch.autograd.Function):

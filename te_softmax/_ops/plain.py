@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.ops.masks import UNBOUNDED
+from onnx_ops.ops.paged_attention import MOST_STEPS
 from te_softmax._ops.arguments import FULL, Band, band_of
 from te_softmax._runtime.registry import Call
 
@@ -154,6 +155,12 @@ def cached_attention(call: Call) -> Results:
     return out.where(fits, math.nan), lse.where(fits[..., 0], math.nan)
 
 
+def _in_8_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (rows.abs().amax(-1, keepdim=True) / MOST_STEPS).nan_to_num(math.nan, math.nan)
+    steps = (rows / scales).round().clamp(-MOST_STEPS, MOST_STEPS)
+    return steps.where(scales > 0, 0).to(torch.int8), scales
+
+
 def paged_attention(call: Call) -> Results:
     pages, _, page_size, _ = call["k_pages"].shape
 
@@ -168,8 +175,13 @@ def paged_attention(call: Call) -> Results:
             return out.fill_(math.nan), lse.fill_(math.nan)
         seen, old = {}, len(keys) - count
         for name, new in (("k", k), ("v", v)):
-            call[f"{name}_pages"][page[old:], :, slot[old:]] = new[0].transpose(0, 1)
-            seen[name] = call[f"{name}_pages"][page, :, slot].transpose(0, 1)[None]
+            pool, scales = call[f"{name}_pages"], call[f"{name}_scales"]
+            rows = new[0].transpose(0, 1)
+            if scales is not None:
+                rows, scales[page[old:], :, slot[old:]] = _in_8_bits(rows.float())
+            pool[page[old:], :, slot[old:]] = rows
+            rows = pool[page, :, slot] * (1 if scales is None else scales[page, :, slot])
+            seen[name] = rows.transpose(0, 1)[None]
         return attention({**call, "q": q, **seen})
 
     qkv = [_sequences(call[name], call["cu_seqlens"]) for name in "qkv"]

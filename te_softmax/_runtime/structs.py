@@ -68,6 +68,7 @@ ATTENTION = Layout(
     default_scale=INT32,
     **_tensors("sinks alibi_slopes page_table lse"),
     invariant=INT64,
+    **_tensors("k_scales v_scales"),
 )
 PAGED_ATTENTION = ATTENTION.renamed(k_cache="k_pages", v_cache="v_pages", cu_seqlens_q="cu_seqlens")
 ATTENTION_BACKWARD = Layout(

@@ -23,7 +23,7 @@ PATHS = {"standard": False, "fused": True}
 # The error allowed, as a share of the largest value.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2**-7, torch.bfloat16: 2**-4}
 _NOTHING_FUSED = "The file has no fused node, so te_softmax's kernels were not used on either path."
-_QUANTISED = "The folder is quantised, so the fused path is compared to its standard operators."
+_QUANTISED = "Where the folder is quantised, the fused path is compared to its standard operators."
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def export_decoder(
     eos_token_ids: Iterable[int] = (),
     dtype: torch.dtype | str | None = None,
     weights: str | None = None,
+    cache_dtype: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a language model of your own as a folder for `onnx_ops.Generator`, and returns it.
@@ -45,12 +46,15 @@ def export_decoder(
         eos_token_ids: the tokens that end generation.
         dtype: float32 unless given; float16, or bfloat16 for CUDA only.
         weights: "int8" or "int4" stores the matrices in so many bits.
+        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits. Only on the CPU.
         progress: is told of each stage as it starts.
     """
-    from te_softmax.folders import own_decoder
+    from te_softmax.folders import own_decoder, quantising
+    from te_softmax.folders.weights import dtype as dtype_of
 
-    folder = folder_path(out_dir)
+    folder, dtype = folder_path(out_dir), dtype_of(dtype)
+    quantised = quantising.manifest_fields(weights, cache_dtype, dtype)
     own_decoder.export(
-        model, folder, max_positions, tokenizer, eos_token_ids, dtype, weights, progress or silent
+        model, folder, max_positions, tokenizer, eos_token_ids, dtype, quantised, progress or silent
     )
     return folder

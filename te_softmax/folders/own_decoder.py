@@ -11,7 +11,7 @@ from torch import Tensor
 from onnx_ops.artifact.manifest import Manifest
 from onnx_ops.artifact.staging import require_folder
 from onnx_ops.generation.checks import whole
-from te_softmax.folders import calls, decoder, proof, quality, quantising, survey, weights, writing
+from te_softmax.folders import calls, decoder, proof, quality, survey, weights, writing
 from te_softmax.folders import tokenizer as tokenizers
 
 
@@ -58,14 +58,13 @@ def export(
     max_positions: int,
     tokenizer: Any,
     eos_token_ids: Iterable[int],
-    dtype_or_name: torch.dtype | str | None,
-    bits: str | None,
+    dtype: torch.dtype,
+    quantised: dict[str, Any],
     progress: Callable[[str], None],
 ) -> None:
     given = getattr(given, "_orig_mod", given)  # what torch.compile wraps
     _require_signature(given)
-    max_positions, dtype = whole("max_positions", max_positions, 2), weights.dtype(dtype_or_name)
-    quantising.require_weights(bits, dtype)
+    max_positions = whole("max_positions", max_positions, 2)
     listed = eos_token_ids if isinstance(eos_token_ids, Iterable) else [eos_token_ids]
     ends = [whole("a token in eos_token_ids", token, 0) for token in listed]
     require_folder(out_dir)
@@ -89,14 +88,14 @@ def export(
             eos_token_ids=ends,
             has_tokenizer=tokenizer is not None,
             generation_config={},
-            weights=bits,
+            **quantised,
             **decoder.manifest_fields(found),
             **tokenizers.settings(tokenizer, max_positions),
         )
         tokenizer = tokenizers.plain(tokenizer)
         checks = writing.Checks(
             proof.DecoderProof(model, found.vocabulary, max_positions).check,
-            quality.Sample(quality.of_decoder(model), manifest, tokenizer) if bits else None,
+            quality.sample(quality.of_decoder(model), manifest, tokenizer),
         )
         with writing.folder(out_dir, manifest, tokenizer, checks, progress) as path:
             decoder.trace(model, found, manifest).write(path)

@@ -71,6 +71,12 @@ class Sample:
         return Quality(self._text, max(_mean(divergences), 0.0), _mean(equal))
 
 
+def sample(
+    source: Source, manifest: Manifest, tokenizer: tokenizers.Tokenizer | None
+) -> Sample | None:
+    return Sample(source, manifest, tokenizer) if manifest.is_quantised else None
+
+
 def _mean(values: Tensor) -> float:
     if not values.isfinite().all():
         raise ValueError("the quantised model's results are not finite; export it as float32")

@@ -16,14 +16,15 @@ from te_softmax.folders import proof, quality
 _TOKENS = 48
 
 
-def require_weights(weights: object, dtype: torch.dtype) -> None:
-    if weights is not None and not (isinstance(weights, str) and weights in WEIGHTS):
-        raise ValueError(f"weights is {weights!r}; expected 'int8', 'int4' or None")
-    if weights and dtype == torch.bfloat16:
-        raise ValueError(
-            f"weights={weights!r} needs float32 or float16, since ONNX Runtime does not dequantise "
-            "to bfloat16"
-        )
+def manifest_fields(weights: object, cache_dtype: object, dtype: torch.dtype) -> dict[str, Any]:
+    """From an export's arguments, which it checks."""
+    fields = {"weights": weights, "cache_dtype": cache_dtype}
+    for (name, given), known in zip(fields.items(), (WEIGHTS, ("int8",)), strict=True):
+        if given is not None and not (isinstance(given, str) and given in known):
+            raise ValueError(f"{name} is {given!r}; expected {', '.join(map(repr, known))} or None")
+        if given and dtype == torch.bfloat16:
+            raise ValueError(f"{name}={given!r} needs a dtype of float32 or float16")
+    return fields
 
 
 def _observe(folder: Path, manifest: Manifest) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def export_pretrained(
     task: str | None = None,
     verify: bool = False,
     weights: str | None = None,
+    cache_dtype: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a model as a folder for ONNX Runtime, and returns the folder.
@@ -45,13 +46,23 @@ def export_pretrained(
         task: an encoder's head, such as "features". Defaults to the checkpoint's own.
         verify: also compare it in its own type, on any GPU, and without our library.
         weights: "int8" or "int4" stores the matrices in so many bits.
+        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits. Only on the CPU.
         progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface.folder import export_folder
 
     folder, progress = folder_path(out_dir), progress or silent
     return export_folder(
-        name_or_model, folder, dtype, tokenizer, trust_remote_code, task, verify, progress, weights
+        name_or_model,
+        folder,
+        dtype,
+        tokenizer,
+        trust_remote_code,
+        task,
+        verify,
+        progress,
+        weights,
+        cache_dtype,
     )
 
 

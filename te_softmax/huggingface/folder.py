@@ -72,12 +72,15 @@ def export_folder(
     verify: bool,
     progress: Callable[[str], None],
     weights: str | None = None,
+    cache_dtype: str | None = None,
 ) -> Path:
     dtype = loading.dtype(dtype_or_name)
-    quantising.require_weights(weights, dtype)
+    quantised = quantising.manifest_fields(weights, cache_dtype, dtype)
     require_folder(out_dir)  # before the download
     progress("Loading the model")
     model, task = loading.model(name_or_model, dtype, task, trust_remote_code)
+    if cache_dtype and task != GENERATION:
+        raise ValueError(f"cache_dtype is {cache_dtype!r}, but a model for {task} has no cache")
     name = base_name = model.name_or_path
     if isinstance(name_or_model, str | os.PathLike):
         name = os.path.expanduser(name_or_model)
@@ -87,10 +90,7 @@ def export_folder(
     described = manifest.describe(model, task, dtype, tokenizer, name_or_model)
     home = sentences.home(name, base_name)
     described, pooling = sentences.describe(home, model, tokenizer, described)
-    described, tokenizer = (
-        dataclasses.replace(described, weights=weights),
-        tokenizers.plain(tokenizer),
-    )
+    described, tokenizer = dataclasses.replace(described, **quantised), tokenizers.plain(tokenizer)
     checkpoint.warn_of_the_rest(described)
     _warn_of_other_inputs(model.config)
 

@@ -33,6 +33,10 @@ from te_softmax.huggingface import decoder, encoder, loading
 from te_softmax.huggingface import manifest as described
 from te_softmax.huggingface.cases import GENERATED, Case, cases_for, is_allowed
 
+# The error allowed with an 8-bit cache, as a share of the largest logit. The least difference tips
+# some keys to another step, and those then tip many more.
+_EIGHT_BITS = 2**-5
+
 
 def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
     penalty = float(model.generation_config.repetition_penalty or 1)
@@ -106,11 +110,13 @@ class Check:
                 "float16, export it as float32 or bfloat16"
             )
         # In half precision, the source's own rounding says how much is too much.
-        self._allowed, pairs = {}, list(zip(narrow, self._wanted, strict=True))
+        self._allowed, self._allowed_in_8_bits = {}, {}
+        pairs = list(zip(narrow, self._wanted, strict=True))
         for name in narrow[0]:
             rounding = max(largest_error(own[name], wanted[name]) for own, wanted in pairs)
             largest = max(largest_value(wanted[name]) for wanted in self._wanted)
             self._allowed[name] = 3 * rounding + TOLERANCES[torch.float32] * largest
+            self._allowed_in_8_bits[name] = 3 * rounding + _EIGHT_BITS * largest
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
         """A quantised folder differs from its source, so its standard path sets what is wanted."""
@@ -125,11 +131,13 @@ class Check:
                     del run
                     run = self._open(folder, device, fused)
                 progress(f"Checking the {path} graph: {case.name}")
-                if manifest.weights and not fused:
+                rounds_keys = bool(manifest.cache_dtype) and case.name == GENERATED
+                if (manifest.weights or rounds_keys) and not fused:
                     wanted[case.name] = dict(run(case))
                 else:
+                    allowed = self._allowed_in_8_bits if rounds_keys else self._allowed
                     ours = functools.partial(run, case)
-                    rows += compare(case.name, path, ours, wanted[case.name], self._allowed)
+                    rows += compare(case.name, path, ours, wanted[case.name], allowed)
                     del ours
             del run
         order = [case.name for case in self._cases]
@@ -172,13 +180,10 @@ class Check:
 
 
 def sample_of(model: Any, manifest: Manifest, tokenizer: Any) -> quality.Sample | None:
-    """None unless the folder is quantised."""
-    if not manifest.weights:
-        return None
     if manifest.task == GENERATION:
-        return quality.Sample(quality.of_decoder(decoder.Logits(model)), manifest, tokenizer)
+        return quality.sample(quality.of_decoder(decoder.Logits(model)), manifest, tokenizer)
     source = functools.partial(encoder.first_output, model, manifest.task)
-    return quality.Sample(source, manifest, tokenizer)
+    return quality.sample(source, manifest, tokenizer)
 
 
 def _with_quality(report: Report, found: Quality, recorded: Quality | None) -> Report:
@@ -219,9 +224,7 @@ def verify_folder(
     is_same = found.model_type == saved.model_type and found.vocab_size >= saved.vocab_size
     if is_same:
         check = Check(model, saved, longest)
-        tokenizer = (
-            onnx_ops.load_tokenizer(folder) if saved.has_tokenizer and saved.weights else None
-        )
+        tokenizer = onnx_ops.load_tokenizer(folder) if saved.has_tokenizer else None
         sample = sample_of(model, saved, tokenizer)
         _, found = (decoder if saved.task == GENERATION else encoder).prepare(model, found)
     if not is_same or (found.layers, found.vocab_size) != (saved.layers, saved.vocab_size):

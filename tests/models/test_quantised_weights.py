@@ -185,7 +185,7 @@ def test_refused_settings(options, message, tmp_path):
 def test_a_weight_that_is_not_finite_is_refused(tmp_path):
     model = MODELS["features"]()
     model.embeddings.word_embeddings.weight.data[255] = torch.inf
-    with pytest.raises(ValueError, match="word_embeddings.weight: it holds inf"):
+    with pytest.raises(ValueError, match=r"word_embeddings\.weight: it holds inf"):
         te_softmax.export_pretrained(model, tmp_path / "out", weights="int8")
     assert not list(tmp_path.iterdir())
 
@@ -194,7 +194,7 @@ def test_a_quantised_checkpoint_is_refused(checkpoint, tmp_path):
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     config.quantization_config = {"quant_method": "gptq", "bits": 4}
     config.save_pretrained(checkpoint)
-    with pytest.raises(ValueError, match="quantised. Export the checkpoint .* weights="):
+    with pytest.raises(ValueError, match=r"quantised\. Export the checkpoint .* weights="):
         te_softmax.export_pretrained(checkpoint, tmp_path / "out", weights="int4")
 
 

@@ -7,7 +7,7 @@ import torch
 import te_softmax
 from onnx_ops.ops import table
 from support.cases import typed
-from support.graphs import handmade, node_inputs
+from support.graphs import handmade, has_kernel, node_inputs
 from support.paths import as_tuple, open_session, run_bound
 from support.reference import assert_same_results
 from te_softmax._ops.softmax import DEFAULTS
@@ -74,7 +74,10 @@ def in_torch(op_type, tensors):
         out = te_softmax.cached_attention(*qkv, **tensors, scale=1.0)
         return [out.transpose(1, 2).flatten(2), tensors["k_cache"], tensors["v_cache"]]
     name = operator.base_name.removesuffix("WithLse").lower().replace("dattention", "d_attention")
-    function, return_lse = getattr(te_softmax, name), "lse" in operator.outputs
+    function, return_lse = (
+        getattr(te_softmax, name.removeprefix("quantised")),
+        "lse" in operator.outputs,
+    )
     out, *lse = as_tuple(function(**tensors, scale=1.0, return_lse=return_lse))
     return [out, *(tensors[cache] for cache in operator.caches), *lse]
 
@@ -82,9 +85,9 @@ def in_torch(op_type, tensors):
 def test_every_variant_gives_torchs_bits(device, dtype):
     """The nodes stand side by side in one model, since a session takes time to open."""
     graph, inputs, wanted = onnx.GraphProto(name="g"), [], []
-    for op_type in table.VARIANTS:
+    for op_type in (name for name in table.VARIANTS if has_kernel(name, device)):
         tensors = {name: t.to(device) for name, t in node_inputs(op_type).items()}
-        for name in tensors.keys() - {"sinks", "alibi_slopes"}:
+        for name in tensors.keys() - {"sinks", "alibi_slopes", "k_scales", "v_scales"}:
             tensors[name] = typed([tensors[name]], dtype)[0]
         model = onnx.load_from_string(handmade(op_type, [*tensors.values()]))
         part = onnx.compose.add_prefix_graph(model.graph, f"{op_type}.")

@@ -58,6 +58,10 @@ def operator_calls(device):
         *(torch.tensor([[2], [0]], device=device), lengths, offsets, 0.5, -1, 0.0),
         *fixed_extras,
     )
+    pages = [(50 * t).to(torch.int8) for t in paged[3:5]]
+    scales = [new(3, 2, 16, 1, grad=False).abs() for _ in "kv"]
+    quantised = (*paged[:3], *pages, *paged[5:8], *scales, *paged[8:])
+    layouts = {"cached": cached, "paged": paged, "quantised_paged": quantised}
     y = new(5, 7, grad=False).softmax(-1)
     return {
         "softmax": (new(2, 5, 7), mask, new(7), None, *dense, False),
@@ -76,7 +80,7 @@ def operator_calls(device):
         "attention_full_backward": (*full_backward, *fixed, *fixed_extras),
         **{
             f"{layout}_attention{lse}{form}": arguments
-            for layout, arguments in (("cached", cached), ("paged", paged))
+            for layout, arguments in layouts.items()
             for lse in ("", "_with_lse")
             for form in ("", "_kernel", "_functional")
         },
@@ -85,6 +89,8 @@ def operator_calls(device):
 
 @pytest.mark.parametrize("name", operator_calls("cpu"))
 def test_opcheck(name, device):
+    if name.startswith("quantised") and device == "cuda":
+        pytest.skip("CUDA refuses int8 pages")
     results = torch.library.opcheck(
         getattr(OPS, name.split()[0]).default, operator_calls(device)[name]
     )

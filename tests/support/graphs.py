@@ -5,7 +5,12 @@ import torch
 from onnx import helper
 
 from onnx_ops.ops import table
+from support.reference import in_8_bits
 from te_softmax._runtime.abi import ONNX_TYPES
+
+
+def has_kernel(op_type, device):
+    return device == "cpu" or "Quantised" not in op_type
 
 
 def handmade(op_type, inputs, **changes):
@@ -16,11 +21,11 @@ def handmade(op_type, inputs, **changes):
         helper.make_tensor_value_info(f"x{i}", ONNX_TYPES[t.dtype], None)
         for i, t in enumerate(inputs)
     ]
+    likes = [inputs[0], *(inputs[operator.inputs.index(name)] for name in operator.caches)]
+    types = [*(t.dtype for t in likes), torch.float32]
     outs = [
-        helper.make_tensor_value_info(
-            name, ONNX_TYPES[torch.float32 if name == "lse" else inputs[0].dtype], None
-        )
-        for name in operator.outputs
+        helper.make_tensor_value_info(name, ONNX_TYPES[dtype], None)
+        for name, dtype in zip(operator.outputs, types, strict=False)
     ]
     node = helper.make_node(
         op_type, [i.name for i in ins], operator.outputs, domain="te_softmax", **attributes
@@ -38,6 +43,9 @@ def node_inputs(op_type):
     tokens = (3, 2, 8) if "tokens" in operator.tensors[0].axes else (1, 2, 3, 8)
     tensors = {name: torch.randn(tokens) for name in ("q", "k", "v")}
     tensors |= {name: torch.randn(1, 2, 16, 8) for name in operator.caches}
+    if "k_scales" in operator.caches:
+        for x in "kv":
+            tensors[f"{x}_pages"], tensors[f"{x}_scales"] = in_8_bits(tensors[f"{x}_pages"])
     tensors |= dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3]))
     tensors |= {"qkv": torch.randn(1, 3, 48), "lengths": torch.tensor([0])}
     tensors |= {"scores": torch.randn(9 if operator is table.PACKED_SOFTMAX else (2, 3, 3))}

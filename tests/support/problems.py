@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import te_softmax
+from support import reference
 from support.paths import as_tuple
 
 
@@ -248,6 +249,19 @@ class PagedAttention(Problem):
     def _call(self, operator, tensors, options):
         """The results, then both pools of pages."""
         return *as_tuple(super()._call(operator, tensors, options)), *tensors[3:5]
+
+
+class QuantisedPagedAttention(PagedAttention):
+    """Its pages have 8 bits. Their scales follow the offsets, and end the results."""
+
+    def _required_inputs(self, normal):
+        q, k, v, *pools, table, lengths, offsets = super()._required_inputs(normal)
+        pages, scales = zip(*map(reference.in_8_bits, pools), strict=True)
+        return [q, k, v, *pages, table, lengths, offsets, *scales]
+
+    def _call(self, operator, tensors, options):
+        options = options | {"k_scales": tensors[8], "v_scales": tensors[9]}
+        return *super()._call(operator, (*tensors[:8], *tensors[10:]), options), *tensors[8:10]
 
 
 PADDING = ((0, 0, 200), (1, 70, 330), (2, 130, 390), (3, 0, 390))

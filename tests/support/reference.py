@@ -116,20 +116,35 @@ def cached_attention(
     return _joined(results, return_lse)
 
 
+def in_8_bits(rows):
+    """The values and the scales, which float32 defines."""
+    scales = rows.float().abs().amax(-1, keepdim=True) / 127
+    return (rows.float() / scales).round().nan_to_num(0).to(torch.int8), scales
+
+
+def _append_and_read(pages, scales, page, slot, new):
+    last = page[-len(new) :], slice(None), slot[-len(new) :]
+    if scales is None:
+        pages[last] = new
+        return pages[page, :, slot]
+    pages[last], steps = in_8_bits(new)
+    scales[last] = steps.to(scales.dtype)
+    return (pages[page, :, slot] * scales[page, :, slot]).to(new.dtype)
+
+
 def paged_attention(
     q, k, v, k_pages, v_pages, page_table, lengths, cu_seqlens, *, return_lse=False, **options
 ):
     size, left = k_pages.shape[2], (options.get("window") or [None])[0]
-    results = []
+    results, scales = [], [options.pop(f"{x}_scales", None) for x in "kv"]
     for row, length, new in zip(page_table, lengths.tolist(), _spans(cu_seqlens), strict=True):
         count = new.stop - new.start
         if count:
             first = 0 if left is None else max(length - left, 0)
             token = torch.arange(first, length + count, device=q.device)
             page, slot = row[token // size], token % size
-            k_pages[page[-count:], :, slot[-count:]] = k[new]
-            v_pages[page[-count:], :, slot[-count:]] = v[new]
-            keys, values = k_pages[page, :, slot], v_pages[page, :, slot]
+            keys = _append_and_read(k_pages, scales[0], page, slot, k[new])
+            values = _append_and_read(v_pages, scales[1], page, slot, v[new])
             results.append(_attend_tokens(q[new], keys, values, causal=True, **options))
     results.append(_attend_tokens(q[int(cu_seqlens[-1]) :], k[:0], v[:0], **options))
     return _joined(results, return_lse)

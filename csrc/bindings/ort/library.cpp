@@ -8,8 +8,9 @@ namespace ts::ort {
 namespace {
 
 const Operator* const kOperators[] = {
-    &kSoftmax,         &kPackedSoftmax,          &kAttention,      &kPackedAttention,
-    &kCachedAttention, &kStackedCachedAttention, &kPagedAttention, &kStackedPagedAttention,
+    &kSoftmax,         &kPackedSoftmax,         &kAttention,
+    &kPackedAttention, &kCachedAttention,       &kStackedCachedAttention,
+    &kPagedAttention,  &kStackedPagedAttention, &kQuantisedPagedAttention,
     &kNextToken,       &kControlledNextToken};
 
 template <class Body>
@@ -44,6 +45,7 @@ struct Definition : CustomOp {
         optional(optional),
         input_types(op.typed_inputs, dtype),
         outputs(op.outputs) {
+    input_types.insert(input_types.end(), op.other_types.begin(), op.other_types.end());
     // Lengths, masks and biases may have several types; the core checks them.
     input_types.resize(op.typed_inputs + op.other_inputs, kAnyType);
     for (size_t i = 0; i < op.optional_inputs.size(); ++i) {
@@ -64,8 +66,8 @@ struct Definition : CustomOp {
     GetInputType = [](const OrtCustomOp* self, size_t i) { return of(self).input_types[i]; };
     GetOutputType = [](const OrtCustomOp* self, size_t i) -> int {
       if (i == of(self).op.outputs) return TS_FLOAT32;
-      return i > 0 || of(self).op.output_type == kAnyType ? of(self).dtype
-                                                          : of(self).op.output_type;
+      const std::vector<int>& own = of(self).op.output_types;
+      return i < own.size() && own[i] != kAnyType ? own[i] : of(self).dtype;
     };
     GetInputCharacteristic =
         GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return kRequired; };

@@ -86,7 +86,8 @@ struct Operator {
   const char* optional_output = nullptr;  // a last one, in float32, as the suffix that it gives
   std::vector<TsDevice> devices = {TS_CPU, TS_CUDA};
   std::vector<int> types = {TS_FLOAT32, TS_FLOAT16, TS_BFLOAT16};
-  int output_type = kAnyType;  // of the first output, if it is not the node's
+  std::vector<int> output_types = {};  // of the first outputs; kAnyType is the node's type
+  std::vector<int> other_types = {};   // of the first of `other_inputs`
 };
 
 }  // namespace ts::ort

@@ -12,6 +12,8 @@ namespace {
 
 bool is_paged(const TsAttention& c) { return present(c.page_table); }
 
+bool has_scales(const TsAttention& c) { return present(c.k_scales) || present(c.v_scales); }
+
 bool is_cached(const TsAttention& c) {
   return present(c.lengths) || present(c.k_cache) || present(c.v_cache);
 }
@@ -121,12 +123,12 @@ void check_only_new_tokens(int64_t keys, int64_t queries) {
   }
 }
 
-void check_caches_are_writable(const TsAttention& c, const char* k_name, const char* v_name,
-                               TsDevice device) {
-  check_writable(k_name, c.k_cache);
-  check_writable(v_name, c.v_cache);
+void check_both_are_writable(const char* k_name, const TsTensor& k, const char* v_name,
+                             const TsTensor& v, TsDevice device) {
+  check_writable(k_name, k);
+  check_writable(v_name, v);
   if (device == TS_CHECK_ONLY) return;
-  if (c.k_cache.data == c.v_cache.data && numel(c.k_cache) > 0 && numel(c.v_cache) > 0)
+  if (k.data == v.data && numel(k) > 0 && numel(v) > 0)
     fail(TS_BAD_VALUE, k_name, " and ", v_name, " are the same memory; give each its own");
 }
 
@@ -139,7 +141,7 @@ void check_cache(const TsAttention& c, TsDevice device) {
              "k's shape with the capacity in place of the tokens");
   check_like("v_cache", c.v_cache, shaped(c.q.dtype, {batch, heads, capacity, c.v.shape[3]}),
              "v's shape with k_cache's capacity in place of the tokens");
-  check_caches_are_writable(c, "k_cache", "v_cache", device);
+  check_both_are_writable("k_cache", c.k_cache, "v_cache", c.v_cache, device);
   check_lengths("lengths", c.lengths);
   check_like("lengths", c.lengths, shaped(c.lengths.dtype, {batch}), "one length per sequence");
   const Integers lengths = integers(c.lengths);
@@ -188,21 +190,43 @@ void check_pages_in_use(const TsAttention& c) {
   }
 }
 
+void check_scales(const TsAttention& c, TsDevice device) {
+  if (!present(c.k_scales) || !present(c.v_scales) || c.k_cache.dtype != TS_INT8) {
+    fail(TS_BAD_TYPE, "k_pages is ", dtype_name(c.k_cache.dtype),
+         "; int8 pages go with both k_scales and v_scales, and other pages with neither");
+  }
+  TsTensor wanted = resized(c.k_cache, 1);
+  wanted.dtype = TS_FLOAT32;
+  for (const auto& [name, t] : {std::pair{"k_scales", &c.k_scales}, {"v_scales", &c.v_scales}}) {
+    if (t->dtype != TS_FLOAT32)
+      fail(TS_BAD_TYPE, name, " is ", dtype_name(t->dtype), "; expected float32");
+    check_like(name, *t, wanted, "like k_pages with a last axis of 1");
+  }
+  check_both_are_writable("k_scales", c.k_scales, "v_scales", c.v_scales, device);
+  if (device == TS_CUDA)
+    fail(TS_BAD_TYPE, "int8 pages have no CUDA kernel; use the CPU, or pages in q's type");
+}
+
 void check_paging(const TsAttention& c, TsDevice device) {
   if (present(c.mask) || present(c.bias) || present(c.cu_seqlens_k) || c.dropout_p != 0)
     fail(TS_BAD_VALUE, "paged attention takes no mask, bias, dropout or cu_seqlens_k");
   check_only_new_tokens(c.k.shape[0], c.q.shape[0]);
-  check_values("k_pages", c.k_cache, 4, "[pages, key heads, page size, head size]");
+  const bool has_8_bits = c.k_cache.dtype == TS_INT8 || has_scales(c);
+  const int32_t dtype = has_8_bits ? TS_INT8 : c.q.dtype;
+  TsTensor as_values = c.k_cache;
+  if (has_8_bits) as_values.dtype = c.q.dtype;
+  check_values("k_pages", as_values, 4, "[pages, key heads, page size, head size]");
+  if (has_8_bits) check_scales(c, device);
   const int64_t pages = c.k_cache.shape[0], heads = c.k.shape[1], size = c.k_cache.shape[2];
-  check_like("k_pages", c.k_cache, shaped(c.q.dtype, {pages, heads, size, head_size(c.k)}),
+  check_like("k_pages", c.k_cache, shaped(dtype, {pages, heads, size, head_size(c.k)}),
              "which is [pages, k's heads, page size, k's head size]");
-  check_like("v_pages", c.v_cache, shaped(c.q.dtype, {pages, heads, size, head_size(c.v)}),
+  check_like("v_pages", c.v_cache, shaped(dtype, {pages, heads, size, head_size(c.v)}),
              "like k_pages but with v's head size");
   if (size < kLeastPageSize || (size & (size - 1)) != 0) {
     fail(TS_BAD_VALUE, "the page size is ", size, "; expected a power of two from ", kLeastPageSize,
          ". The layout is [pages, key heads, page size, head size]");
   }
-  check_caches_are_writable(c, "k_pages", "v_pages", device);
+  check_both_are_writable("k_pages", c.k_cache, "v_pages", c.v_cache, device);
   check_lengths("page_table", c.page_table, "[batch, pages of each sequence]", 2);
   const int64_t batch = c.page_table.shape[0];
   check_lengths("lengths", c.lengths);
@@ -225,6 +249,8 @@ void check_inputs(const TsAttention& c, TsDevice device) {
   check_operands(c);
   if (is_paged(c)) {
     check_paging(c, device);
+  } else if (has_scales(c)) {
+    fail(TS_BAD_VALUE, "k_scales and v_scales need a page_table");
   } else if (is_packed(c)) {
     check_packing(c, device);
   } else if (is_cached(c)) {
@@ -313,6 +339,8 @@ AttentionProblem describe(const TsAttention& c) {
   p.v = view(p.cached ? c.v_cache : c.v);
   p.new_k = view(c.k);
   p.new_v = view(c.v);
+  p.k_scales = view(c.k_scales);
+  p.v_scales = view(c.v_scales);
   p.out = view(c.out);
   p.mask = view(broadcast(c.mask, scores));
   p.bias = view(broadcast(c.bias, scores));

@@ -50,8 +50,9 @@ struct AttentionProblem {
   // A positive scale commutes with the maximum. So without a bias or a cap, kernels leave a score
   // as the bare dot product, and the scale joins the exponent as its unit.
   bool scale_is_folded;
-  float score_unit;  // the scale if that is folded, or 1
-  float to_log2;     // the same in powers of two
+  float score_unit;         // the scale if that is folded, or 1
+  float to_log2;            // the same in powers of two
+  View k_scales, v_scales;  // if the pages have 8 bits
 
   TS_INLINE bool is_paged() const { return table.shift; }
   TS_INLINE int64_t q_heads() const { return kv_heads * group; }
@@ -68,10 +69,10 @@ struct AttentionProblem {
   }
 
   TS_INLINE KvCache keys_of(const Extent& e, int64_t kv_head) const {
-    return {k, new_k, table, dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
+    return {k, new_k, k_scales, table, dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
   }
   TS_INLINE KvCache values_of(const Extent& e, int64_t kv_head) const {
-    return {v, new_v, table, v_dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
+    return {v, new_v, v_scales, table, v_dim, e.b, kv_head, e.sequence, e.first_key, e.first_query};
   }
 
   // Threads 0 to threads - 1 together write a sequence's new token i of one K/V head into both

@@ -45,8 +45,15 @@ class TileRows {
 // Copies n rows to floats, `pitch` apart and padded with zeros.
 inline void read_tile(float* tile, int pitch, const KvCache& cache, int64_t first, int n) {
   TileRows(cache, first, n).for_each<char>([&](int j, const char* slot) {
-    read_row(tile + j * pitch, slot, cache.stored.dtype, cache.stored.column, cache.size);
-    fill(tile + j * pitch, cache.size, pitch, 0.f);
+    float* __restrict const row = tile + j * pitch;
+    if (cache.stored.dtype == TS_INT8) {
+      const float scale = cache.scale(first + j);
+      for_each<const int8_t>(slot, cache.stored.column, 0, cache.size,
+                             [=](int64_t i, int8_t x) { row[i] = x * scale; });
+    } else {
+      read_row(row, slot, cache.stored.dtype, cache.stored.column, cache.size);
+    }
+    fill(row, cache.size, pitch, 0.f);
   });
 }
 

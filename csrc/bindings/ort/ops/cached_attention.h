@@ -1,4 +1,5 @@
 // CachedAttention and PagedAttention, and their Stacked forms, which take q, k and v as one tensor.
+// QuantisedPagedAttention has 8-bit pages.
 // StackedPagedAttention is in no file: a Generator makes it as it loads a model.
 #pragma once
 
@@ -74,7 +75,7 @@ inline TsTensor as_packed(const TsTensor& t) {
       t.data, t.dtype, 3, {t.shape[2], t.shape[1], t.shape[3]}, {t.strides[2], t.strides[1], 1}};
 }
 
-template <bool kStacked>
+template <bool kStacked, bool kQuantised = false>
 Compute prepare_paged_attention(const Attributes& node) {
   return [options = causal_attention_of(node)](Run& run) {
     TsAttention call = options;
@@ -83,6 +84,8 @@ Compute prepare_paged_attention(const Attributes& node) {
     for (TsTensor* t :
          {&call.k_cache, &call.v_cache, &call.page_table, &call.lengths, &call.cu_seqlens_q})
       *t = run.next_input();
+    for (TsTensor* t : {&call.k_scales, &call.v_scales})
+      *t = kQuantised ? run.next_input() : TsTensor{};
     if (kStacked) {
       unstack(qkv, call);
       for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = as_packed(*t);
@@ -93,6 +96,9 @@ Compute prepare_paged_attention(const Attributes& node) {
     const TsTensor merged = shaped(out.dtype, {1, out.shape[0], out.shape[1] * out.shape[2]});
     call.out.data = run.next_output(kStacked ? merged : out).data;
     for (TsTensor* pages : {&call.k_cache, &call.v_cache}) *pages = present_of(run, *pages);
+    if (kQuantised) {
+      for (TsTensor* scales : {&call.k_scales, &call.v_scales}) *scales = present_of(run, *scales);
+    }
     attend(run, call);
   };
 }
@@ -106,5 +112,17 @@ inline const Operator kPagedAttention{
     "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention<false>, kWithLse};
 inline const Operator kStackedPagedAttention{
     "StackedPagedAttention", 3, 3, 3, attention_options(true), prepare_paged_attention<true>};
+inline const Operator kQuantisedPagedAttention = [] {
+  Operator op{"QuantisedPagedAttention",
+              3,
+              7,
+              5,
+              attention_options(true),
+              prepare_paged_attention<false, true>,
+              kWithLse};
+  op.other_types = {TS_INT8, TS_INT8, kAnyType, kAnyType, kAnyType, TS_FLOAT32, TS_FLOAT32};
+  op.output_types = {kAnyType, TS_INT8, TS_INT8, TS_FLOAT32, TS_FLOAT32};
+  return op;
+}();
 
 }  // namespace ts::ort

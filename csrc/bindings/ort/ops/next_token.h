@@ -24,10 +24,10 @@ Compute prepare_next_token(const Attributes&) {
 }
 
 inline const Operator kNextToken{
-    "NextToken",  1,       1, 1, {}, prepare_next_token<false>, nullptr, {TS_CUDA},
-    {TS_FLOAT32}, TS_INT64};
+    "NextToken",  1,         1, 1, {}, prepare_next_token<false>, nullptr, {TS_CUDA},
+    {TS_FLOAT32}, {TS_INT64}};
 inline const Operator kControlledNextToken{
-    "ControlledNextToken", 1,       3, 2, {}, prepare_next_token<true>, nullptr, {TS_CUDA},
-    {TS_FLOAT32},          TS_INT64};
+    "ControlledNextToken", 1,         3, 2, {}, prepare_next_token<true>, nullptr, {TS_CUDA},
+    {TS_FLOAT32},          {TS_INT64}};
 
 }  // namespace ts::ort
