@@ -10,7 +10,8 @@ Array = npt.NDArray[Any]
 BLOCK_SIZE = 32  # ONNX Runtime's CPU kernels round their input in the same blocks
 _AT_A_TIME = 2**17  # elements, which stay in the cache while the steps are tried
 # Shares of the step that spans a block. A smaller one clips a weight, and rounds the rest better.
-_STEPS = (1.0, 1.04, 0.97, 0.94, 0.91, 0.88)
+_STEPS = {8: (1.0, 1.01, 1.02, 1.035), 4: (1.0, 1.04, 0.97, 0.94, 0.91, 0.88)}
+_FITS = {8: (0.99, 1.5), 4: (0.8, 1.5)}  # bounds what one important weight can do to the others
 
 
 class Rounded(NamedTuple):
@@ -26,38 +27,33 @@ def _stored(scales: Array, dtype: np.dtype[Any]) -> Array:
     return np.maximum(scales.astype(dtype), np.finfo(dtype).smallest_subnormal).astype(np.float32)
 
 
-def _to_8_bits(blocks: Array, dtype: np.dtype[Any]) -> Rounded:
-    scales = _stored(np.abs(blocks).max(1, keepdims=True) / 127, dtype)
-    return Rounded(np.rint(blocks / scales).clip(-127, 127), scales, None)
-
-
-def _to_4_bits(blocks: Array, dtype: np.dtype[Any], importance: Array) -> Rounded:
+def _round_blocks(blocks: Array, bits: int, dtype: np.dtype[Any], importance: Array) -> Rounded:
     """Tries several steps, fits a scale to each by least squares, and keeps each block's best."""
     low, high = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)
-    step = _stored(high / 15 - low / 15, dtype)
-    zeros, in_steps = np.rint(-low / step).clip(0, 15), blocks / step
+    step = _stored(np.maximum(high, -low) / 127 if bits == 8 else high / 15 - low / 15, dtype)
+    zeros, in_steps = None if bits == 8 else np.rint(-low / step).clip(0, 15), blocks / step
+    ends = (-127, 127) if zeros is None else (-zeros, 15 - zeros)
 
     def levels(share: Array | float) -> Array:
-        return np.rint(in_steps / share).clip(-zeros, 15 - zeros)
+        return np.rint(in_steps / share).clip(*ends)
 
-    def dot(one: Array, other: Array) -> Array:
-        return importance[:, None] @ (one * other)
+    def weighted_sum(terms: Array) -> Array:
+        return importance[:, None] @ terms
 
-    fits, gains = [], []
-    for tried in map(levels, _STEPS):
-        overlap = dot(tried, in_steps)
-        fits.append(overlap / np.maximum(dot(tried, tried), 1e-30))
-        gains.append(fits[-1] * overlap)  # by how much the squared error falls
-    fit = np.take_along_axis(np.stack(fits), np.argmax(gains, 0)[None], 0)[0]
-    scales = _stored(step * fit, dtype)
-    return Rounded(levels(scales / step) + zeros, scales, zeros)
+    fits, errors = [], []
+    for tried in map(levels, _STEPS[bits]):
+        fits.append(weighted_sum(tried * in_steps) / np.maximum(weighted_sum(tried**2), 1e-30))
+        errors.append(weighted_sum((tried * fits[-1] - in_steps) ** 2))
+    fit = np.take_along_axis(np.stack(fits), np.argmin(errors, 0)[None], 0)[0]
+    scales = _stored(step * fit.clip(*_FITS[bits]), dtype)
+    return Rounded(levels(scales / step) + (0 if zeros is None else zeros), scales, zeros)
 
 
 def rounded(matrix: Array, bits: int, importance: Array | None = None) -> Rounded:
     """The blocks run down the columns, and the last of each may be short.
 
     Args:
-        importance: how much an error in each row counts, in 4 bits.
+        importance: how much an error in each row counts.
     """
     (rows, columns), dtype = matrix.shape, matrix.dtype
     count, spare = -(-rows // BLOCK_SIZE), (0, -rows % BLOCK_SIZE)
@@ -73,7 +69,7 @@ def rounded(matrix: Array, bits: int, importance: Array | None = None) -> Rounde
         if not (largest := np.abs(wide).max()) <= np.finfo(dtype).max / 2:
             raise OverflowError(f"it holds {largest:g}, which would not round to a finite {dtype}")
         blocks = wide.reshape(count, BLOCK_SIZE, -1)
-        found = _to_8_bits(blocks, dtype) if bits == 8 else _to_4_bits(blocks, dtype, shares)
+        found = _round_blocks(blocks, bits, dtype, shares)
         values[part], scales[part] = found.values.reshape(wide.shape)[:rows], found.scales[:, 0]
         if found.zeros is not None:
             zeros[part] = found.zeros[:, 0]

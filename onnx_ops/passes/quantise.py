@@ -14,7 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnx_ops.graph import rounding
 from onnx_ops.graph.builder import IrGraph, Value
-from onnx_ops.graph.patterns import replace_with
+from onnx_ops.graph.patterns import consumer, replace_with
 from onnx_ops.graph.rounding import BLOCK_SIZE
 from onnx_ops.ops.functions import add_functions
 
@@ -87,7 +87,7 @@ def quantise(
     """Embeddings and the head keep 8 bits. Small tables, such as the positions', stay as they are.
 
     Args:
-        observed: the outputs of a run after `observe`, if there was one.
+        observed: the outputs of a run after `observe`.
     """
     kept = []
     for weight, tensor, readers in _matrices(model):
@@ -107,7 +107,7 @@ def quantise(
     if kept:
         warnings.warn(
             f"{len(kept)} of the matrices, such as {kept[0]}, keep all their bits, since the model "
-            "uses each for more than one product",
+            "does more with each than one product",
             stacklevel=1,
         )
     RemoveUnusedNodesPass()(model)
@@ -155,6 +155,9 @@ def _multiply(node: ir.Node, stored: list[ir.Value], *, is_table: bool) -> None:
     parts: list[Value] = [g.op("Transpose", part) if is_table else part for part in stored]
     matrix = g.op("DequantizeLinear", *parts, axis=0, block_size=BLOCK_SIZE)
     result = g.op("MatMul", node.inputs[0], matrix)
-    for bias in filter(None, node.inputs[2:]):
-        result = g.op("Add", bias, result)
+    # ONNX Runtime would join an Add and an activation into a Gemm, which has no quantised kernel.
+    if bias := list(filter(None, node.inputs[2:])):
+        result = g.op("Sum", *bias, result)
+    elif (add := consumer(node.outputs[0], "Add")) and len(node.outputs[0].shape or ()) < 3:
+        add.op_type = "Sum"
     replace_with(node, nodes, [result], "quantised")

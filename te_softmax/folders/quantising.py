@@ -49,7 +49,7 @@ def _observe(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 def quantise_weights(folder: Path, manifest: Manifest) -> None:
     assert manifest.weights is not None
-    observed = _observe(folder, manifest) if manifest.weights == "int4" else {}
+    observed = _observe(folder, manifest)
     model = ModelFile(folder / MODEL_FILE).load()
     quantise.quantise(model, manifest.weights, manifest.vocab_size, observed)
     with tempfile.TemporaryDirectory(dir=folder) as new:  # the old files are still being read

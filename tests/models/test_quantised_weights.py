@@ -27,6 +27,7 @@ MODELS = {
     "odd": lambda: tiny(
         "LlamaForCausalLM", hidden_size=40, intermediate_size=75, initializer_range=0.1
     ),
+    "opt": lambda: family("opt"),  # whose products have two axes, a bias and a ReLU
     "masked": lambda: tiny("BertForMaskedLM", initializer_range=0.1),  # a tied head with a bias
     "classifier": lambda: tiny("BertForSequenceClassification", initializer_range=0.1),
     "features": lambda: tiny("BertModel", initializer_range=0.1),
@@ -61,7 +62,7 @@ def test_is_standard_near_its_source_and_runs_on_quantised_kernels(name, weights
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     with torch.no_grad():
         wanted = model(ids)[0].numpy()
-    wanted = wanted[:, -1] if name in ("gpt2", "odd") else wanted
+    wanted = wanted[:, -1] if name in ("gpt2", "odd", "opt") else wanted
     error = np.linalg.norm(results(folder, ids.numpy()) - wanted) / np.linalg.norm(wanted)
     assert 1e-4 < error < {"int8": 0.03, "int4": 0.3}[weights]
     operators = operators_as_run(folder, tmp_path)
@@ -172,7 +173,7 @@ def test_layers_that_share_their_matrices_keep_them(tmp_path):
     [
         ({"weights": "int2"}, "expected 'int8', 'int4' or None"),
         ({"weights": torch.int8}, "expected 'int8', 'int4' or None"),
-        ({"weights": "int8", "dtype": "bfloat16"}, "needs float32 or float16"),
+        ({"weights": "int8", "dtype": "bfloat16"}, "needs a dtype of float32 or float16"),
     ],
 )
 def test_refused_settings(options, message, tmp_path):
