@@ -22,6 +22,7 @@ ALL = {
     "cpu_serving": "models.cpu_serving",
     "cpu_encoder": "models.cpu_encoder",
     "cpu_exporters": "models.cpu_exporters",
+    "cpu_quantised": "models.cpu_quantised",
     "scaling": "ops.scaling",
     "endurance": "models.endurance",
     "plot": "harness.plot",

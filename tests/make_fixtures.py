@@ -12,10 +12,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+import onnx_ops
 import te_softmax
 from support import reference
 from support.families import family
@@ -72,6 +74,18 @@ def write_decoder(folder, model):
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_quantised(folder, model):
+    """No source gives these tokens. They come from the file's standard operators."""
+    te_softmax.export_pretrained(model, folder, weights="int4", cache_dtype="int8")
+    options, prompts = ort.SessionOptions(), [[5, 9, 20], list(range(30, 50))]
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    generator = onnx_ops.Generator(folder, device="cpu", fused=False, options=options)
+    tokens = [result.token_ids for result in generator.generate(prompts, max_new_tokens=8)]
+    (folder / "quantised.json").write_text(
+        json.dumps({"prompts": prompts, "token_ids": tokens}) + "\n"
+    )
+
+
 def write_encoder(folder, model):
     te_softmax.export_pretrained(model, folder)
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 0, 1]])
@@ -107,6 +121,7 @@ if __name__ == "__main__":
     small = {"hidden_size": 16, "intermediate_size": 16}
     write_decoder(root / "mistral", tiny("MistralForCausalLM", **small, sliding_window=5))
     write_encoder(root / "bert", tiny("BertForSequenceClassification", **small))
+    write_quantised(root / "int4", tiny("LlamaForCausalLM", **small, num_attention_heads=2))
     small |= {"vocab_size": 257, "num_attention_heads": 2}
     write_decoder(root / "gemma2", family("gemma2", **small, head_dim=8))
     write_decoder(

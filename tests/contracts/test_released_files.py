@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import onnx_ops
@@ -33,6 +34,15 @@ def test_graphs(file, fused, device):
 def test_decoders(file, fused, device):
     expected = json.loads(file.read_text())
     generator = onnx_ops.Generator(file.parent, device=device, fused=fused)
+    results = generator.generate(expected["prompts"], max_new_tokens=8)
+    assert [result.token_ids for result in results] == expected["token_ids"]
+
+
+@each("*/*/quantised.json")
+def test_quantised_decoders(file, fused):
+    expected, options = json.loads(file.read_text()), ort.SessionOptions()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    generator = onnx_ops.Generator(file.parent, device="cpu", fused=fused, options=options)
     results = generator.generate(expected["prompts"], max_new_tokens=8)
     assert [result.token_ids for result in results] == expected["token_ids"]
 
