@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -198,8 +199,11 @@ class Manifest:
         require("named_chat_templates", are_texts, "an object of texts")
         is_object = isinstance(self.generation_config, dict | None)
         require("generation_config", is_object, "an object or null")
-        for name in ("bos_token_id", "pad_token_id"):
-            require(name, type(getattr(self, name)) in (int, type(None)), "an integer or null")
+        require("bos_token_id", type(self.bos_token_id) in (int, type(None)), "an integer or null")
+        pad = self.pad_token_id
+        require(
+            "pad_token_id", pad is None or _is_count(pad, 0, self.vocab_size), "a token or null"
+        )
         are_ids = type(ids := self.eos_token_ids) is list and all(type(i) is int for i in ids)
         require("eos_token_ids", are_ids, "a list of integers")
         for name in ("model_max_length", "short_context"):
@@ -211,11 +215,28 @@ class Manifest:
         require("padding", self.padding in PADDINGS, f"one of {', '.join(PADDINGS)}")
         require("graphs", type(self.graphs) is dict, "an object")
         require("sentences", isinstance(self.sentences, dict | None), "an object or null")
+        check_sentences(self.sentences or {})
         figures = dataclasses.astuple(self.quality)[1:] if self.quality else ()
         require("quality", all(isinstance(n, int | float | None) for n in figures), "numbers")
         require("weights", self.weights in (*WEIGHTS, None), f"{', '.join(WEIGHTS)} or null")
         require("cache_dtype", self.cache_dtype in ("int8", None), "int8 or null")
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0
+def _is_count(value: object, least: int = 1, end: float = 2**62) -> bool:
+    return type(value) is int and least <= value < end
+
+
+def check_sentences(settings: dict[str, Any]) -> None:
+    def require(name: str, is_valid: bool, expected: str) -> None:
+        if name in settings and not is_valid:
+            raise ValueError(f"its setting {name} is {settings[name]!r:.80}, not {expected}")
+
+    for name in ("max_length", "size"):  # a tokenizer with no limit has one of 10**30
+        limit = settings.get(name)
+        require(name, limit is None or _is_count(limit, 1, math.inf), "a positive integer or null")
+    for name in ("lower_case", "pools_prompt", "token_types"):
+        require(name, type(settings.get(name)) is bool, "true or false")
+    require("default_prompt", isinstance(settings.get("default_prompt"), str | None), "a name")
+    prompts = settings.get("prompts")
+    are_texts = type(prompts) is dict and all(isinstance(p, str | None) for p in prompts.values())
+    require("prompts", are_texts, "an object of texts")

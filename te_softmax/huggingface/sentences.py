@@ -12,7 +12,13 @@ import safetensors.torch
 import torch
 from transformers.utils import cached_file
 
-from onnx_ops.artifact.manifest import FEATURES, POOLING_FILE, SEQUENCE_CLASSIFICATION, Manifest
+from onnx_ops.artifact.manifest import (
+    FEATURES,
+    POOLING_FILE,
+    SEQUENCE_CLASSIFICATION,
+    Manifest,
+    check_sentences,
+)
 from onnx_ops.embedding.pooling import ACTIVATIONS, MODES, Pooling
 from te_softmax.folders.reading import reading
 from te_softmax.huggingface import tasks
@@ -106,7 +112,7 @@ def _transformer_settings(name: str, folder: str) -> dict[str, Any]:
         raise _UnknownError(f"its Transformer module has modality_config={inputs!r:.160}")
     whole = _json(name, "config_sentence_transformers.json")
     return {
-        "max_length": config.get("max_seq_length"),
+        "max_length": config.get("max_seq_length") or None,
         "lower_case": bool(config.get("do_lower_case")),
         "prompts": whole.get("prompts") or {},
         "default_prompt": whole.get("default_prompt_name"),
@@ -131,7 +137,7 @@ def _read(name: str, modules: Any, task: str) -> tuple[dict[str, Any], ir.Model 
         config = _checked(kind, _json(name, f"{module['path']}/config.json"))
         if kind == "Pooling":
             pooling = Pooling(_modes(config))
-            settings["pools_prompt"] = config.get("include_prompt", True)
+            settings["pools_prompt"] = bool(config.get("include_prompt", True))
         elif kind == "Dense":
             function = config.get("activation_function", "torch.nn.Tanh")
             if not function.startswith("torch.") or function.split(".")[-1] not in ACTIVATIONS:
@@ -161,6 +167,7 @@ def describe(
             # A classifier that was trained from an embedder has no use for its pooling.
             if modules and (manifest.task == FEATURES or not is_embedder(name)):
                 settings, pooling = _read(name, modules, manifest.task)
+                check_sentences(settings)
             elif manifest.task == FEATURES and manifest.source is None:
                 settings["is_guess"] = True
         except _UnknownError as error:
