@@ -11,6 +11,7 @@ from onnx_ops.passes.input_checks import check_lookups
 from te_softmax import functional
 from te_softmax._ops.interception import intercepted, options_of
 from te_softmax._runtime.registry import Call
+from te_softmax.exporting.sdpa import OurAttention
 from te_softmax.folders import heads, weights
 from te_softmax.folders.calls import RefusalError
 from te_softmax.folders.survey import Survey
@@ -50,7 +51,8 @@ class _Step(torch.nn.Module):
             return _as(out, call["v"].dtype)
 
         head = self.survey.head
-        with intercepted(attend), heads.LastToken(self.survey.vocabulary, head):
+        # In the survey's order, so that the same products are counted.
+        with intercepted(attend), heads.LastToken(self.survey.vocabulary, head), OurAttention():
             logits = self.model(input_ids, position_ids)
         return (logits[:, -1] if head is None else logits.squeeze(1)).float(), *caches
 

@@ -285,3 +285,15 @@ def test_refused_with_the_reason(make, reason, tmp_path):
 def test_bad_arguments(model, options, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         te_softmax.export_decoder(model, tmp_path, **{"max_positions": CONTEXT} | options)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("vocabulary", [20, WIDTH, 3 * WIDTH])
+@pytest.mark.parametrize("layer", [MultiHead, Stack])
+def test_a_vocabulary_no_wider_than_the_layers(layer, vocabulary, tmp_path):
+    model, ids = GPT(layer()).eval(), [5, 9, 2]
+    model.head = nn.Linear(WIDTH, vocabulary)
+    te_softmax.export_decoder(model, tmp_path, max_positions=CONTEXT)
+    (result,) = onnx_ops.Generator(tmp_path, device="cpu").generate([ids], max_new_tokens=5)
+    whole = torch.tensor([ids + result.token_ids])
+    assert model(whole, torch.arange(8)[None])[0, 2:-1].argmax(1).tolist() == result.token_ids
