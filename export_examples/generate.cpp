@@ -1,5 +1,5 @@
 // Generates with an exported decoder, ONNX Runtime and our library, and no Python. Each line of
-// standard input is a prompt of token ids, and is answered by a line with its COUNT likeliest next
+// standard input is a prompt of token ids, and is answered by a line with COUNT greedy
 // tokens. It does not read the manifest, so keep within its max_positions and short_context.
 //
 //   c++ -std=c++17 generate.cpp -I$ORT/include -L$ORT/lib -lonnxruntime -o generate

@@ -53,15 +53,23 @@ class Quality:
     divergence: float | None = None  # Kullback-Leibler's, of the distributions that logits give
     equal_top: float | None = None  # the share of those whose likeliest entry is the same
     cosine: float | None = None  # of each token's vector, for a model with no logits
+    error: float | None = None  # of a single score, as a share of its spread over the texts
 
     @property
     def distance(self) -> float:
-        return (self.divergence or 0.0) if self.cosine is None else 1 - self.cosine
+        return (self.divergence or self.error or 0.0) if self.cosine is None else 1 - self.cosine
+
+    @property
+    def useless_distance(self) -> float:
+        """Past this, it is another model."""
+        return 1.0 if self.cosine is None else 0.2
 
     def __str__(self) -> str:
         start = f"Against its source, on {self.text}:"
         if self.cosine is not None:
             return f"{start} the tokens' vectors have a cosine of {self.cosine:.5f}."
+        if self.error is not None:
+            return f"{start} the score's error is {self.error:.2g} of its spread."
         return (
             f"{start} the KL divergence is {self.divergence:.2g}, and {self.equal_top:.1%} of the "
             "top choices are equal."

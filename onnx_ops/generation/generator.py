@@ -290,11 +290,14 @@ class Generator:
         try:
             runner, pages = self._loader.paged(self.cache_tokens, self.reuse_prefixes)
         except NotPageableError as error:
+            ignored = (
+                "cache_tokens and cache_dtype do"
+                if self.manifest.cache_dtype
+                else "cache_tokens does"
+            )
             warnings.warn(
                 f"{self._loader.file.path} was changed after its export: {error}. So "
-                "each request runs by itself, no prefix is reused, and cache_tokens does nothing"
-                + ", nor does cache_dtype"
-                * bool(self.manifest.cache_dtype),
+                f"each request runs by itself, no prefix is reused, and {ignored} nothing",
                 stacklevel=3,
             )
             self._session = self._session or self._loader.whole()

@@ -89,13 +89,14 @@ def quantise(
     Args:
         observed: the outputs of a run after `observe`.
     """
-    kept = []
+    kept, last = [], [node for node in model.graph if node.op_type in ("MatMul", "Gemm")][-1:]
     for weight, tensor, readers in _matrices(model):
         if readers is None:
             kept.append(weight.name)
         elif readers.products or tensor.shape.numpy()[0] >= vocabulary:
             matrix = tensor.numpy().T if readers.is_turned else tensor.numpy()
-            bits = 8 if readers.lookups or matrix.shape[1] == vocabulary else BITS[weights]
+            is_head = readers.products == last and matrix.shape[1] == vocabulary
+            bits = 8 if readers.lookups or is_head else BITS[weights]
             try:
                 arrays = rounding.rounded(matrix, bits, observed.get(f"{weight.name}{_OBSERVED}"))
             except OverflowError as error:

@@ -35,11 +35,11 @@ def _english(manifest: Manifest, tokenizer: tokenizers.Tokenizer) -> list[list[i
 
 
 def _usable(rows: list[list[int]], manifest: Manifest) -> list[list[int]]:
-    """An end token would stop a decoder."""
+    """After the prompt's one token, an end token would stop a decoder."""
     ends = manifest.eos_token_ids if manifest.task == GENERATION else []
     longest = min(_LONGEST, (manifest.short_context or manifest.max_positions) - 1) or 1
-    rows = [[n for n in row if n < manifest.vocab_size and n not in ends] for row in rows]
-    return [row[:longest] for row in rows if row]
+    rows = [[n for n in row if n < manifest.vocab_size] for row in rows]
+    return [[row[0], *(n for n in row[1:] if n not in ends)][:longest] for row in rows if row]
 
 
 class Sample:
@@ -67,6 +67,10 @@ class Sample:
         if self._task == FEATURES:
             cosines = torch.cat([torch.cosine_similarity(*pair, dim=-1) for pair in pairs])
             return Quality(self._text, cosine=_mean(cosines))
+        if self._wanted[0].shape == (1,):
+            ours, wanted = (torch.cat(scores).double() for scores in zip(*pairs, strict=True))
+            spread = float(wanted.std(correction=0)) or 1.0
+            return Quality(self._text, error=_mean((ours - wanted).abs()) / spread)
         divergences, equal = map(torch.cat, zip(*(_compare(*pair) for pair in pairs), strict=True))
         return Quality(self._text, max(_mean(divergences), 0.0), _mean(equal))
 
@@ -85,13 +89,7 @@ def _mean(values: Tensor) -> float:
 
 def _compare(ours: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """For each distribution, the KL divergence and whether the likeliest entry is the same."""
-
-    def distributions(logits: Tensor) -> Tensor:
-        rows = logits.reshape(-1, logits.shape[-1]).float()
-        is_yes_or_no = rows.shape[1] == 1  # a reranker's
-        return torch.nn.functional.pad(rows, (0, int(is_yes_or_no))).log_softmax(1)
-
-    ours, wanted = distributions(ours), distributions(wanted)
+    ours, wanted = (t.reshape(-1, t.shape[-1]).float().log_softmax(1) for t in (ours, wanted))
     terms = torch.where(wanted > -torch.inf, wanted.exp() * (wanted - ours), 0)
     return terms.sum(1), ours.argmax(1) == wanted.argmax(1)
 

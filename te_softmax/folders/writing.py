@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -71,4 +72,6 @@ def folder(
             dataclasses.replace(manifest, quality=quality).write(staging)
             size = sum(path.stat().st_size for path in staging.glob(f"{MODEL_FILE}*"))
             progress(f"The model takes {size / 1e6:,.1f} MB. {quality}")
+            if quality.distance > quality.useless_distance:
+                warnings.warn(f"quantising has ruined this model. {quality}", stacklevel=1)
         checks.last(staging)

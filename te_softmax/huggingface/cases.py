@@ -10,6 +10,7 @@ from onnx_ops.artifact.manifest import GENERATION, Manifest
 
 _CHUNK = 512
 GENERATED = "generation"  # the case that runs on pages, with the checkpoint's repetition penalty
+PLAIN = "no padding"  # the case that shows how far quantised weights move the results
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def cases_for(manifest: Manifest, longest: int | None) -> list[Case]:
                 *range(0, length, _CHUNK),
             ),
         ]
+    if manifest.weights:
+        cases.insert(0, case(PLAIN, torch.ones(16, width, dtype=torch.bool)))
     if steps:
         cases.append(generated := case(GENERATED, left))
         going_on = (token for token in itertools.count() if token not in manifest.eos_token_ids)

@@ -31,11 +31,15 @@ from te_softmax.folders import quality
 from te_softmax.folders.weights import InFloat32
 from te_softmax.huggingface import decoder, encoder, loading
 from te_softmax.huggingface import manifest as described
-from te_softmax.huggingface.cases import GENERATED, Case, cases_for, is_allowed
+from te_softmax.huggingface.cases import GENERATED, PLAIN, Case, cases_for, is_allowed
 
 # The error allowed with an 8-bit cache, as a share of the largest logit. The least difference tips
 # some keys to another step, and those then tip many more.
 _EIGHT_BITS = 2**-5
+# How many times the plain case's error quantised weights may cause in another. Real models reach 4.
+_MOVES = 10
+
+Outputs = Mapping[str, Tensor]
 
 
 def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
@@ -97,6 +101,8 @@ class Check:
             case.name: encoder.inputs_for(model, manifest, case.tokens, case.real)
             for case in self._cases
         }
+        self._standard: dict[str, Outputs] = {}  # by case
+        self._moved: dict[str, float] = {}  # by output: the largest error in the plain case
         self._axes = encoder.output_axes(model, manifest.task)
         self._wanted = narrow = [_source_outputs(model, manifest, case) for case in self._cases]
         if manifest.dtype != "float32":
@@ -119,29 +125,38 @@ class Check:
             self._allowed_in_8_bits[name] = 3 * rounding + _EIGHT_BITS * largest
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
-        """A quantised folder differs from its source, so its standard path sets what is wanted."""
         rows, manifest = [], Manifest.read(folder)
-        wanted = {case.name: found for case, found in zip(self._cases, self._wanted, strict=True)}
+        device = _device_for(manifest, device)
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
-            for case in self._cases:
+            for case, wanted in zip(self._cases, self._wanted, strict=True):
                 if not is_allowed(case, manifest.padding):
                     continue
                 if case.name == GENERATED:  # the last; the weights are held once at a time
                     del run
                     run = self._open(folder, device, fused)
                 progress(f"Checking the {path} graph: {case.name}")
-                rounds_keys = bool(manifest.cache_dtype) and case.name == GENERATED
-                if (manifest.weights or rounds_keys) and not fused:
-                    wanted[case.name] = dict(run(case))
-                else:
-                    allowed = self._allowed_in_8_bits if rounds_keys else self._allowed
-                    ours = functools.partial(run, case)
-                    rows += compare(case.name, path, ours, wanted[case.name], allowed)
-                    del ours
+                rows += self._compare(case, path, functools.partial(run, case), wanted)
             del run
         order = [case.name for case in self._cases]
         return Report(sorted(rows, key=lambda row: order.index(row.case)))
+
+    def _compare(
+        self, case: Case, path: str, run: Callable[[], Outputs], wanted: Outputs
+    ) -> list[Row]:
+        """If quantised, the standard path is held to the source, and the fused path to that."""
+        rounds_keys = bool(self._manifest.cache_dtype) and case.name == GENERATED
+        allowed = self._allowed_in_8_bits if rounds_keys else self._allowed
+        if not (self._manifest.weights or rounds_keys):
+            return compare(case.name, path, run, wanted, allowed)
+        if PATHS[path]:
+            return compare(case.name, path, run, self._standard[case.name], allowed)
+        self._standard[case.name] = found = run()
+        if case.name == PLAIN:
+            self._moved = {name: largest_error(found[name], wanted[name]) for name in wanted}
+            return []
+        allowed = {name: n + _MOVES * self._moved.get(name, 0) for name, n in allowed.items()}
+        return compare(case.name, path, lambda: found, wanted, allowed)
 
     def _open(
         self, folder: Path, device: object, fused: bool
@@ -188,10 +203,13 @@ def sample_of(model: Any, manifest: Manifest, tokenizer: Any) -> quality.Sample 
 
 def _with_quality(report: Report, found: Quality, recorded: Quality | None) -> Report:
     """Far more than the export measured means another source, or damaged weights."""
-    name = "divergence" if found.cosine is None else "1 - cosine"
-    allowed = 2 * (recorded or found).distance + 1e-3
-    row = Row(found.text, name, "source", found.distance, allowed)
+    allowed = min(2 * (recorded or found).distance + 1e-3, found.useless_distance)
+    row = Row(found.text, "quality", "source", found.distance, allowed)
     return Report([*report.rows, row], quality=found)
+
+
+def _device_for(manifest: Manifest, device: object) -> object:
+    return "cpu" if device is None and manifest.cache_dtype else device
 
 
 def can_run(manifest: Manifest, device: object) -> bool:
@@ -237,4 +255,4 @@ def verify_folder(
     if sample is None:
         return report
     progress("Measuring what quantising has changed")
-    return _with_quality(report, sample.measure(folder, device), saved.quality)
+    return _with_quality(report, sample.measure(folder, _device_for(saved, device)), saved.quality)

@@ -92,3 +92,12 @@ def test_refusals(pair, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "choose_device", lambda *_, **__: devices.Device("cuda"))
     with pytest.raises(ValueError, match="int8 cache, which has no CUDA kernel"):
         onnx_ops.Generator(pair[1])
+
+
+def test_it_is_checked_on_the_cpu_where_there_is_a_gpu(tmp_path, monkeypatch):
+    def choose(device=None, **_):
+        return devices.Device(device or "cuda")
+
+    monkeypatch.setattr(devices, "choose_device", choose)
+    te_softmax.export_pretrained(model := tiny_gpt2(), tmp_path, cache_dtype="int8", verify=True)
+    assert te_softmax.verify_pretrained(tmp_path, model, max_length=20)

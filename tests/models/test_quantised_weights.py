@@ -15,8 +15,9 @@ import transformers
 import onnx_ops
 import te_softmax
 from onnx_ops.artifact.manifest import Manifest
-from onnx_ops.graph import files
+from onnx_ops.graph import files, rounding
 from support.families import family
+from support.graphs import failures
 from support.models import byte_tokenizer, tiny, tiny_gpt2
 from te_softmax.folders.passages import PASSAGES
 
@@ -77,7 +78,9 @@ def test_verifies(name, dtype, weights, device, tmp_path):
     model = MODELS[name]()
     te_softmax.export_pretrained(model, tmp_path, dtype=dtype, weights=weights)
     report = te_softmax.verify_pretrained(tmp_path, model, device=device)
-    assert report and {row.path for row in report.rows} == {"fused", "source"}, str(report)
+    assert report and {row.path for row in report.rows} == {"standard", "fused", "source"}, str(
+        report
+    )
     assert report.quality.text == "random tokens" and str(report.quality) in str(report)
 
 
@@ -119,6 +122,42 @@ def test_verify_notices_another_source(int4):
     other.transformer.h[0].mlp.c_fc.weight.data.normal_(0, 0.1)
     report = te_softmax.verify_pretrained(int4[0], other, device="cpu", max_length=20)
     assert [row.path for row in report.rows if not row.ok] == ["source"]
+
+
+def test_verify_notices_a_difference_that_only_long_inputs_show(tmp_path):
+    settings = {"max_position_embeddings": 400, "initializer_range": 0.2}
+    ours, other = (tiny("MistralForCausalLM", sliding_window=n, **settings) for n in (130, None))
+    te_softmax.export_pretrained(ours, tmp_path, weights="int8")
+    assert te_softmax.verify_pretrained(tmp_path, ours, device="cpu")
+    report = te_softmax.verify_pretrained(tmp_path, other, device="cpu")
+    assert failures(report) == {("400 tokens", "standard")}
+
+
+def test_a_ruined_model_is_pointed_out_and_does_not_verify(tmp_path, monkeypatch):
+    rounded, model = rounding.rounded, tiny_gpt2()
+    monkeypatch.setattr(rounding, "rounded", lambda matrix, *rest: rounded(matrix[::-1], *rest))
+    with pytest.warns(UserWarning, match="quantising has ruined this model"):
+        te_softmax.export_pretrained(model, tmp_path, weights="int8")
+    report = te_softmax.verify_pretrained(tmp_path, model, device="cpu", max_length=20)
+    assert ("random tokens", "source") in failures(report)
+
+
+def test_a_single_score_is_measured_against_its_spread(tmp_path):
+    model, errors = tiny("BertForSequenceClassification", num_labels=1), []
+    for bias in (0, 30):
+        model.classifier.bias.data.fill_(bias)
+        folder = te_softmax.export_pretrained(model, tmp_path, weights="int4")
+        errors.append(Manifest.read(folder).quality.error)
+    assert 0.05 < errors[0] == pytest.approx(errors[1], rel=1e-3)
+
+
+def test_only_the_head_keeps_8_bits_for_being_as_wide_as_the_vocabulary(tmp_path):
+    ends = {"bos_token_id": 0, "eos_token_id": list(range(48))}
+    model = tiny("LlamaForCausalLM", vocab_size=48, **ends)
+    te_softmax.export_pretrained(model, tmp_path, weights="int4")
+    stored = onnx.load(tmp_path / "model.onnx").graph.initializer
+    names = [t.name.split(".")[-3] for t in stored if t.data_type == onnx.TensorProto.INT8]
+    assert sorted(names) == ["embed_tokens", "lm_head"]
 
 
 def test_a_bad_id_is_still_named(int4):
