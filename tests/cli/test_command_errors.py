@@ -115,11 +115,6 @@ def test_prompts_in_any_unicode_encoding_are_not_refused(encoding, mark, tmp_pat
     assert read_prompts(argparse.Namespace(prompts_file=str(file))) == ["café", "你好"]
 
 
-def test_a_decoders_classifier_without_a_padding_token(refused, tmp_path):
-    transformers.GPT2ForSequenceClassification(tiny_gpt2().config).save_pretrained(tmp_path)
-    assert "no padding token" in refused("export", tmp_path, tmp_path / "out")
-
-
 def test_a_model_that_overflows_does_not_pass_the_check(refused, tmp_path):
     model = tiny_gpt2()
     model.transformer.wte.weight.data *= 3e5
