@@ -28,7 +28,7 @@ TASKS = (
     MASKED_LM,
 )
 PADDINGS = ("anywhere", "ends", "left", "right")
-WEIGHTS = ("int8", "int4")
+WEIGHTS, CACHE_DTYPES = ("int8", "int4"), ("int8",)
 DTYPES = ("float32", "float16", "bfloat16")
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPE_NAMES = {name: name for name in DTYPES} | _SHORT_NAMES
@@ -128,7 +128,11 @@ class Manifest:
         Past its `short_context`, a model rotates all the keys of a sequence otherwise. The graph
         tells such a sequence's first tokens by their shifted positions.
         """
-        return (length > (self.short_context or self.max_positions)) * self._shift
+        return (length > self.longest_unshifted) * self._shift
+
+    @property
+    def longest_unshifted(self) -> int:
+        return self.short_context or self.max_positions
 
     @property
     def is_quantised(self) -> bool:
@@ -226,8 +230,8 @@ class Manifest:
         check_sentences(self.sentences or {})
         figures = dataclasses.astuple(self.quality)[1:] if self.quality else ()
         require("quality", all(isinstance(n, int | float | None) for n in figures), "numbers")
-        require("weights", self.weights in (*WEIGHTS, None), f"{', '.join(WEIGHTS)} or null")
-        require("cache_dtype", self.cache_dtype in ("int8", None), "int8 or null")
+        for name, known in (("weights", WEIGHTS), ("cache_dtype", CACHE_DTYPES)):
+            require(name, getattr(self, name) in (*known, None), f"{', '.join(known)} or null")
 
 
 def _is_count(value: object, least: int = 1, end: float = 2**62) -> bool:

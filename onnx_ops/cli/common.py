@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onnx_ops.artifact.manifest import DTYPE_NAMES, WEIGHTS
+from onnx_ops.artifact.manifest import CACHE_DTYPES, DTYPE_NAMES, WEIGHTS
 
 Answer = dict[str, Any]
 DEVICE_HELP = "cpu, cuda or cuda:N; default: the GPU if there is one"
@@ -19,7 +19,7 @@ def path(text: str) -> Path:
 
 
 def add_cache_dtype(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cache-dtype", choices=["int8"], help="of keys and values; CPU only")
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help="of keys and values; CPU only")
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser, *, dtype: bool = True) -> None:

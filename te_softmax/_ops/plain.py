@@ -180,7 +180,9 @@ def paged_attention(call: Call) -> Results:
             if scales is not None:
                 rows, scales[page[old:], :, slot[old:]] = _in_8_bits(rows.float())
             pool[page[old:], :, slot[old:]] = rows
-            rows = pool[page, :, slot] * (1 if scales is None else scales[page, :, slot])
+            rows = pool[page, :, slot]
+            if scales is not None:
+                rows = rows * scales[page, :, slot]
             seen[name] = rows.transpose(0, 1)[None]
         return attention({**call, "q": q, **seen})
 

@@ -92,11 +92,11 @@ def export(
             **decoder.manifest_fields(found),
             **tokenizers.settings(tokenizer, max_positions),
         )
-        tokenizer = tokenizers.plain(tokenizer)
-        checks = writing.Checks(
-            proof.DecoderProof(model, found.vocabulary, max_positions).check,
-            quality.sample(quality.of_decoder(model), manifest, tokenizer),
-        )
+        check = proof.DecoderProof(model, found.vocabulary, max_positions).check
+        tokenizer, sample = tokenizers.plain(tokenizer), None
+        if manifest.is_quantised:
+            sample = quality.Sample(quality.of_decoder(model), manifest, tokenizer)
+        checks = writing.Checks(check, sample)
         with writing.folder(out_dir, manifest, tokenizer, checks, progress) as path:
             decoder.trace(model, found, manifest).write(path)
             del model

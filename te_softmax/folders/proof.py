@@ -58,6 +58,12 @@ def run_with(folder: Path, change: Callable[[ir.Model], Any] | None = None) -> C
     return lambda feeds: dict(zip(names, explained(lambda: session.run(None, feeds)), strict=True))
 
 
+def empty_caches(manifest: Manifest, rows: int, slots: int) -> dict[str, Any]:
+    """For a graph that `run_with` has opened."""
+    shapes = manifest.cache_shapes("past").items()
+    return {name: np.zeros((rows, heads, slots, n), np.float32) for name, (heads, n) in shapes}
+
+
 def require_match(what: str, actual: Any, wanted: Tensor, manifest: Manifest) -> None:
     finite = wanted[wanted.isfinite()]
     scale = float(finite.max() - finite.min() + 0.1 * finite.abs().max()) if len(finite) else 0.0
@@ -96,12 +102,8 @@ class DecoderProof:
             logits = np.stack(list(steps(folder, manifest, positions)), 1)
             require_match(f"the logits of {what} steps", logits, self._wanted, manifest)
 
-    def _caches(self, manifest: Manifest, slots: int) -> dict[str, Any]:
-        shapes = manifest.cache_shapes("past").items()
-        return {name: np.zeros((3, heads, slots, n), np.float32) for name, (heads, n) in shapes}
-
     def _padded(self, folder: Path, manifest: Manifest, positions: Tensor) -> Any:
-        run, caches = run_with(folder), self._caches(manifest, self._real.shape[1])
+        run, caches = run_with(folder), empty_caches(manifest, 3, self._real.shape[1])
         for begin, end in pairwise([0, *self._ends]):
             feeds = {
                 "input_ids": self._ids[:, begin:end],
@@ -120,7 +122,7 @@ class DecoderProof:
             except paging.NotPageableError as error:
                 raise RefusalError(f"its graph cannot run on pages: {error}") from error
 
-        run, caches = run_with(folder, page), self._caches(manifest, _PAGE_SIZE)
+        run, caches = run_with(folder, page), empty_caches(manifest, 3, _PAGE_SIZE)
         table = torch.arange(3, dtype=torch.int32)[:, None]
         for begin, end in pairwise([0, *self._ends]):
             real = self._real[:, begin:end]

@@ -37,7 +37,7 @@ def _english(manifest: Manifest, tokenizer: tokenizers.Tokenizer) -> list[list[i
 def _usable(rows: list[list[int]], manifest: Manifest) -> list[list[int]]:
     """After the prompt's one token, an end token would stop a decoder."""
     ends = manifest.eos_token_ids if manifest.task == GENERATION else []
-    longest = min(_LONGEST, (manifest.short_context or manifest.max_positions) - 1) or 1
+    longest = min(_LONGEST, manifest.longest_unshifted - 1) or 1
     rows = [[n for n in row if n < manifest.vocab_size] for row in rows]
     return [[row[0], *(n for n in row[1:] if n not in ends)][:longest] for row in rows if row]
 
@@ -73,12 +73,6 @@ class Sample:
             return Quality(self._text, error=_mean((ours - wanted).abs()) / spread)
         divergences, equal = map(torch.cat, zip(*(_compare(*pair) for pair in pairs), strict=True))
         return Quality(self._text, max(_mean(divergences), 0.0), _mean(equal))
-
-
-def sample(
-    source: Source, manifest: Manifest, tokenizer: tokenizers.Tokenizer | None
-) -> Sample | None:
-    return Sample(source, manifest, tokenizer) if manifest.is_quantised else None
 
 
 def _mean(values: Tensor) -> float:

@@ -26,10 +26,7 @@ class Case:
 def cases_for(manifest: Manifest, longest: int | None) -> list[Case]:
     """With no `longest`, only the few short ones that a quick check runs."""
     random = torch.Generator().manual_seed(0)
-    width, steps = (
-        min(28, manifest.short_context or manifest.max_positions),
-        3 * (manifest.task == GENERATION),
-    )
+    width, steps = min(28, manifest.longest_unshifted), 3 * (manifest.task == GENERATION)
     prompt = max(width - steps, 1)
     place, sizes = torch.arange(width), torch.tensor([[prompt], [prompt // 2 + 1], [1]])
     follows = place >= prompt

@@ -97,7 +97,9 @@ def export_folder(
     with writing.explained(f"a {model.config.model_type!r} model", tasks.ADVICE):
         with _running():
             proof, described = _proof(model, described)
-        sample = verification.sample_of(model, described, tokenizer)
+        sample = (
+            verification.sample_of(model, described, tokenizer) if described.is_quantised else None
+        )
         quick = verification.quick_check(model, described) if verify else None
         with _running():
             kind = decoder if task == GENERATION else encoder

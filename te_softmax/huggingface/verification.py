@@ -158,9 +158,7 @@ class Check:
         allowed = {name: n + _MOVES * self._moved.get(name, 0) for name, n in allowed.items()}
         return compare(case.name, path, lambda: found, wanted, allowed)
 
-    def _open(
-        self, folder: Path, device: object, fused: bool
-    ) -> Callable[[Case], Mapping[str, Tensor]]:
+    def _open(self, folder: Path, device: object, fused: bool) -> Callable[[Case], Outputs]:
         settings: dict[str, Any] = {"device": device, "fused": fused}
         if self._manifest.weights:  # ONNX Runtime's quantised kernels would round their inputs too
             settings["options"] = options = ort.SessionOptions()
@@ -194,11 +192,11 @@ class Check:
         }
 
 
-def sample_of(model: Any, manifest: Manifest, tokenizer: Any) -> quality.Sample | None:
+def sample_of(model: Any, manifest: Manifest, tokenizer: Any) -> quality.Sample:
     if manifest.task == GENERATION:
-        return quality.sample(quality.of_decoder(decoder.Logits(model)), manifest, tokenizer)
+        return quality.Sample(quality.of_decoder(decoder.Logits(model)), manifest, tokenizer)
     source = functools.partial(encoder.first_output, model, manifest.task)
-    return quality.sample(source, manifest, tokenizer)
+    return quality.Sample(source, manifest, tokenizer)
 
 
 def _with_quality(report: Report, found: Quality, recorded: Quality | None) -> Report:
@@ -241,9 +239,10 @@ def verify_folder(
     found = described.describe(model, saved.task, loading.dtype(saved.dtype), None, None)
     is_same = found.model_type == saved.model_type and found.vocab_size >= saved.vocab_size
     if is_same:
-        check = Check(model, saved, longest)
-        tokenizer = onnx_ops.load_tokenizer(folder) if saved.has_tokenizer else None
-        sample = sample_of(model, saved, tokenizer)
+        check, sample = Check(model, saved, longest), None
+        if saved.is_quantised:
+            tokenizer = onnx_ops.load_tokenizer(folder) if saved.has_tokenizer else None
+            sample = sample_of(model, saved, tokenizer)
         _, found = (decoder if saved.task == GENERATION else encoder).prepare(model, found)
     if not is_same or (found.layers, found.vocab_size) != (saved.layers, saved.vocab_size):
         raise ValueError(
