@@ -50,10 +50,8 @@ def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> No
     for output, value in zip(new.outputs, values, strict=True):
         if value is None:
             output.name = ""
-            continue
-        name, value.name = value.name, f"{value.name}.replaced"
-        output.name, output.type, output.shape = name, value.type, value.shape
-        value.replace_all_uses_with(output, replace_graph_outputs=True)
+        else:
+            _take_over(value, output)
 
 
 def replace_with(
@@ -66,6 +64,10 @@ def replace_with(
         value.name = f"{stem}.{label}.{count}"
     old.graph.insert_before(old, nodes)
     for before, after in zip(old.outputs, results, strict=True):
-        name, before.name = before.name, f"{before.name}.replaced"
-        after.name, after.type, after.shape = name, before.type, before.shape
-        before.replace_all_uses_with(after, replace_graph_outputs=True)
+        _take_over(before, after)
+
+
+def _take_over(before: ir.Value, after: ir.Value) -> None:
+    name, before.name = before.name, f"{before.name}.replaced"
+    after.name, after.type, after.shape = name, before.type, before.shape
+    before.replace_all_uses_with(after, replace_graph_outputs=True)

@@ -78,6 +78,10 @@ class Operator:
     def input_names(self, given: Collection[str]) -> tuple[str, ...]:
         return self.inputs + tuple(name for name in self.optional if name in given)
 
+    def typed_like(self, inputs: Sequence[Value]) -> list[Value]:
+        """For each output but an lse, the one of a node's inputs whose type it has."""
+        return [inputs[0], *(inputs[self.inputs.index(name)] for name in self.caches)]
+
     def emit(
         self, g: Graph, inputs: Mapping[str, Value | None], attributes: Attributes, *, fused: bool
     ) -> Sequence[Value]:

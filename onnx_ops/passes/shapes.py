@@ -115,9 +115,8 @@ class Shapes:
 
     def _visit_fused(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         operator, given = VARIANTS[node.op_type]
-        named = dict(zip(operator.input_names(given), inputs, strict=False))
-        shapes = operator.shapes({name: self._shapes.get(value) for name, value in named.items()})
-        likes = [inputs[0], *(named[name] for name in operator.caches)]
+        named = zip(operator.input_names(given), map(self._shapes.get, inputs), strict=False)
+        shapes, likes = operator.shapes(dict(named)), operator.typed_like(inputs)
         types = [*(self._types[like] for like in likes), ir.DataType.FLOAT]  # the lse's is last
         for output, dtype, shape in zip(node.outputs, types, shapes, strict=False):
             self._note(output, dtype, shape)

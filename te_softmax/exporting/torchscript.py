@@ -55,7 +55,7 @@ class TorchScriptGraph(Graph):
 def _set_types(op_type: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
     """The element types and ranks of a fused node's outputs. Sizes would freeze axes."""
     operator = VARIANTS[op_type][0]
-    likes = [inputs[0], *(inputs[operator.inputs.index(name)] for name in operator.caches)]
+    likes = operator.typed_like(inputs)
     for name, output, like in zip(operator.outputs, outputs, [*likes, inputs[0]], strict=False):
         kind = like.type().with_dtype(torch.float32) if name == "lse" else like.type()
         if (rank := kind.dim()) is not None:

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import te_softmax
-from support import reference
-from support.accuracy import expected
+from support import accuracy
 from support.paths import Path, export, open_session, run_bound
 from support.problems import EXTRAS, QuantisedPagedAttention
 
@@ -25,10 +24,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 def check(problem, inputs, outputs):
     """The pages and the scales are exact, and attention over them is as accurate as ever."""
-    plain, truth = expected(problem, inputs, "cpu")
-    for index in range(len(outputs) - 4):
-        reference.assert_accurate(outputs[index], plain[index], truth[index])
-    torch.testing.assert_close(outputs[-4:], plain[-4:], rtol=0, atol=0, equal_nan=True)
+    accuracy.check(outputs, *accuracy.expected(problem, inputs, "cpu"), caches=4)
 
 
 @each_kind

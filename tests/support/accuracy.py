@@ -13,9 +13,9 @@ def expected(problem, inputs, device):
     return as_tuple(function(*copies)), as_tuple(function(*reference.in_float64(copies)))
 
 
-def check(outputs, plain, truth):
-    """The outputs are the result, any log-sum-exp, and any two caches."""
-    results = len(outputs) - 2 * (len(outputs) > 2)
+def check(outputs, plain, truth, caches=2):
+    """The outputs are the result, any log-sum-exp, and any caches."""
+    results = len(outputs) - caches * (len(outputs) > 2)
     for index in range(results):
         reference.assert_accurate(outputs[index], plain[index], truth[index])
     for cache, wanted in zip(outputs[results:], plain[results:], strict=True):

@@ -21,8 +21,7 @@ def handmade(op_type, inputs, **changes):
         helper.make_tensor_value_info(f"x{i}", ONNX_TYPES[t.dtype], None)
         for i, t in enumerate(inputs)
     ]
-    likes = [inputs[0], *(inputs[operator.inputs.index(name)] for name in operator.caches)]
-    types = [*(t.dtype for t in likes), torch.float32]
+    types = [*(t.dtype for t in operator.typed_like(inputs)), torch.float32]
     outs = [
         helper.make_tensor_value_info(name, ONNX_TYPES[dtype], None)
         for name, dtype in zip(operator.outputs, types, strict=False)
