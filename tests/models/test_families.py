@@ -62,10 +62,29 @@ def test_half_precision(name, half, tmp_path):
     te_softmax.export_pretrained(family(name), tmp_path, dtype=half, verify=True)
 
 
+def listed():
+    """The page's decoders, and its encoders."""
+    return [set(re.findall(r"`([\w-]+)`", part)) for part in PAGE.read_text().split("\n## ")[1:3]]
+
+
+def small(name):
+    config = model_types.configuration(name)
+    return family(name) if name in DECODERS + ENCODERS else model_types.build(config, "eager")
+
+
+@pytest.mark.gpu
+@pytest.mark.extended
+@pytest.mark.parametrize("name", sorted(set.union(*listed()) - {*DECODERS, *ENCODERS}))
+def test_the_other_listed_types_in_float16(name, tmp_path):
+    if name not in model_types.LOADERS:
+        pytest.skip("this transformers lacks it")
+    folder = te_softmax.export_pretrained(model := small(name), tmp_path, dtype="float16")
+    report = te_softmax.verify_pretrained(folder, model, device="cuda", max_length=70)
+    assert report, str(report)
+
+
 def test_the_page_lists_what_was_proved():
-    decoders, encoders = (
-        set(re.findall(r"`([\w-]+)`", part)) for part in PAGE.read_text().split("\n## ")[1:3]
-    )
+    decoders, encoders = listed()
     assert len(decoders) >= 45 and {name.split()[0] for name in DECODERS} <= decoders
     assert len(encoders) >= 15 and set(ENCODERS) <= encoders
 
@@ -198,9 +217,8 @@ def outcome(name):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     try:
-        model_types.check_size(config := model_types.configuration(name))
-        model = family(name) if name in DECODERS + ENCODERS else model_types.build(config, "eager")
-        model_types.outputs(model, None)
+        model_types.check_size(model_types.configuration(name))
+        model_types.outputs(model := small(name), None)
     except Exception:
         return None  # it does not run in transformers when it is made small
     with tempfile.TemporaryDirectory() as folder:
