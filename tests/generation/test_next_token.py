@@ -32,7 +32,7 @@ def pick():
     return lambda logits, draws: session.run(None, {"logits": logits, "draws": draws})[0].tolist()
 
 
-@pytest.mark.parametrize("vocabulary", [1, 5, 50257])
+@pytest.mark.parametrize(("batch", "vocabulary"), [(32, 1), (32, 5), (32, 50257), (8, 50257)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -45,11 +45,21 @@ def pick():
         (1e30, 4, None),
     ],
 )
-def test_same_tokens_as_the_host(settings, vocabulary, pick):
-    logits = 4 * np.random.default_rng(0).standard_normal((32, vocabulary), np.float32)
+def test_same_tokens_as_the_host(settings, batch, vocabulary, pick):
+    logits = 4 * np.random.default_rng(0).standard_normal((batch, vocabulary), np.float32)
     logits[::2, 1::3] = -np.inf
-    host, device = (Sampler(32, *settings, seed=1) for _ in range(2))
+    host, device = (Sampler(batch, *settings, seed=1) for _ in range(2))
     assert pick(logits, device.draws()) == [host(i, row) for i, row in enumerate(logits)]
+
+
+@pytest.mark.parametrize("batch", [1, 20, 70])
+def test_the_first_of_equal_logits_wherever_it_lies(batch, pick):
+    draws = Sampler(batch, 0.0, None, None, 0).draws()
+    for first in (0, 16031, 16032, 70000, 128254):
+        logits = np.zeros((batch, 128256), np.float32)
+        logits[:, [first, 128255]] = 1
+        logits[1:2, 100000] = np.nan
+        assert pick(logits, draws) == [-1 if row == 1 else first for row in range(batch)]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

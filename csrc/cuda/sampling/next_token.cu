@@ -1,12 +1,13 @@
 // Picks each sequence's next token from its logits, as onnx_ops/generation/sampling.py does on the
 // host.
 //
-// One thread block per sequence. Nothing is sorted: top-k, top-p and the draw each ask where a
-// running sum over some order of the tokens passes a target, and histograms answer that 11 bits at
-// a time. Weights are integers, so their sums do not depend on the order of the additions. Bound by
-// the latency of the L2 cache.
+// One thread block per sequence, or on Hopper a cluster that divides the tokens. Nothing is sorted:
+// top-k, top-p and the draw each ask where a running sum over some order of the tokens passes a
+// target, and histograms answer that 11 bits at a time. Weights are integers, so their sums do not
+// depend on the order of the additions. Bound by the latency of the L2 cache.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cub/util_ptx.cuh>
 
 #include "core/ops/next_token.h"
 #include "cuda/primitives/ptx.cuh"
@@ -16,6 +17,7 @@ namespace ts::cuda {
 namespace {
 
 constexpr int kThreads = 1024, kDigitBits = 11, kBins = 1 << kDigitBits, kEach = kBins / kThreads;
+constexpr int kLeastTokens = 4096;  // for each thread block of a cluster
 constexpr int kRankBits = 32 + kTokenBits;
 
 struct Draw {
@@ -56,17 +58,35 @@ struct Bin {
 
 using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
+struct Total {
+  uint64_t amount;
+  uint32_t latest;
+};
+
 struct Histogram {
   uint32_t low[kBins], high[kBins], latest[kBins];  // the halves of a bin's sum, and its last token
+  Total merged[kBins / 2];  // a cluster's totals, for the bins that this thread block sees to
   Scan::TempStorage scan;
   Bin found;
 };
 __shared__ Histogram histogram;
 
+TS_DEVICE Total total_in(const Histogram& counted, int bin) {
+  return {uint64_t{counted.high[bin]} << 32 | counted.low[bin], counted.latest[bin]};
+}
+
+// Its methods are for the whole cluster, in which every thread gets the same results.
 class Row {
  public:
-  TS_DEVICE Row(const float* logits, int count, const Penalties& penalties = {})
-      : logits_(logits), count_(count), penalties_(penalties) {}
+  TS_DEVICE Row(const float* logits, int count, int cluster = 1, const Penalties& penalties = {})
+      : logits_(logits),
+        cluster_(cluster),
+        begin_(count * rank() / cluster),
+        end_(count * (rank() + 1) / cluster),
+        penalties_(penalties) {}
+
+  TS_DEVICE int rank() const { return blockIdx.x & cluster_ - 1; }
+  TS_DEVICE void sync() const { cluster_ > 1 ? sync_cluster() : __syncthreads(); }
 
   TS_DEVICE float operator[](int token) const {
     return penalties_.apply(logits_[token], penalties_.counts ? penalties_.counts[token] : 0);
@@ -106,15 +126,18 @@ class Row {
         if (carry) atomicAdd(high + bin, carry);
         atomicMax(latest + bin, token);
       });
-      __syncthreads();
+      merge_histograms();
+      Total totals[kEach];
       uint64_t amounts[kEach], sums[kEach];
-      for (int i = 0; i < kEach; ++i)
-        amounts[i] = uint64_t{high[threadIdx.x * kEach + i]} << 32 | low[threadIdx.x * kEach + i];
+      for (int i = 0; i < kEach; ++i) {
+        totals[i] = total_of(threadIdx.x * kEach + i);
+        amounts[i] = totals[i].amount;
+      }
       Scan(histogram.scan).ExclusiveSum(amounts, sums);
       for (int i = 0; i < kEach; ++i) {
         const uint64_t start = before + sums[i], end = start + amounts[i];
         if (start <= target && target < end)
-          found = {threadIdx.x * kEach + i, latest[threadIdx.x * kEach + i], start, end};
+          found = {threadIdx.x * kEach + i, totals[i].latest, start, end};
       }
       __syncthreads();
       // A bin soon holds a single item, at the latest after the last digit.
@@ -138,43 +161,70 @@ class Row {
     return logf(reduce(mine, [](float a, float b) { return a + b; }));
   }
 
+  // This thread block's tokens.
   template <class Visit>
   TS_DEVICE void for_each(Visit visit) const {
     constexpr int kInFlight = 8;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < count_; first += kInFlight * kThreads) {
+    for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads) {
       float logits[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        logits[i] = logits_[min(first + i * kThreads, count_ - 1)];
+      for (int i = 0; i < kInFlight; ++i) logits[i] = logits_[min(first + i * kThreads, end_ - 1)];
       if (penalties_.counts) {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i)
           logits[i] =
-              penalties_.apply(logits[i], penalties_.counts[min(first + i * kThreads, count_ - 1)]);
+              penalties_.apply(logits[i], penalties_.counts[min(first + i * kThreads, end_ - 1)]);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kThreads < count_) visit(first + i * kThreads, logits[i]);
+        if (first + i * kThreads < end_) visit(first + i * kThreads, logits[i]);
       }
     }
   }
 
  private:
-  // Every thread gets the result.
+  // Each thread block adds up some of the bins.
+  TS_DEVICE void merge_histograms() const {
+    sync();
+    if (cluster_ == 1) return;
+    if (const int bins = kBins / cluster_; threadIdx.x < bins) {
+      Total all{};
+#pragma unroll 4
+      for (int other = 0; other < cluster_; ++other) {
+        const Total one = total_in(*in_block(&histogram, other), rank() * bins + threadIdx.x);
+        all = {all.amount + one.amount, max(all.latest, one.latest)};
+      }
+      histogram.merged[threadIdx.x] = all;
+    }
+    sync_cluster();
+  }
+
+  TS_DEVICE Total total_of(int bin) const {
+    if (cluster_ == 1) return total_in(histogram, bin);
+    const int bins = kBins / cluster_;
+    return in_block(&histogram, bin / bins)->merged[bin % bins];
+  }
+
   template <class Value, class Join>
-  static TS_DEVICE Value reduce(Value mine, Join join) {
+  TS_DEVICE Value reduce(Value mine, Join join) const {
     using Reduce = cub::BlockReduce<Value, kThreads>;
     __shared__ typename Reduce::TempStorage storage;
     __shared__ Value all;
     const Value joined = Reduce(storage).Reduce(mine, join);
     if (threadIdx.x == 0) all = joined;
-    __syncthreads();
-    return all;
+    sync();
+    if (cluster_ == 1) return all;
+    // Lanes fetch the parts, so a warp reads each once.
+    Value parts = *in_block(&all, lane_id() & cluster_ - 1);
+    for (int step = 1; step < cluster_; step *= 2)
+      parts = join(parts, cub::ShuffleIndex<32>(parts, lane_id() ^ step, kFullWarp));
+    sync_cluster();  // before anybody writes its part again
+    return parts;
   }
 
   const float* logits_;
-  int count_;
+  int cluster_, begin_, end_;
   Penalties penalties_;
 };
 
@@ -251,11 +301,11 @@ struct Picks {
   int64_t* tokens;
   float* logprobs;
   int64_t count_rows;
-  int vocabulary;
+  int vocabulary, cluster;
 };
 
 __global__ __launch_bounds__(kThreads) void pick(Picks p) {
-  const int64_t sequence = blockIdx.x;
+  const int64_t sequence = blockIdx.x / p.cluster;
   const Draw draw = p.draws[sequence];
   const Controls controls = p.controls ? p.controls[sequence] : Controls{};
   const float* const logits = p.logits + sequence * p.vocabulary;
@@ -263,7 +313,7 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
   int* const counts =
       has_counts ? p.counts + (int64_t(controls.counts_row) - 1) * p.vocabulary : nullptr;
   const Row row(
-      logits, p.vocabulary,
+      logits, p.vocabulary, p.cluster,
       {counts, float(controls.repetition), float(controls.presence), float(controls.frequency)});
 
   const Extremes extremes = row.extremes();
@@ -271,7 +321,8 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
                     : draw.temperature > 0
                         ? sample(row, p.vocabulary, extremes, draw, controls.min_p)
                         : extremes.best;
-  __syncthreads();  // the counts have been read
+  row.sync();  // the counts, and this thread block's memory, have been read
+  if (row.rank() > 0) return;
   if (threadIdx.x == 0) {
     p.tokens[sequence] = token;
     if (counts && token >= 0) counts[token] += 2;
@@ -287,6 +338,11 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
 }  // namespace
 
 void next_token(const TsNextToken& c, const Launcher& launch) {
+  // Clusters cannot fill every multiprocessor.
+  const int64_t batch = c.logits.shape[0], room = launch.gpu().multiprocessors * 3 / 4;
+  int cluster = launch.gpu().is_hopper ? 8 : 1;
+  while (cluster > 1 && (cluster * batch > room || cluster * kLeastTokens > c.logits.shape[1]))
+    cluster /= 2;
   const Picks picks{static_cast<const float*>(c.logits.data),
                     static_cast<const Draw*>(c.draws.data),
                     present(c.controls) ? static_cast<const Controls*>(c.controls.data) : nullptr,
@@ -294,8 +350,9 @@ void next_token(const TsNextToken& c, const Launcher& launch) {
                     static_cast<int64_t*>(c.tokens.data),
                     static_cast<float*>(c.logprobs.data),
                     c.counts.shape[0],
-                    int(c.logits.shape[1])};
-  launch(pick, c.logits.shape[0], kThreads, 0, picks);
+                    int(c.logits.shape[1]),
+                    cluster};
+  launch(pick, {batch * cluster, cluster}, kThreads, 0, picks);
 }
 
 }  // namespace ts::cuda
