@@ -3,8 +3,8 @@
 A thread that lacks tokens runs the next step, for everyone's requests. The others sleep until that
 step ends. So little runs while nobody waits, and a single thread never hands anything over.
 
-On a GPU most steps repeat the last with new tokens. Such a step is started as soon as those tokens
-are there, and Python hands them out while it runs.
+On a GPU most steps repeat the last with new tokens. Such a step is queued while the last one still
+runs, and takes its tokens from there. So the GPU does not wait for Python.
 """
 
 import os
@@ -14,7 +14,7 @@ from collections.abc import Generator
 from typing import Protocol
 
 from onnx_ops.generation.request import Call, Request
-from onnx_ops.generation.sampling import Logits
+from onnx_ops.generation.sampling import Logits, bad_logit
 from onnx_ops.generation.scheduler import Scheduler, Step
 
 # Each row's next token, or -1 where the host must pick it; and log-probabilities, by row
@@ -23,11 +23,8 @@ _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Repeater(Protocol):
-    def prepare_repeat(self, step: Step) -> bool:
-        """While the step runs: whether it can run these requests' next tokens by itself."""
-
-    def repeat(self) -> None:
-        """Starts that step, once the last has finished."""
+    def repeat(self, step: Step) -> bool:
+        """While the step runs: queues one of the tokens that it will pick, if that is possible."""
 
 
 class Runner(Protocol):
@@ -40,7 +37,7 @@ class Runner(Protocol):
         """Begins to compute the step's tokens."""
 
     def finish(self) -> Picks:
-        """Waits for them. The step's logits stay valid until another starts."""
+        """Waits for the oldest step. Its logits are valid unless another has been queued."""
 
     def logits(self, row: int) -> Logits: ...
 
@@ -104,17 +101,14 @@ class Engine:
         self._is_in_doubt = True
         if step := self._under_way or self._start():
             repeater = runner.repeater
-            repeats = repeater and scheduler.repeat(step) and repeater.prepare_repeat(step)
-            tokens, logprobs = runner.finish()
-            repeats = repeats and not scheduler.arrivals and -1 not in tokens
-            if repeater and repeats:
-                repeater.repeat()
+            repeats = repeater and scheduler.repeat(step) and repeater.repeat(step)
             self._under_way = step if repeats else []
+            tokens, logprobs = runner.finish()
             for row, (request, _) in enumerate(step):
                 if request.computed == len(request.tokens) and not request.is_done:
                     self._give(request, row, tokens[row], logprobs.get(row))
                     request.call.tell(request, scheduler.steps)
-                    if repeats:
+                    if repeats and tokens[row] >= 0:
                         scheduler.pages.advance(request, 1)
         self._is_in_doubt = False
 
@@ -130,6 +124,8 @@ class Engine:
     ) -> None:
         if token >= 0:
             request.add(token, logprobs)
+        elif self._under_way:  # which no request with a pick for the host is part of
+            request.fail(bad_logit("a logit that is not finite"))
         elif request.call.logits_processor is not None:
             request.logits = self.runner.logits(row)  # for its own thread, so that no other waits
         else:

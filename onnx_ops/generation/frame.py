@@ -60,8 +60,9 @@ class Frame:
             size += round_up(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT)
         self.host = memory.shared_block(size)
         self.uploaded = memory.block(self._places[NEXT_TOKEN]) if picks else self.host
+        self._bytes = self.host.bytes()
         self.arrays: dict[str, npt.NDArray[Any]] = {
-            name: np.ndarray(shape, dtype, self.host.bytes(), self._places[name])
+            name: np.ndarray(shape, dtype, self._bytes, self._places[name])
             for name, (dtype, shape) in (inputs | outputs).items()
         }
         # Writing one element takes a fifth of the time through these.
@@ -72,7 +73,7 @@ class Frame:
         for name, array in self.arrays.items():
             is_input = name in self._inputs
             bind = binding.bind_input if is_input else binding.bind_output
-            address = (self.uploaded if is_input else self.host).address + self._places[name]
+            address = self.uploaded.address + self._places[name] if is_input else array.ctypes.data
             bind(
                 name, self._device.kind, self._device.index, array.dtype.type, array.shape, address
             )
@@ -96,13 +97,20 @@ class Frame:
             start = row * self._width
             for table, pages in zip(self._tables, request.pages, strict=True):
                 table[start : start + len(pages)] = pages
-        self._used = len(step)
         if len(step) < self.rows:
             self.arrays["lengths"][len(step) :] = 0
             self.arrays[OFFSETS][len(step) + 1 :] = end
 
-    def add_pages(self, step: Step, page_size: int) -> bool:
-        """Whether the tables hold one more token of each. The running step reads no new entry."""
+    def pass_tokens_to(self, twin: "Frame") -> None:
+        """From now on the GPU writes its picks where `twin` has its ids. A row has one token."""
+        self.arrays[NEXT_TOKEN], self._twins_block = twin.arrays["input_ids"][0], twin.host
+
+    def follow(self, running: "Frame", step: Step, page_size: int) -> bool:
+        """Becomes the step of the tokens that its twin is picking, if the tables have room."""
+        after_ids = slice(self._places["position_ids"], self.uploaded.size)
+        self._bytes[after_ids] = running._bytes[after_ids]
+        self.arrays["position_ids"][0, : len(step)] += 1
+        self.arrays["lengths"][: len(step)] += 1
         for row, (request, _) in enumerate(step):
             entry, slot = divmod(request.computed, page_size)
             if slot == 0:
@@ -110,14 +118,4 @@ class Frame:
                     return False
                 for table, pages in zip(self._tables, request.pages, strict=True):
                     table[row * self._width + entry] = pages[entry]
-        rows = slice(self._used)
-        ids, positions = (self.arrays[name][0, rows] for name in ("input_ids", "position_ids"))
-        self._moving = ids, self.arrays[NEXT_TOKEN][rows], positions, self.arrays["lengths"][rows]
         return True
-
-    def move_on(self) -> None:
-        """After `add_pages`: from a step of single tokens to the tokens that it picked."""
-        ids, picked, positions, lengths = self._moving
-        ids[:] = picked
-        positions += 1
-        lengths += 1

@@ -17,7 +17,6 @@ class Picker:
         self.counts = memory.block(4 * rows * vocabulary)
         self._count_rows: dict[Request, int] = {}
         self._used = 0
-        self._uniforms: dict[int, float] = {}  # by row, for the step after this
         self._for_the_host: list[int] = []
         self._logprobs: dict[int, int] = {}  # how many each row wants
 
@@ -49,16 +48,15 @@ class Picker:
         wanted = self._logprobs.items()
         return tokens, {row: in_order(pairs[row, :count].tolist()) for row, count in wanted}
 
-    def prepare_repeat(self, step: Step) -> None:
-        self._uniforms = {
-            row: request.uniform(ahead=1)
-            for row, (request, _) in enumerate(step)
-            if request.call.sampling.temperature
-        }
+    @property
+    def needs_the_host(self) -> bool:
+        return bool(self._for_the_host)
 
-    def repeat(self, frame: Frame) -> None:
-        for row, uniform in self._uniforms.items():
-            frame.arrays[DRAWS][row, 3] = uniform
+    def ask_again(self, frame: Frame, step: Step) -> None:
+        """For the step after the one that runs. The frame is a copy of that one's."""
+        for row, (request, _) in enumerate(step):
+            if request.call.sampling.temperature:
+                frame.arrays[DRAWS][row, 3] = request.uniform(ahead=1)
 
     def _counts_row(self, request: Request, step: Step) -> int:
         """Its counts are uploaded once, and the GPU keeps them up to date."""

@@ -65,7 +65,8 @@ class PagedRunner:
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
         self._caches: dict[str, Block] = {}
-        self._frames: dict[tuple[int, int], Frame] = {}  # by tokens and rows
+        # By tokens and rows. A step that can be repeated has two frames, which take turns.
+        self._frames: dict[tuple[int, int], list[Frame]] = {}
         self._bound: Frame | None = None
         self._are_caches_bound = False
         self._rows = self._width = self._most_tokens = 0  # the most so far, rounded up
@@ -82,7 +83,8 @@ class PagedRunner:
     def start(self, step: Step) -> None:
         if self._device.kind == "cuda":
             cuda_driver.select(self._device.index)
-        self._frame = frame = self._frame_for(step)
+        self._turns, self._is_repeated = self._frames_for(step), False
+        frame = self._turns[0]
         frame.fill(step)
         if self._picker:
             self._picker.ask(frame, step)
@@ -91,28 +93,30 @@ class PagedRunner:
         else:
             self._enqueue(frame)
 
-    def finish(self) -> Picks:
-        frame = self._frame
-        if self._stream:
-            cuda_driver.select(self._device.index)
-            self._stream.wait()
-        if self._cuda_graph and not frame.graph:
-            self._capture(frame)
-        return self._picker.picks(frame) if self._picker else ([-1] * frame.rows, {})
-
-    def prepare_repeat(self, step: Step) -> bool:
-        if not (
-            self._picker and self._frame.graph and self._frame.add_pages(step, self._page_size)
-        ):
+    def repeat(self, step: Step) -> bool:
+        running, twin, picker = self._turns[0], self._turns[-1], self._picker
+        if twin is running or not (running.graph and twin.graph and picker):
             return False
-        self._picker.prepare_repeat(step)
+        if picker.needs_the_host or not twin.follow(running, step, self._page_size):
+            return False
+        picker.ask_again(twin, step)
+        cuda_driver.select(self._device.index)
+        twin.graph.launch()
+        self._is_repeated = True
         return True
 
-    def repeat(self) -> None:
-        assert self._picker and self._frame.graph
-        self._frame.move_on()
-        self._picker.repeat(self._frame)
-        self._frame.graph.launch()
+    def finish(self) -> Picks:
+        frame = self._turns[0]
+        if self._stream:
+            cuda_driver.select(self._device.index)
+            (frame.graph or self._stream).wait()
+        if self._is_repeated:
+            self._turns, self._is_repeated = self._turns[::-1], False
+        elif self._cuda_graph:
+            for each in self._turns:
+                if not each.graph:
+                    self._capture(each)
+        return self._picker.picks(frame) if self._picker else ([-1] * frame.rows, {})
 
     def logits(self, row: int) -> Logits:
         size = self._vocabulary
@@ -137,7 +141,7 @@ class PagedRunner:
                     self._caches[name] = new
         self._sizes |= dict.fromkeys(names, pages)
 
-    def _frame_for(self, step: Step) -> Frame:
+    def _frames_for(self, step: Step) -> list[Frame]:
         tokens = longest = 0
         for request, count in step:
             tokens += count
@@ -148,15 +152,19 @@ class PagedRunner:
         if self._cuda_graph:
             tokens = padded(tokens)
             rows = min(tokens, self._rows)
-        if (frame := self._frames.get((tokens, rows))) is None:
+        if (frames := self._frames.get((tokens, rows))) is None:
             # A larger run may move a buffer that ONNX Runtime keeps, from under the older graphs.
             if not self._cuda_graph or tokens > self._most_tokens:
                 self._frames.clear()
             self._most_tokens = max(self._most_tokens, tokens)
             sizes = tokens, rows, self._width, self._pools
-            frame = Frame(self._memory, self._device, *sizes, picks=self._picks)
-            self._frames[tokens, rows] = frame
-        return frame
+            frames = [Frame(self._memory, self._device, *sizes, picks=self._picks)]
+            if self._cuda_graph and tokens == rows:
+                frames.append(Frame(self._memory, self._device, *sizes, picks=True))
+                frames[0].pass_tokens_to(frames[1])
+                frames[1].pass_tokens_to(frames[0])
+            self._frames[tokens, rows] = frames
+        return frames
 
     def _make_room(self, rows: int, longest: int) -> None:
         self._frames.clear()

@@ -79,14 +79,17 @@ class Sampling:
         return int(tokens[np.searchsorted(totals, uniform * totals[-1], "right")])
 
 
+def bad_logit(what: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"the model gave {what}; if it is float16, export it as float32 or bfloat16"
+    )
+
+
 def require_finite(logits: Logits) -> int:
     """The likeliest token."""
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
-        raise FloatingPointError(
-            f"the model gave a logit of {logits[best]}; if it is float16, export it as "
-            "float32 or bfloat16"
-        )
+        raise bad_logit(f"a logit of {logits[best]}")
     return best
 
 

@@ -64,7 +64,7 @@ class Scheduler:
     def repeat(self, step: Step) -> bool:
         """While a step runs: whether the next is one more token of each, and if so takes pages."""
         is_full = len(step) >= self._max_batch
-        if len(step) < len(self.running) or (self._queue and not is_full):
+        if len(step) < len(self.running) or self.arrivals or (self._queue and not is_full):
             return False
         for request, count in step:
             call, length = request.call, len(request.tokens)

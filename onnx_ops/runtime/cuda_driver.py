@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
 
-_OUT_OF_MEMORY, _NON_BLOCKING, _RELAXED, _HOST_NODE = 2, 1, 2, 3
+_OUT_OF_MEMORY, _NON_BLOCKING, _RELAXED, _HOST_NODE, _NO_TIMING = 2, 1, 2, 3, 2
 # A session may outlive its owner for a moment, so its stream is used again and never destroyed.
 _SPARE_STREAMS: dict[int, list[c_void_p]] = collections.defaultdict(list)
 
@@ -122,7 +122,7 @@ class Graph:
 
     def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
         driver, graph = _driver(), c_void_p()
-        self._stream, self._handle = stream, c_void_p()
+        self._stream, self._handle, self._end = stream, c_void_p(), c_void_p()
         _require(driver.cuStreamBeginCapture_v2(stream.handle, _RELAXED))
         try:
             try:
@@ -136,9 +136,16 @@ class Graph:
             if graph:
                 driver.cuGraphDestroy(graph)
         _release_with(self, stream.index, "cuGraphExecDestroy", self._handle)
+        _require(driver.cuEventCreate(byref(self._end), _NO_TIMING))
+        _release_with(self, stream.index, "cuEventDestroy_v2", self._end)
 
     def launch(self) -> None:
         _require(_driver(waits=False).cuGraphLaunch(self._handle, self._stream.handle))
+        _require(_driver(waits=False).cuEventRecord(self._end, self._stream.handle))
+
+    def wait(self) -> None:
+        """For its last launch, and not for what was queued after that."""
+        _require(_driver().cuEventSynchronize(self._end))
 
 
 def _drop_host_nodes(graph: c_void_p) -> None:

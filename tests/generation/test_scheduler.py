@@ -40,21 +40,19 @@ class Model:
 
     def start(self, step):
         self.rows = [(request, request.tokens.tolist(), count) for request, count in step]
-        self.run(self.rows)
+        self.results = [self.run(self.rows)]
 
     def finish(self):
         if self.fails():
             raise KeyboardInterrupt
-        return self.picks, {}
+        return self.results.pop(0), {}
 
-    def prepare_repeat(self, step):
-        return True
-
-    def repeat(self):
+    def repeat(self, step):
         self.repeats += 1
-        pairs = zip(self.rows, self.picks, strict=True)
+        pairs = zip(self.rows, *self.results, strict=True)
         self.rows = [(request, [*tokens, pick], 1) for (request, tokens, _), pick in pairs]
-        self.run(self.rows)
+        self.results.append(self.run(self.rows))
+        return True
 
     def run(self, step):
         self.tokens_run += sum(count for *_, count in step)
@@ -73,7 +71,7 @@ class Model:
         assert len({(id(slots), place) for slots, place, _ in writes}) == len(writes)
         for slots, place, value in writes:
             slots[place] = value
-        self.picks = [hash(tuple(tokens)) % VOCABULARY for _, tokens, _ in step]
+        return [hash(tuple(tokens)) % VOCABULARY for _, tokens, _ in step]
 
     def forget(self):
         for slots in self.slots:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import torch
 import transformers
 
 import onnx_ops
@@ -274,3 +275,18 @@ def test_the_pool_grows_under_running_requests(device, tmp_path, monkeypatch):
     prompts = [random_prompt(n, n) for n in (2040, 50, 120)]
     generator = Generator(te_softmax.export_pretrained(model, tmp_path), device=device)
     assert token_ids(generator.generate(prompts, max_new_tokens=20)) == greedy(model, prompts, 20)
+
+
+@pytest.mark.gpu
+def test_a_bad_logit_in_a_queued_step_ends_only_its_request(tmp_path):
+    model = tiny_gpt2(eos_token_id=None)
+    wanted = greedy(model, PROMPTS[:1], 30)[0]
+    model.transformer.wpe.weight.data[60] = torch.inf
+    generator = Generator(te_softmax.export_pretrained(model, tmp_path), device="cuda")
+    good, bad = (generator.stream([p], max_new_tokens=30) for p in PROMPTS[:2])
+    tokens = []
+    with pytest.raises(FloatingPointError, match="a logit that is not finite"):
+        for token, _ in zip(good, bad, strict=True):
+            tokens.append(token.token_id)
+    assert len(tokens) == 21 and [token.token_id for token in good] == wanted[22:]
+    assert tokens == wanted[:21] and held_pages(generator) == 0

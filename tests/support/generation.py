@@ -35,7 +35,12 @@ def record_steps(generator):
         steps.append([(request.prompt_length, count) for request, count in step])
         start(step)
 
-    runner.start, runner.repeat = recorded, lambda: (steps.append(steps[-1]), repeat())
+    def repeated(step):
+        if is_queued := repeat(step):
+            steps.append(steps[-1])
+        return is_queued
+
+    runner.start, runner.repeat = recorded, repeated
     return steps
 
 
