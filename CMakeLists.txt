@@ -51,6 +51,7 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   target_sources(te_softmax PRIVATE ${cuda_sources})
   set_target_properties(te_softmax PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+  target_link_libraries(te_softmax PRIVATE ${CMAKE_DL_LIBS})
   target_include_directories(te_softmax SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
   if("90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)

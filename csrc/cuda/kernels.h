@@ -9,8 +9,10 @@ namespace ts::cuda {
 // Returns the problem with the length -1 for each sequence that would read a page that is none.
 AttentionProblem append_to_cache(const AttentionProblem& p, const Launcher& launch);
 void attention_prefill(const AttentionProblem& p, const Launcher& launch);
-// `overlaps`: the launch before this one is Hopper's pipeline, at work on other sequences.
-void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& launch);
+// What a paged decode step may start beside: nothing, Hopper's pipeline at work on other
+// sequences, or the launch that makes its new tokens.
+enum class Beside { kNothing, kPrefill, kProducer };
+void attention_decode(const AttentionProblem& p, Beside beside, const Launcher& launch);
 void attention_invariant(const AttentionProblem& p, const Launcher& launch);
 void attention_general(const AttentionProblem& p, const Launcher& launch);
 void attention_backward(const GradientProblem& g, const Launcher& launch);
@@ -23,6 +25,13 @@ void attention_backward_wide(const GradientProblem& g, const Launcher& launch);
 void attention_prefill_float32(const AttentionProblem& p, const Launcher& launch);
 void attention_backward_float32(const GradientProblem& g, const Launcher& launch);
 }  // namespace sm90
+
+void norm(const TsNorm& call, const Launcher& launch);
+void rotate(const TsRotate& call, const Launcher& launch);
+void linear_few_rows(const TsLinear& call, const Launcher& launch);
+void linear_many_rows(const TsLinear& call, const Launcher& launch);
+// The same call, with its norm already applied to `x`, in scratch memory.
+TsLinear after_norm(TsLinear call, const Launcher& launch);
 
 void next_token(const TsNextToken& call, const Launcher& launch);
 

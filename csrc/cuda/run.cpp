@@ -6,7 +6,8 @@
 namespace ts::cuda {
 namespace {
 
-void attend(Kernel kernel, AttentionProblem p, const Launcher& launch, bool overlaps = false) {
+void attend(Kernel kernel, AttentionProblem p, const Launcher& launch,
+            Beside beside = Beside::kNothing) {
   const bool appends_itself = kernel == Kernel::kCudaAttentionDecode ||
                               (kernel == Kernel::kCudaAttentionGeneral && !p.is_paged());
   if (p.cached && !appends_itself) p = append_to_cache(p, launch);
@@ -19,7 +20,7 @@ void attend(Kernel kernel, AttentionProblem p, const Launcher& launch, bool over
     case Kernel::kCudaAttentionPrefillFloat32Sm90:
       if constexpr (TS_HAS_HOPPER) sm90::attention_prefill_float32(p, launch);
       break;
-    case Kernel::kCudaAttentionDecode: attention_decode(p, overlaps, launch); break;
+    case Kernel::kCudaAttentionDecode: attention_decode(p, beside, launch); break;
     case Kernel::kCudaAttentionInvariant: attention_invariant(p, launch); break;
     default: attention_general(p, launch);
   }
@@ -53,9 +54,11 @@ void run(const TsAttention& call, const TsContext& context) {
     p.served = {kDecodeQueries + 1, INT64_MAX};
     attend(kernel, p, launch);
     p.served = {1, kDecodeQueries + 1};
-    attend(Kernel::kCudaAttentionDecode, p, launch, kernel == Kernel::kCudaAttentionPrefillSm90);
+    const bool overlaps = kernel == Kernel::kCudaAttentionPrefillSm90;
+    attend(Kernel::kCudaAttentionDecode, p, launch, overlaps ? Beside::kPrefill : Beside::kNothing);
   } else {
-    attend(kernel, p, launch);
+    const bool overlaps = p.is_paged() && launch.may_overlap(call.overlaps);
+    attend(kernel, p, launch, overlaps ? Beside::kProducer : Beside::kNothing);
   }
   staging.write_back();
 }
@@ -121,6 +124,24 @@ void run(const TsNextToken& call, const TsContext& context) {
   if (numel(call.tokens) == 0) return;
   count_launch(Kernel::kCudaNextToken);
   next_token(call, Launcher(context));
+}
+
+void run(const TsNorm& call, const TsContext& context) {
+  if (numel(call.out) > 0) norm(call, Launcher(context));
+}
+
+void run(const TsRotate& call, const TsContext& context) {
+  if (numel(call.out) == 0) return;
+  count_launch(Kernel::kCudaRotate);
+  rotate(call, Launcher(context));
+}
+
+void run(const TsLinear& call, const TsContext& context) {
+  if (numel(call.out) == 0) return;
+  const Launcher launch(context);
+  const Kernel kernel = choose_cuda_linear(call, launch.gpu());
+  count_launch(kernel);
+  (kernel == Kernel::kCudaLinearFewRows ? linear_few_rows : linear_many_rows)(call, launch);
 }
 
 }  // namespace ts::cuda

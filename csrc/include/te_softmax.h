@@ -128,6 +128,7 @@ typedef struct {
   int64_t invariant;  // non-zero: a row's bits do not depend on the rest of the call
   // With int8 pages, which only the CPU takes: float32, shaped as the pages with a last axis of 1.
   TsTensor k_scales, v_scales;
+  int64_t overlaps;  // as in TsLinear, if work on the stream writes no input but q, k and v
 } TsAttention;
 
 typedef struct {
@@ -160,11 +161,75 @@ typedef struct {
   TsTensor logprobs;
 } TsNextToken;
 
+// The next three calls run only on CUDA. Their tensors are contiguous and 16-byte aligned. All axes
+// of `x` but the last count its rows, whose width is a multiple of 8.
+
+typedef struct {
+  TsTensor weights;  // float32, [1 or 2, width]: the scale, then any shift
+  float epsilon;
+  int32_t centred;  // non-zero: a layer norm, which takes the mean off; zero: an RMS norm
+} TsNormOptions;
+
+#define TS_MAX_NORM_WIDTH 8192
+
+// out = norm(x) + residual
+typedef struct {
+  TsTensor x;
+  TsTensor residual;  // optional
+  TsTensor out;
+  TsNormOptions norm;
+  int64_t overlaps;  // as in TsLinear
+} TsNorm;
+
+typedef enum { TS_IDENTITY, TS_RELU, TS_GELU, TS_GELU_TANH, TS_SILU } TsActivation;
+
+// out = activation(norm(x) weights + bias) + residual. Many rows are multiplied by cuBLAS, whose
+// libcublasLt is loaded at the first such call.
+typedef struct {
+  TsTensor x;
+  // One to three of [width, columns], whose products stand side by side. Each has a multiple of 8
+  // columns, and may be some of the columns of a wider matrix.
+  TsTensor weights[3];
+  TsTensor bias;      // optional, of the type of `out`: one for each of those columns
+  TsTensor residual;  // optional, like `out`
+  TsTensor out;
+  TsNormOptions norm;  // absent weights mean none
+  int32_t activation;
+  int32_t gated;  // non-zero: two products, of which the first is activated and scales the second
+  // Non-zero: one matrix of [columns, width], with any number of columns, and `out` in float32.
+  // There is then no activation and no residual.
+  int32_t head;
+  int32_t invariant;  // non-zero: a row's bits do not depend on the other rows
+  // Non-zero: on Hopper it starts while the launch before it runs. Work on the stream must then
+  // write no input but `x` and `residual`.
+  int64_t overlaps;
+} TsLinear;
+
+// Puts the heads of each row in order, as queries, keys and then values, and gives the first two
+// their rotary positions.
+typedef struct {
+  TsTensor x;
+  // float32, [positions, turned]: half a row of cosines, then the sines. So many of a head's first
+  // elements turn, a multiple of 16.
+  TsTensor angles;
+  TsTensor positions;  // int64, one for each row; without angles for it, what would turn is NaN
+  TsTensor sources;    // int32, [heads]: which head of `x` goes there; without one it is NaN
+  TsTensor norms;      // optional, float32, [2, head size]: RMS norms of queries and keys, first
+  TsTensor out;        // like `x`
+  int64_t q_heads, k_heads;
+  float epsilon;
+  int32_t interleaved;  // non-zero: neighbours turn together; zero: the two halves of what turns
+  int64_t overlaps;     // as in TsLinear
+} TsRotate;
+
 TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);
 TS_API TsStatus ts_softmax_backward(const TsSoftmaxBackward* call, const TsContext* context);
 TS_API TsStatus ts_attention(const TsAttention* call, const TsContext* context);
 TS_API TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext* context);
 TS_API TsStatus ts_next_token(const TsNextToken* call, const TsContext* context);
+TS_API TsStatus ts_norm(const TsNorm* call, const TsContext* context);
+TS_API TsStatus ts_linear(const TsLinear* call, const TsContext* context);
+TS_API TsStatus ts_rotate(const TsRotate* call, const TsContext* context);
 
 // Copies bytes within the context's device.
 TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);

@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 from onnx_ops.graph import files
 from onnx_ops.graph.builder import Attribute, IrGraph, Ref
 from onnx_ops.ops.schema import warn_that_invariance_is_lost
-from onnx_ops.ops.table import DOMAIN, OLDEST_FUSED_OPSET, VARIANTS, VERSION
+from onnx_ops.ops.table import ALL_VARIANTS, DOMAIN, OLDEST_FUSED_OPSET, VERSION
 
 _FUNCTIONS_IR_VERSION = 8
 
@@ -22,11 +22,11 @@ def fused_nodes(model: ir.Model) -> list[ir.Node]:
 
 def _function(op_type: str, callers: Sequence[ir.Node], opset: int) -> ir.Function:
     """Gives the callers the attributes that they lack, and leaves out a step that none needs."""
-    if op_type not in VARIANTS:
+    if op_type not in ALL_VARIANTS:
         raise ValueError(
             f"the model uses {DOMAIN}.{op_type}, which this version lacks; upgrade te-softmax"
         )
-    operator, given = VARIANTS[op_type]
+    operator, given = ALL_VARIANTS[op_type]
     if foreign := {name for node in callers for name in node.attributes} - set(operator.neutral):
         raise ValueError(
             f"{DOMAIN}.{op_type} has no attribute {min(foreign)!r}; remove it from the node, or "

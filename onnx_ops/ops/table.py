@@ -4,10 +4,14 @@ import itertools
 
 from onnx_ops.ops.attention import ATTENTION, with_lse
 from onnx_ops.ops.cached_attention import CACHED_ATTENTION, STACKED_CACHED_ATTENTION
+from onnx_ops.ops.linear import GATED_LINEAR, HEAD, JOINT_GATED_LINEAR, LINEAR, STACKED_LINEAR
+from onnx_ops.ops.norm import NORM
 from onnx_ops.ops.packed_attention import PACKED_ATTENTION
 from onnx_ops.ops.packed_softmax import PACKED_SOFTMAX
 from onnx_ops.ops.paged_attention import PAGED_ATTENTION, QUANTISED_PAGED_ATTENTION
+from onnx_ops.ops.rotate import ROTATE
 from onnx_ops.ops.schema import DOMAIN as DOMAIN
+from onnx_ops.ops.schema import Operator
 from onnx_ops.ops.softmax import SOFTMAX
 
 VERSION = 1
@@ -24,20 +28,30 @@ WITH_LSE = {
         QUANTISED_PAGED_ATTENTION,
     )
 }
-# Node type -> (operator, the optional inputs that it has)
-VARIANTS = {
-    operator.name(given): (operator, given)
-    for operator in (
-        SOFTMAX,
-        PACKED_SOFTMAX,
-        ATTENTION,
-        PACKED_ATTENTION,
-        CACHED_ATTENTION,
-        STACKED_CACHED_ATTENTION,
-        PAGED_ATTENTION,
-        QUANTISED_PAGED_ATTENTION,
-        *WITH_LSE.values(),
-    )
-    for count in range(len(operator.optional) + 1)
-    for given in itertools.combinations(operator.optional, count)
-}
+
+
+def _variants(*operators: Operator) -> dict[str, tuple[Operator, tuple[str, ...]]]:
+    """Node type -> (operator, the optional inputs that it has)"""
+    return {
+        operator.name(given): (operator, given)
+        for operator in operators
+        for count in range(len(operator.optional) + 1)
+        for given in itertools.combinations(operator.optional, count)
+    }
+
+
+VARIANTS = _variants(
+    SOFTMAX,
+    PACKED_SOFTMAX,
+    ATTENTION,
+    PACKED_ATTENTION,
+    CACHED_ATTENTION,
+    STACKED_CACHED_ATTENTION,
+    PAGED_ATTENTION,
+    QUANTISED_PAGED_ATTENTION,
+    *WITH_LSE.values(),
+)
+# No export has the others. They come from tuning a model for CUDA, and have no CPU kernel.
+ALL_VARIANTS = VARIANTS | _variants(
+    NORM, LINEAR, GATED_LINEAR, JOINT_GATED_LINEAR, STACKED_LINEAR, HEAD, ROTATE
+)

@@ -69,6 +69,7 @@ ATTENTION = Layout(
     **_tensors("sinks alibi_slopes page_table lse"),
     invariant=INT64,
     **_tensors("k_scales v_scales"),
+    overlaps=INT64,
 )
 PAGED_ATTENTION = ATTENTION.renamed(k_cache="k_pages", v_cache="v_pages", cu_seqlens_q="cu_seqlens")
 ATTENTION_BACKWARD = Layout(

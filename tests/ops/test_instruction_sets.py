@@ -24,6 +24,7 @@ ON_SM_80 = {
     "test_invariance.py": "not fp16",
     "test_kv_cache.py": "torch-cuda",
     "test_large_inputs.py": "torch-cuda",
+    "test_layers.py": "not fp16 and not bad",
     "test_pages.py": "not fp16",
     "test_variants.py": "not fp16",
 }

@@ -2,16 +2,31 @@
 #include <deque>
 
 #include "bindings/ort/ops/cached_attention.h"
+#include "bindings/ort/ops/linear.h"
 #include "bindings/ort/ops/next_token.h"
+#include "bindings/ort/ops/rotate.h"
 
 namespace ts::ort {
 namespace {
 
-const Operator* const kOperators[] = {
-    &kSoftmax,         &kPackedSoftmax,         &kAttention,
-    &kPackedAttention, &kCachedAttention,       &kStackedCachedAttention,
-    &kPagedAttention,  &kStackedPagedAttention, &kQuantisedPagedAttention,
-    &kNextToken,       &kControlledNextToken};
+const Operator* const kOperators[] = {&kSoftmax,
+                                      &kPackedSoftmax,
+                                      &kAttention,
+                                      &kPackedAttention,
+                                      &kCachedAttention,
+                                      &kStackedCachedAttention,
+                                      &kPagedAttention,
+                                      &kStackedPagedAttention,
+                                      &kQuantisedPagedAttention,
+                                      &kNextToken,
+                                      &kControlledNextToken,
+                                      &kNorm,
+                                      &kLinear,
+                                      &kGatedLinear,
+                                      &kJointGatedLinear,
+                                      &kStackedLinear,
+                                      &kHead,
+                                      &kRotate};
 
 template <class Body>
 OrtStatus* guarded(const Api& api, Body body) noexcept {
@@ -51,7 +66,8 @@ struct Definition : CustomOp {
     for (size_t i = 0; i < op.optional_inputs.size(); ++i) {
       if (!(optional >> i & 1)) continue;
       name += op.optional_inputs[i].prefix;
-      input_types.push_back(op.optional_inputs[i].type);
+      const int type = op.optional_inputs[i].type;
+      input_types.push_back(type == kNodeType ? dtype : type);
     }
     name += op.name;
     if (optional >> op.optional_inputs.size()) name += op.optional_output, ++outputs;

@@ -67,6 +67,8 @@ class Run {
   size_t inputs_ = 0, outputs_ = 0;
 };
 
+constexpr int kNodeType = -1;
+
 using Compute = std::function<void(Run&)>;
 
 // ONNX Runtime builds every node type's schema for each session, and an input of any type adds most
@@ -74,7 +76,7 @@ using Compute = std::function<void(Run&)>;
 struct OptionalInput {
   OptionalInput(const char* prefix, int type = kAnyType) : prefix(prefix), type(type) {}
   const char* prefix;  // of the name of a node that has it
-  int type;
+  int type;            // an element type, kAnyType or kNodeType
 };
 
 // Inputs come in this order: those of the node's type, other required ones, optional ones.

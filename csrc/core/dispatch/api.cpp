@@ -6,7 +6,9 @@
 #include "core/dispatch/devices.h"
 #include "core/error.h"
 #include "core/ops/attention.h"
+#include "core/ops/linear.h"
 #include "core/ops/next_token.h"
+#include "core/ops/rotate.h"
 #include "core/ops/softmax.h"
 
 namespace ts {
@@ -35,6 +37,12 @@ void require_cuda_build() {
   }
 }
 
+// The others' checks refuse the CPU.
+template <class Call>
+constexpr bool kHasCpuKernel =
+    std::is_same_v<Call, TsSoftmax> || std::is_same_v<Call, TsSoftmaxBackward> ||
+    std::is_same_v<Call, TsAttention> || std::is_same_v<Call, TsAttentionBackward>;
+
 template <class Call>
 TsStatus check_and_run(const Call* call, const TsContext* context) {
   return guarded([&] {
@@ -43,7 +51,7 @@ TsStatus check_and_run(const Call* call, const TsContext* context) {
       fail(TS_BAD_VALUE, "device is ", context->device, "; expected a TsDevice");
     }
     check(*call, TsDevice(context->device));
-    if constexpr (!std::is_same_v<Call, TsNextToken>) {
+    if constexpr (kHasCpuKernel<Call>) {
       if (context->device == TS_CPU) cpu::run(*call, *context);
     }
     if (context->device == TS_CUDA) {
@@ -73,6 +81,18 @@ TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsContext*
 }
 
 TsStatus ts_next_token(const TsNextToken* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
+TsStatus ts_norm(const TsNorm* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
+TsStatus ts_linear(const TsLinear* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
+TsStatus ts_rotate(const TsRotate* call, const TsContext* context) {
   return ts::check_and_run(call, context);
 }
 

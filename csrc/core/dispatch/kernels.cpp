@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "core/ops/linear.h"
+
 namespace ts {
 namespace {
 
@@ -69,6 +71,13 @@ Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu)
                : Kernel::kCudaAttentionBackward;
   }
   return suits_hopper(p, gpu) ? Kernel::kCudaAttentionBackwardSm90 : Kernel::kCudaAttentionBackward;
+}
+
+Kernel choose_cuda_linear(const TsLinear& call, const Gpu& gpu) {
+  if (call.invariant && gpu.code_version < 80)
+    fail(TS_BAD_VALUE, "an invariant product needs a GPU of sm_80 or later");
+  const bool is_ours = gpu.code_version >= 80 && (call.invariant || rows_of(call.x) <= kFewRows);
+  return is_ours ? Kernel::kCudaLinearFewRows : Kernel::kCudaLinearManyRows;
 }
 
 void count_launch(Kernel kernel) { launches[int(kernel)].fetch_add(1, std::memory_order_relaxed); }

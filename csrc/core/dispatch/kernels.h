@@ -26,7 +26,11 @@ namespace ts {
   X(kCudaAttentionPrefillFloat32Sm90, "cuda_attention_prefill_float32_sm90")   \
   X(kCudaAttentionBackwardFloat32Sm90, "cuda_attention_backward_float32_sm90") \
   X(kCudaAttentionInvariant, "cuda_attention_invariant")                       \
-  X(kCpuAttentionInvariant, "cpu_attention_invariant")
+  X(kCpuAttentionInvariant, "cpu_attention_invariant")                         \
+  X(kCudaLinearFewRows, "cuda_linear_few_rows")                                \
+  X(kCudaLinearManyRows, "cuda_linear_many_rows")                              \
+  X(kCudaNorm, "cuda_norm")                                                    \
+  X(kCudaRotate, "cuda_rotate")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
@@ -41,10 +45,14 @@ struct Gpu {
 // The most queries of a sequence that count as a decode step on CUDA.
 constexpr int kDecodeQueries = 16;
 
+// The most rows of a product that one pass over its weights serves.
+constexpr int kFewRows = 64;
+
 // For one sequence of the call, with so many queries.
 Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries);
 Kernel choose_cuda_attention(const AttentionProblem& p, const Gpu& gpu);
 Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu);
+Kernel choose_cuda_linear(const TsLinear& call, const Gpu& gpu);
 
 void count_launch(Kernel kernel);
 

@@ -187,6 +187,12 @@ TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
                : "r"(row));
 }
 
+TS_DEVICE uint32_t load_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
+
 // 16 bytes of shared memory.
 TS_DEVICE void load_chunk(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -123,7 +123,7 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
     require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -132,6 +132,9 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
   if (grid.overlaps) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    // Launches can share a multiprocessor only if they divide its memory alike.
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(threads), size_t(shared_bytes),
                                   stream(),          attributes,    count};

@@ -41,7 +41,8 @@ struct Grid {
   int cluster;
   bool overlaps = false;
 
-  Grid(int64_t blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+  Grid(int64_t blocks, int cluster = 1, bool overlaps = false)
+      : blocks(blocks), cluster(cluster), overlaps(overlaps) {}
 };
 
 // One call's device, stream and scratch memory. Makes the device current while it lives.
@@ -50,6 +51,8 @@ class Launcher {
   explicit Launcher(const TsContext& context);
 
   const Gpu& gpu() const { return *gpu_; }
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.cuda_stream); }
+  bool may_overlap(bool is_allowed) const { return is_allowed && gpu_->is_hopper; }
   void* allocate(size_t bytes) const;
   template <class Element>
   Element* allocate_array(int64_t count) const {
@@ -67,7 +70,6 @@ class Launcher {
   }
 
  private:
-  cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.cuda_stream); }
   void launch(const void* kernel, Grid grid, int threads, int shared_bytes,
               const void** arguments) const;
 

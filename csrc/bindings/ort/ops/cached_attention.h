@@ -89,6 +89,7 @@ Compute prepare_paged_attention(const Attributes& node) {
     if (kStacked) {
       unstack(qkv, call);
       for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = as_packed(*t);
+      call.overlaps = 1;  // its pages, table, lengths and offsets are inputs of the graph
     }
     finish_inputs(run, call);
 

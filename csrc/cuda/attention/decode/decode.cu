@@ -9,6 +9,7 @@
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/common/warp_attention.cuh"
 #include "cuda/attention/decode/merge.cuh"
+#include "cuda/kernels.h"
 
 namespace ts::cuda {
 namespace {
@@ -58,7 +59,7 @@ class Piece {
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
         to_log2_(p.to_log2) {}
 
-  TS_DEVICE void attend() {
+  TS_DEVICE void attend(bool awaits_tokens) {
     constexpr int kAhead = (S::kStages - 1) * S::kKeys;
     const unsigned first = split_.first_key + first_row();
     if (split_.is_paged()) {
@@ -67,10 +68,13 @@ class Piece {
       next_k_ = slot(keys(), first) + 16 * chunk();
       next_v_ = slot(values(), first) + 16 * chunk();
     }
+    if (awaits_tokens && (kIsFloat32<T> || has_new_keys(split_.first_key + kAhead - S::kKeys)))
+      await_last_launch();
     if (kIsFloat32<T> && split_.first_key < split_.end_key) fetch_queries();
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
       fetch(split_.first_key + stage * S::kKeys, stage, true);
+    if (awaits_tokens) await_last_launch();
     load_queries();
     // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
     Padding upcoming = read_tile_padding(split_.first_key + kAhead);
@@ -339,10 +343,12 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decod
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>, V::kPages>;
+  const bool awaits_tokens = is_paged<V::kPages>(p) && plan.awaits_tokens;
+  if (awaits_tokens) allow_next_launch();
   for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); });
        split.advance();) {
     Piece<T, kDim, V> piece(p, split, shared);
-    piece.attend();
+    piece.attend(awaits_tokens);
     piece.finish(plan, partials);
   }
   if (is_paged<V::kPages>(p)) await_last_launch();
@@ -351,15 +357,16 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decod
 
 }  // namespace
 
-void attention_decode(const AttentionProblem& p, bool overlaps, const Launcher& launch) {
+void attention_decode(const AttentionProblem& p, Beside beside, const Launcher& launch) {
   const auto run = [&](auto element, auto dim, auto variant) {
     using S = Shape<decltype(element), dim()>;
     const int shared_bytes = S::shared_bytes(p);
     const Gpu& gpu = launch.gpu();
     const int resident = clamp(gpu.shared_bytes / (shared_bytes + 1024), 1, S::kResident);
-    const DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
+    DecodePlan plan(p, S::kKeys, gpu.multiprocessors * resident, gpu.is_hopper);
+    plan.awaits_tokens = beside == Beside::kProducer;
     Grid grid = plan.grid(p);
-    grid.overlaps = overlaps;
+    grid.overlaps = beside != Beside::kNothing;
     launch(decode<decltype(element), dim(), decltype(variant)>, grid, kTileThreads, shared_bytes, p,
            plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
   };

@@ -22,6 +22,7 @@ struct DecodePlan {
   bool may_cut;     // false gives each item a cluster, however many that makes
   int least_split;  // the tiles that a cluster gets through in the time it takes to meet others
   float part_cost;  // the tiles that it gets through in the time it takes to join one's part
+  bool awaits_tokens = false;  // it may start before its queries and new tokens are written
 
   DecodePlan(const AttentionProblem& p, int tile_keys, int resident, bool has_clusters)
       : group(p.group) {

@@ -1,0 +1,193 @@
+"""The linear, norm and rotary nodes of a tuned model, with their meaning in plain PyTorch."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from torch.nn import functional
+
+from onnx_ops.graph.builder import IrGraph
+from onnx_ops.ops.functions import add_functions
+from onnx_ops.ops.linear import (
+    GATED_LINEAR,
+    HEAD,
+    JOINT_GATED_LINEAR,
+    LINEAR,
+    STACKED_LINEAR,
+    Activation,
+)
+from onnx_ops.ops.norm import NORM
+from onnx_ops.ops.rotate import ROTATE
+from te_softmax._runtime.abi import ONNX_TYPES
+
+EPSILON = 1e-5
+ACTIVATIONS = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.RELU: functional.relu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SILU: functional.silu,
+}
+
+
+def model_of(calls):
+    """Nodes side by side, from (operator, tensors by name, attributes, the result's type)."""
+    nodes, inputs = [], []
+    for operator, tensors, attributes, dtype in calls:
+        values = {
+            name: ir.val(f"x{len(inputs) + i}", ir.DataType(ONNX_TYPES[t.dtype]))
+            for i, (name, t) in enumerate(tensors.items())
+        }
+        inputs += values.values()
+        (out,) = operator.emit(IrGraph(nodes, 18), values, attributes, fused=True)
+        out.name, out.dtype = f"y{len(nodes)}", ir.DataType(ONNX_TYPES[dtype])
+    outputs = [node.outputs[0] for node in nodes]
+    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 18}, name="layers")
+    add_functions(model := ir.Model(graph, ir_version=10))
+    return ir.to_proto(model).SerializeToString()
+
+
+def norm_weights(kind, width):
+    rows = [1 + torch.randn(width) / 4, *([torch.randn(width)] if kind == "layer" else [])]
+    return torch.stack(rows)
+
+
+def normed(x, weights, centred):
+    wide = x.to(weights.dtype)
+    wide = wide - wide.mean(-1, keepdim=True) if centred else wide
+    wide = wide * (wide.square().mean(-1, keepdim=True) + EPSILON).rsqrt()
+    return (wide * weights[0] + weights[1:].sum(0)).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Norm:
+    width: int
+    kind: str  # rms, layer, or centred, which is a layer norm with no shift
+    residual: bool = False
+    operator = NORM
+
+    @property
+    def attributes(self):
+        return {"epsilon": EPSILON, "centred": int(self.kind != "rms")}
+
+    def constants(self, dtype):
+        return {"norm": norm_weights(self.kind, self.width)}
+
+    def rows(self, count, dtype):
+        names = ["x", *(["residual"] if self.residual else [])]
+        return {name: (3 + 2 * torch.randn(1, count, self.width)).to(dtype) for name in names}
+
+    def result(self, x, norm, residual=0):
+        return normed(x, norm, self.kind != "rms") + residual
+
+
+@dataclass(frozen=True)
+class Linear:
+    width: int
+    columns: tuple[int, ...]  # of one weight, a gate and its partner, or q, k and v
+    norm: str | None = None
+    bias: bool = False
+    activation: Activation = Activation.IDENTITY
+    residual: bool = False
+    is_head: bool = False
+    is_joint: bool = False  # its one weight is a gate and its partner
+
+    @property
+    def operator(self):
+        if self.is_head or self.is_joint:
+            return HEAD if self.is_head else JOINT_GATED_LINEAR
+        return (LINEAR, GATED_LINEAR, STACKED_LINEAR)[len(self.columns) - 1]
+
+    @property
+    def attributes(self):
+        activation = {"activation": int(self.activation)} if self.activation else {}
+        return (Norm(self.width, self.norm).attributes if self.norm else {}) | activation
+
+    def constants(self, dtype):
+        tensors = {}
+        for name, columns in zip(self.operator.inputs[1:], self.columns, strict=True):
+            shape = (columns, self.width) if self.is_head else (self.width, columns)
+            tensors[name] = (torch.randn(shape) / self.width**0.5).to(dtype)
+        if self.norm:
+            tensors["norm"] = norm_weights(self.norm, self.width)
+        if self.bias:
+            tensors["bias"] = torch.randn(sum(self.columns)).to(
+                torch.float32 if self.is_head else dtype
+            )
+        return tensors
+
+    def rows(self, count, dtype):
+        widths = {"x": self.width} | ({"residual": self.columns[0]} if self.residual else {})
+        return {name: (0.5 + torch.randn(1, count, n)).to(dtype) for name, n in widths.items()}
+
+    def result(self, x, norm=None, bias=0, residual=0, **weights):
+        x = x if norm is None else normed(x, norm, self.norm != "rms")
+        products = torch.cat([x @ (w.T if self.is_head else w) for w in weights.values()], -1)
+        if self.is_head:
+            return products.to(torch.promote_types(x.dtype, torch.float32)) + bias
+        first, *up = (products + bias).chunk(2 if len(weights) == 2 or self.is_joint else 1, -1)
+        return ACTIVATIONS[self.activation](first) * (up[0] if up else 1) + residual
+
+
+@dataclass(frozen=True)
+class Rotate:
+    heads: tuple[int, int, int]
+    size: int
+    turned: int
+    norms: bool = False
+    interleaved: bool = False
+    operator = ROTATE
+
+    @property
+    def attributes(self):
+        counts = {"q_heads": self.heads[0], "k_heads": self.heads[1]}
+        return counts | {"epsilon": EPSILON, "interleaved": int(self.interleaved)}
+
+    def constants(self, dtype):
+        angles = 7 * torch.rand(50, self.turned // 2)
+        tensors = {"angles": torch.cat([angles.cos(), angles.sin()], 1)}
+        tensors["sources"] = torch.randperm(sum(self.heads)).int()
+        return tensors | ({"norms": 1 + torch.randn(2, self.size) / 4} if self.norms else {})
+
+    def rows(self, count, dtype):
+        x = torch.randn(1, count, sum(self.heads) * self.size).to(dtype)
+        return {"x": x, "positions": torch.randint(50, (1, count))}
+
+    def result(self, x, angles, positions, sources, norms=None):
+        *turned, v = x.unflatten(-1, (-1, self.size))[:, :, sources].split(self.heads, -2)
+        half = self.turned // 2
+        cos, sin = angles[positions].to(x.dtype).unsqueeze(-2).split([half, half], -1)
+        ends = slice(half), slice(half, self.turned)
+        first, second = (slice(n, self.turned, 2) for n in (0, 1)) if self.interleaved else ends
+        for i, heads in enumerate(turned):
+            heads = heads.clone() if norms is None else normed(heads, norms[i : i + 1], False)
+            a, b = heads[..., first], heads[..., second]
+            heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+            turned[i] = heads
+        return torch.cat([*turned, v], -2).flatten(-2)
+
+
+LAYERS = {
+    "smallest": Linear(8, (8,)),
+    "ragged": Linear(200, (136,), "layer", True, Activation.GELU, True),
+    "qkv": Linear(768, (776,), "layer", True),
+    "down": Linear(3080, (192,), bias=True, residual=True),
+    "relu": Linear(72, (520,), "centred", activation=Activation.RELU),
+    "unsplit": Linear(392, (8456,), "rms", True, Activation.GELU_TANH),
+    "widest-norm": Linear(4096, (64,), "rms"),
+    "gated": Linear(1032, (328, 328), "rms", activation=Activation.SILU),
+    "gated-biased": Linear(40, (72, 72), bias=True, activation=Activation.GELU_TANH),
+    "gated-joint": Linear(136, (208,), "rms", True, Activation.SILU, is_joint=True),
+    "stacked": Linear(2048, (256, 64, 64), "rms"),
+    "stacked-ragged": Linear(136, (96, 24, 40), "layer", True),
+    "head": Linear(520, (1001,), "rms", is_head=True),
+    "head-biased": Linear(64, (9003,), "layer", True, is_head=True),
+    "norm-narrow": Norm(8, "rms"),
+    "norm-layer": Norm(776, "layer", residual=True),
+    "norm-widest": Norm(8192, "centred"),
+    "rotate": Rotate((4, 2, 2), 64, 64),
+    "rotate-16": Rotate((3, 1, 0), 16, 16, norms=True),
+    "rotate-part": Rotate((9, 3, 3), 80, 48, norms=True),
+    "rotate-nothing": Rotate((2, 2, 2), 24, 0),
+    "rotate-neighbours": Rotate((4, 1, 1), 256, 64, interleaved=True),
+}
