@@ -19,6 +19,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import onnx_ops
 import te_softmax
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.cli.program import main
 from support import reference
 from support.families import family
 from support.models import CHAT_TEMPLATE, byte_tokenizer, greedy, tiny, tiny_gpt2
@@ -111,6 +113,29 @@ def write_embedder(folder, model):
     (folder / "vectors.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_tuned(folder, model):
+    """With the logits after a prompt, whose caches hold just that."""
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as source:
+        manifest = Manifest.read(te_softmax.export_pretrained(model, source))
+        main(["tune", source, str(folder / "tuned.onnx")])
+    ids = torch.randint(128, (2, 5))
+    inputs = {"input_ids": ids, "position_ids": torch.arange(5).repeat(2, 1)}
+    inputs |= {"attention_mask": ids >= 0, "lengths": 0 * ids[:, 0]}
+    for name, (heads, size) in manifest.cache_shapes("past").items():
+        inputs[name] = torch.zeros(2, heads, 5, size)
+    np.savez(folder / "tuned.npz", **inputs, logits=model(ids).logits[:, -1].detach())
+
+
+def write_all_tuned(root):
+    small = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2}
+    small |= {"max_position_embeddings": 16, "num_key_value_heads": 1}
+    write_tuned(root / "tuned-gemma3", family("gemma3_text", **small))
+    write_tuned(root / "tuned-phi3", family("phi3", **small))
+    sizes = {"n_embd": 32, "n_head": 1, "n_inner": 16, "rotary_dim": 16, "n_positions": 16}
+    write_tuned(root / "tuned-gptj", family("gptj", **sizes))
+
+
 if __name__ == "__main__":
     root = Path(__file__).resolve().parent / "fixtures" / sys.argv[1]
     root.mkdir()
@@ -130,3 +155,4 @@ if __name__ == "__main__":
     )
     write_decoder(root / "bloom", family("bloom", vocab_size=257, hidden_size=16, n_head=2))
     write_embedder(root / "embedder", family("modernbert", **small))
+    write_all_tuned(root)

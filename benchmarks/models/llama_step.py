@@ -73,9 +73,11 @@ def main() -> None:
             in_torch = {1: {"torch-compile": compiled(model, steps[1])}}
         folder, exported = (job.result() for job in exports)
         generator = onnx_ops.Generator(folder, **IN_STEP)
+        invariant = onnx_ops.Generator(folder, **IN_STEP, invariant=True)
         for size, step in steps.items():
             peer = opset_23.step(exported, step.last, step.past, step.logits)
-            calls = {"ours": step.ours(generator), **step.checked({"opset-23": peer})}
+            calls = {"ours": step.ours(generator), "ours-invariant": step.ours(invariant)}
+            calls |= step.checked({"opset-23": peer})
             report.compare(
                 {f"step fp16 batch {size}": wall_us(calls | in_torch.get(size, {}), REPEATS)},
                 [("ours", "opset-23"), ("ours", "torch-compile")],

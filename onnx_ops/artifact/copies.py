@@ -1,4 +1,4 @@
-"""Writes a changed copy of a model's file or of an exported folder, for `fuse` and `inline`."""
+"""Writes a changed copy of a model's file or of an exported folder, for the commands."""
 
 import shutil
 from collections.abc import Callable

@@ -19,7 +19,7 @@ from onnx_ops.cli.common import (
 )
 from onnx_ops.cli.controls import sampling
 from onnx_ops.cli.prompts import read_prompts
-from onnx_ops.cli.terminal import progress
+from onnx_ops.cli.terminal import progress, tally
 from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.runtime import native
 
@@ -104,11 +104,13 @@ def generate(
     kernels = [name for name, count in before.items() if native.kernel_launches()[name] > count]
     if prompts and not args.json:
         graph = ", decoding in a CUDA graph" if generator.cuda_graph else ""
+        left = [f"unfused:  {tally(generator.unfused)}"] if generator.unfused else []
         cut = sum(result["finish_reason"] == "length" for result in results)
         print(
             f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",
             f"provider: {generator.provider}{graph}",
             f"kernels:  {', '.join(kernels) or 'standard ONNX operators only'}",
+            *left,
             f"finished: {len(results) - cut} by stop, {cut} by length",
             sep="\n",
             file=sys.stderr,
@@ -119,6 +121,7 @@ def generate(
         "provider": generator.provider,
         "cuda_graph": generator.cuda_graph,
         "kernels": kernels,
+        "unfused": generator.unfused,
     }
 
 

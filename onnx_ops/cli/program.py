@@ -12,11 +12,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from onnx_ops import __version__
-from onnx_ops.cli import embed, export, fuse, generate, info, inline, verify
+from onnx_ops.cli import embed, export, fuse, generate, info, inline, tune, verify
 from onnx_ops.cli.common import Answer
 from onnx_ops.cli.terminal import escaping, progress
 
-COMMANDS = (export, generate, embed, verify, fuse, inline, info)
+COMMANDS = (export, generate, embed, verify, fuse, inline, tune, info)
 
 
 def main(argv: Sequence[str] | None = None, name: str = "te-softmax") -> int:

@@ -26,3 +26,7 @@ def escaping(stream: TextIO) -> TextIO:
 
 def progress(what: str) -> None:
     print(what, file=escaping(sys.stderr), flush=True)
+
+
+def tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "nothing"

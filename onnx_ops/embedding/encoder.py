@@ -24,6 +24,7 @@ from onnx_ops.embedding.batches import Text
 from onnx_ops.generation.checks import whole_or_none
 from onnx_ops.graph import files
 from onnx_ops.graph.in_place import ModelFile
+from onnx_ops.passes import tuning
 from onnx_ops.runtime import cuda_driver, devices, sessions
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -141,6 +142,8 @@ class Encoder:
     def _open(self, fused: bool, options: ort.SessionOptions | None) -> ort.InferenceSession:
         file = ModelFile(self._folder / MODEL_FILE)
         model = file.load()
+        if fused and self.device.kind == "cuda":
+            tuning.tune(model, self.manifest.position_count)
         if "pooling" in self.manifest.graphs:
             pooling.append(model, files.load(self._folder / POOLING_FILE))
         elif self.manifest.task == FEATURES:

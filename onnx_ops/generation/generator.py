@@ -55,6 +55,7 @@ class Generator:
         cache_tokens: the most tokens that the cache holds, for all requests together. None grows
             it as the running requests need.
         reuse_prefixes: False computes every prompt in full.
+        invariant: on CUDA, a request's logits have the same bits alone and in any batch.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Generator:
         max_batch: int | None = None,
         cache_tokens: int | None = None,
         reuse_prefixes: bool = True,
+        invariant: bool = False,
     ) -> None:
         folder = Path(out_dir).expanduser()
         self.manifest = Manifest.read(folder)
@@ -98,6 +100,11 @@ class Generator:
                 f"{folder} asks for an int8 cache, which has no CUDA kernel; pass device='cpu', or "
                 "export it without cache_dtype"
             )
+        if invariant and not (on_gpu and fused):
+            raise ValueError(
+                "invariant=True needs device='cuda' and fused=True: ONNX Runtime's own matrix "
+                "products round a row differently in each batch"
+            )
         if cuda_graph and not fused:
             warnings.warn(
                 "with fused=False only the steps of new_batch replay a CUDA graph: paged attention "
@@ -110,7 +117,9 @@ class Generator:
         self._codec = Codec(folder, self.manifest)
         self.tokenizer = self._codec.tokenizer
         file = ModelFile(folder / MODEL_FILE)
-        self._loader = Loader(file, self.manifest, self.device, fused, self.cuda_graph, options)
+        self._loader = Loader(
+            file, self.manifest, self.device, fused, self.cuda_graph, invariant, options
+        )
         self._graph_ids, self._opening = itertools.count(1), threading.Lock()
         self._session: ort.InferenceSession | None = None
         self._engine: Engine | None = self._new_engine()
@@ -119,6 +128,11 @@ class Generator:
     @property
     def provider(self) -> str:
         return self.device.provider
+
+    @property
+    def unfused(self) -> dict[str, int]:
+        """With our library on CUDA, how many nodes of each type in the layers are not ours."""
+        return dict(self._loader.unfused)
 
     @property
     def session(self) -> ort.InferenceSession:

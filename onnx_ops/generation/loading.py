@@ -1,6 +1,6 @@
 """Opens an exported decoder: as its file is, or as an engine that runs it on pages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -9,7 +9,7 @@ from onnx_ops.artifact.manifest import MANIFEST_FILE, MODEL_FILE, Manifest
 from onnx_ops.generation.pages import Pages, Pool
 from onnx_ops.generation.runner import PagedRunner
 from onnx_ops.graph.in_place import ModelFile
-from onnx_ops.passes import decode_step, paging
+from onnx_ops.passes import decode_step, paging, tuning
 from onnx_ops.runtime import cuda_driver, sessions
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import CudaMemory, Memory
@@ -26,7 +26,9 @@ class Loader:
     device: Device
     fused: bool
     cuda_graph: bool
+    invariant: bool
     options: ort.SessionOptions | None
+    unfused: dict[str, int] = field(default_factory=dict)  # filled in by a load
 
     @property
     def _is_tuned(self) -> bool:
@@ -36,14 +38,12 @@ class Loader:
         """With the tensors that the file has."""
         model = self._load()
         if self._is_tuned:
-            decode_step.tune(model, self.manifest.position_count)
+            decode_step.pick_next_token(model.graph)
         return self._open(model, {"enable_cuda_graph": str(int(self.cuda_graph))})
 
     def paged(self, cache_tokens: int | None, reuses: bool) -> tuple[PagedRunner, Pages]:
         """Raises NotPageableError if the graph is not as it was exported."""
         model, positions = self._load(), self.manifest.max_positions
-        if self._is_tuned:
-            decode_step.fuse_layers(model, self.manifest.position_count)
         windows = paging.page(
             model, positions, fused=self.fused, in_8_bits=bool(self.manifest.cache_dtype)
         )
@@ -79,6 +79,11 @@ class Loader:
         dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
         shapes = manifest.cache_shapes("past")
         self._require_match(found == {name: (dtype, [*shape]) for name, shape in shapes.items()})
+        if self._is_tuned:
+            decode_step.fuse_layers(model, manifest.position_count)
+            self.unfused.update(tuning.unfused(model))
+        if self.invariant:
+            tuning.make_invariant(model)
         return model
 
     def _require_match(self, is_match: bool) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
@@ -40,6 +42,16 @@ def number(value: ir.Value | None) -> float | None:
     return float(tensor.numpy().reshape(())) if tensor is not None and tensor.size == 1 else None
 
 
+def add_constant(
+    graph: ir.Graph, name: str, numbers: npt.ArrayLike, dtype: ir.DataType | None = None
+) -> ir.Value:
+    """In float32, unless another type is given."""
+    array = np.asarray(numbers).astype((dtype or ir.DataType.FLOAT).numpy())
+    tensor = ir.tensor(array)
+    graph.register_initializer(value := ir.val(name, tensor.dtype, array.shape, const_value=tensor))
+    return value
+
+
 def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> None:
     """Puts `new` before `old`. Its outputs take over from `values`, with their names.
 
@@ -51,7 +63,7 @@ def replace(old: ir.Node, new: ir.Node, values: Sequence[ir.Value | None]) -> No
         if value is None:
             output.name = ""
         else:
-            _take_over(value, output)
+            take_over(value, output)
 
 
 def replace_with(
@@ -64,10 +76,11 @@ def replace_with(
         value.name = f"{stem}.{label}.{count}"
     old.graph.insert_before(old, nodes)
     for before, after in zip(old.outputs, results, strict=True):
-        _take_over(before, after)
+        take_over(before, after)
 
 
-def _take_over(before: ir.Value, after: ir.Value) -> None:
+def take_over(before: ir.Value, after: ir.Value) -> None:
+    """Gives `after` the name, type and readers of `before`."""
     name, before.name = before.name, f"{before.name}.replaced"
     after.name, after.type, after.shape = name, before.type, before.shape
     before.replace_all_uses_with(after, replace_graph_outputs=True)

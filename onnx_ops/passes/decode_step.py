@@ -1,6 +1,6 @@
 """Tunes an exported language model for ONNX Runtime's CUDA provider as it is loaded.
 
-The operators used here have no standard form, so they never reach a file.
+It goes beyond `tuning.py` with operators that have no standard form, so they never reach a file.
 """
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from onnx_ops.passes.attention import absorb_transposes
 from onnx_ops.passes.input_checks import drop_lookup_checks
 from onnx_ops.passes.layers import fuse_norms_and_gelus
 from onnx_ops.passes.rotary import fuse_rotations
-from onnx_ops.passes.shapes import Shapes
+from onnx_ops.passes.tuning import use_our_nodes
 
 # The tensors of TsNextToken
 DRAWS, NEXT_TOKEN = "draws", "next_token"
@@ -26,7 +26,8 @@ def tune(model: ir.Model, max_positions: int) -> None:
 
 def fuse_layers(model: ir.Model, max_positions: int) -> None:
     drop_lookup_checks(model)  # the host checks
-    shapes = Shapes(model)
+    shapes = use_our_nodes(model, max_positions)
+    # ONNX Runtime's own fused nodes take some of what is left, as around quantised weights.
     fuse_rotations(model, shapes, max_positions)
     fuse_norms_and_gelus(model.graph, shapes)
     RemoveUnusedNodesPass()(model)

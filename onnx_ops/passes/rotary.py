@@ -3,21 +3,18 @@
 import functools
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
-from onnx_ops.graph.patterns import MICROSOFT, inputs_of, perm_of, producer, replace
+from onnx_ops.graph.patterns import MICROSOFT, add_constant, inputs_of, perm_of, producer, replace
 from onnx_ops.ops.attention import TOKENS_FIRST
+from onnx_ops.passes.angles import Angles
 from onnx_ops.passes.shapes import Shapes, same
 
 
 def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
     """Replaces `x * cos + [-x2, x1] * sin`, where x is a projection split into heads."""
-    positions = next((value for value in model.graph.inputs if value.name == "position_ids"), None)
-    if positions is None:
-        return
-    table_of = functools.cache(functools.partial(_table, model, positions, max_positions))
+    angles = Angles(model, max_positions)
+    table_of = functools.cache(functools.partial(_table, model, angles))
     for node in list(model.graph):
         straight, crossed = inputs_of(node.outputs[0], "Add", 2)
         (x, cos), (turned, sin) = inputs_of(straight, "Mul", 2), inputs_of(crossed, "Mul", 2)
@@ -37,7 +34,7 @@ def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
         tables = [table_of(*inputs_of(v, "Unsqueeze", 1), shapes.dtype(x)) for v in (cos, sin)]
         if None in tables:
             continue
-        inputs = [reshape.inputs[0], positions, *tables]
+        inputs = [reshape.inputs[0], angles.positions, *tables]
         attributes = {"num_heads": heads, "rotary_embedding_dim": size}
         rotated = ir.node("RotaryEmbedding", inputs, attributes, domain=MICROSOFT)
         split = ir.node("Reshape", [rotated.outputs[0], reshape.inputs[1]], reshape.attributes)
@@ -64,26 +61,8 @@ def _swaps_halves(turned: ir.Value | None, x: ir.Value, shapes: Shapes) -> bool:
     return is_half(negated, size // 2) and is_half(concat.inputs[1], 0)
 
 
-def _table(
-    model: ir.Model, positions: ir.Value, count: int, value: ir.Value | None, dtype: Any
-) -> ir.Value | None:
-    """Half of `value` at each position, if nothing else changes it and both halves are equal."""
-    if value is None:
+def _table(model: ir.Model, angles: Angles, value: ir.Value | None, dtype: Any) -> ir.Value | None:
+    rows = None if value is None else angles.table((value,), False)
+    if value is None or rows is None:
         return None
-    try:
-        graph = ir.convenience.extract(model.graph, [positions], [value])
-    except ValueError:
-        return None
-    graph.append(widen := ir.node("Cast", list(graph.outputs), {"to": ir.DataType.FLOAT}))
-    graph.outputs[0] = widen.outputs[0]
-    part = ir.to_proto(ir.Model(graph, ir_version=model.ir_version)).SerializeToString()
-    options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    session = ort.InferenceSession(part, options, providers=["CPUExecutionProvider"])
-    (rows,) = session.run(None, {positions.name: np.arange(count)[None]})
-    first, second = np.split(rows.reshape(count, -1), 2, axis=1)
-    if not np.allclose(first, second, rtol=0, atol=1e-6):
-        return None
-    table = ir.val(f"{value.name}.table", const_value=ir.tensor(first.astype(dtype.numpy())))
-    model.graph.register_initializer(table)
-    return table
+    return add_constant(model.graph, f"{value.name}.table", rows, dtype)

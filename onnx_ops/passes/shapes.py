@@ -105,8 +105,8 @@ class Shapes:
             if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
                 self._note_constant(node.outputs[0], tensor)
         else:
-            if node.op_type in ("Reshape", "Expand") and inputs[1] in self._contents:
-                find = self._reshaped if node.op_type == "Reshape" else self._expanded
+            finders = {"Reshape": self._reshaped, "Expand": self._expanded, "Tile": self._tiled}
+            if (find := finders.get(node.op_type)) and inputs[1] in self._contents:
                 self._note(node.outputs[0], self._types[inputs[0]], find(node, inputs))
             else:
                 self._ask_onnx(node, inputs)
@@ -139,6 +139,14 @@ class Shapes:
             return None
         backwards = (reversed(sizes) for sizes in (self.of(inputs[0]), self._contents[inputs[1]]))
         return [joined(a, b) for a, b in itertools.zip_longest(*backwards, fillvalue=1)][::-1]
+
+    def _tiled(self, node: ir.Node, inputs: list[ir.Value]) -> list[Size] | None:
+        if len(sizes := self.of(inputs[0])) != len(repeats := self._contents[inputs[1]]):
+            return None
+        return [
+            n if times == 1 else n * times if type(n) is int and type(times) is int else None
+            for n, times in zip(sizes, repeats, strict=True)
+        ]
 
     def _ask_onnx(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         if any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
@@ -173,6 +181,10 @@ class Shapes:
             if (proto := found.get(str(output.name))) and proto.tensor_type.elem_type:
                 shape = _sizes(ir.serde.deserialize_type_proto_for_shape(proto))
                 self._note(output, ir.DataType(proto.tensor_type.elem_type), shape)
+
+    def contents(self, value: ir.Value) -> list[Size] | None:
+        """Of a short vector of sizes."""
+        return self._contents.get(value)
 
     def numbers(self, value: ir.Value) -> list[int] | None:
         """The contents of a short vector of sizes, if they are fixed."""

@@ -48,6 +48,27 @@ def fold_sizes(model: ir.Model, shapes: Shapes) -> None:
     RemoveUnusedNodesPass()(model)
 
 
+def measure_inputs(model: ir.Model, shapes: Shapes) -> None:
+    """Reads each size from an input that has it, so that no value is kept only to be measured."""
+    places = {
+        size: (value, axis)
+        for value in reversed(model.graph.inputs)
+        for axis, size in enumerate(shapes.of(value))
+        if isinstance(size, str)
+    }
+    for node in list(model.graph):
+        sizes, index = inputs_of(result := node.outputs[0], "Gather", 2)
+        if producer(sizes, "Shape") and not shapes.of(index):
+            (size,) = shapes.contents(result) or [None]
+            if isinstance(size, str) and size in places:
+                value, axis = places[size]
+                node.prepend(measure := ir.node("Shape", [value]))
+                measure.outputs[0].name = f"{result.name}.sizes"
+                node.replace_input_with(0, measure.outputs[0])
+                node.replace_input_with(1, _constant(node, f"{result.name}.axis", np.array(axis)))
+    RemoveUnusedNodesPass()(model)
+
+
 def _cancel_transposes(model: ir.Model) -> None:
     for node in model.graph:
         (inner,) = inputs_of(result := node.outputs[0], "Transpose", 1)

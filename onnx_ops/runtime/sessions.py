@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.graph import files
+from onnx_ops.ops.table import ALL_VARIANTS, VARIANTS
 from onnx_ops.runtime import cuda_provider, native
 from onnx_ops.runtime.devices import CPU_PROVIDER, Device, choose_device
 
@@ -50,7 +51,12 @@ def open_session(
             opened.disable_fallback()
     except Exception:
         if not isinstance(model, bytes) and not model.endswith(".ort"):
-            files.load(Path(model))  # which has the plainer words for a damaged file
+            types = {node.op_type for node in files.load(Path(model)).graph}  # or it is damaged
+            if fused and device.kind == "cpu" and types & (ALL_VARIANTS.keys() - VARIANTS.keys()):
+                raise ValueError(
+                    f"{model} was tuned for CUDA, and our library has no CPU kernel for its "
+                    "layers; open the export's own model.onnx, or pass fused=False"
+                ) from None
         raise
     _OPEN.add(opened)
     return opened

@@ -68,7 +68,7 @@ def current():
         lines += entries(path, pkgutil.resolve_name(f"{module}:{name}"))
     for command in sorted(module.__name__.rpartition(".")[2] for module in program.COMMANDS):
         lines += (f"te-softmax {command} {option}" for option in options(command))
-    for name, (operator, *extras) in table.VARIANTS.items():
+    for name, (operator, *extras) in table.ALL_VARIANTS.items():
         parts = operator.input_names(*extras), operator.outputs, sorted(operator.neutral)
         lines.append(f"node {name}: " + "; ".join(map(" ".join, parts)))
     return lines

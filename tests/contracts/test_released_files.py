@@ -47,6 +47,15 @@ def test_quantised_decoders(file, fused):
     assert [result.token_ids for result in results] == expected["token_ids"]
 
 
+@each("*/*/tuned.npz")
+def test_tuned_files(file, fused, device):
+    if fused and device == "cpu":
+        pytest.skip("its layers have no CPU kernel")
+    session, tensors = open_session(file.with_suffix(".onnx"), device, library=fused), np.load(file)
+    (logits,) = session.run(["logits"], {x.name: tensors[x.name] for x in session.get_inputs()})
+    np.testing.assert_allclose(logits, tensors["logits"], rtol=0, atol=2e-5, strict=True)
+
+
 @each("*/*/vectors.json")
 def test_embedders(file, fused, device):
     expected = json.loads(file.read_text())

@@ -1,5 +1,6 @@
 """The rewrites that leave a decode step with few nodes keep its meaning."""
 
+import contextlib
 import shutil
 from collections import Counter
 from functools import partial
@@ -12,7 +13,10 @@ import torch
 
 import te_softmax
 from onnx_ops import Generator
-from onnx_ops.passes import decode_step, layers
+from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.ops.functions import add_functions
+from onnx_ops.passes import decode_step, layers, tuning
+from support.families import DECODERS, family
 from support.models import greedy, tiny, tiny_gpt2
 from support.paths import export, open_session, run_bound
 
@@ -83,43 +87,100 @@ def test_exported_graph(exported):
     assert sum(list(weight.dims) in ([257, 64], [64, 257]) for weight in graph.initializer) == 1
 
 
-LEAN_LLAMA = {"SkipSimplifiedLayerNormalization": 4, "RotaryEmbedding": 4}
-LEAN_LLAMA |= dict.fromkeys(["Transpose", "Slice", "Pow", "Cos"], 0)
+GPT_2 = {"NormedBiasedLinear": 4, "BiasedAddedLinear": 4, "NormedHead": 1, "MatMul": 0, "Add": 1}
+LLAMA = {"NormedStackedLinear": 2, "Rotate": 2, "NormedGatedLinear": 2, "AddedLinear": 4}
+LEAN = dict.fromkeys(["Transpose", "Slice", "Pow", "Cos", "MatMul", "Gemm", "Add"], 0)
+BIASED = {"NormedBiasedStackedLinear": 2, "NormedBiasedGatedLinear": 2, "BiasedAddedLinear": 4}
+# Widths that our kernels do not take
+ODD_GPT_2 = {"SkipLayerNormalization": 5, "MatMul": 8, "FastGelu": 2}
+ODD_LLAMA = {"SkipSimplifiedLayerNormalization": 4, "RotaryEmbedding": 4, "Pow": 0, "Cos": 0}
 YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0}
+llama = partial(tiny, "LlamaForCausalLM", head_dim=16)
+
+
+def tuned_types(model, folder, monkeypatch):
+    """Tunes the folder's file, and runs it on the CPU with the fallbacks of our nodes."""
+    path = te_softmax.export_pretrained(model, folder) / "model.onnx"
+    monkeypatch.setattr(layers, "_FLOAT32_SUMS_SINCE", (0, 0))
+    tuned = ir.load(path)
+    decode_step.fuse_layers(tuned, Manifest.read(folder).position_count)
+    add_functions(tuned)
+    ir.save(tuned, path)
+
+    prompts, generator = [[5, 9, 100, 3], [7, 1]], Generator(folder, device="cpu", fused=False)
+    results = generator.generate(prompts, max_new_tokens=4, repetition_penalty=1)
+    assert [result.token_ids for result in results] == greedy(model, prompts, 4)
+    wanted = [model(torch.tensor([prompt])).logits[0, -1].detach() for prompt in prompts]
+    logits = generator.new_batch(2, 8).start(prompts)
+    np.testing.assert_allclose(logits, np.stack(wanted), atol=1e-4)
+    return Counter(node.op_type for node in tuned.graph)
 
 
 @pytest.mark.parametrize(
     ("make", "counts"),
     [
-        (tiny_gpt2, {"SkipLayerNormalization": 5, "FastGelu": 2, "Add": 2}),
-        (partial(tiny, "LlamaForCausalLM"), LEAN_LLAMA),
-        (partial(tiny, "LlamaForCausalLM", attention_bias=True, mlp_bias=True), LEAN_LLAMA),
-        (partial(tiny, "Qwen2ForCausalLM", rope_parameters=YARN), LEAN_LLAMA),
-        (partial(tiny, "MistralForCausalLM", sliding_window=2, head_dim=16), LEAN_LLAMA),
+        (tiny_gpt2, GPT_2),
+        (llama, LLAMA | LEAN),
+        (partial(llama, attention_bias=True, mlp_bias=True), BIASED | LEAN),
+        (partial(tiny, "Qwen2ForCausalLM", rope_parameters=YARN, head_dim=16), LEAN),
+        (partial(tiny, "MistralForCausalLM", sliding_window=2, head_dim=16), LLAMA | LEAN),
+        (partial(family, "qwen3"), {"NormedRotate": 2, "Norm": 0} | LEAN),
+        (partial(family, "gemma3_text"), {"NormedRotate": 2, "AddedNorm": 4, "Norm": 0} | LEAN),
+        (partial(llama, head_dim=8), {"Linear": 6, "RotaryEmbedding": 4, "Transpose": 0}),
+        (partial(tiny_gpt2, n_embd=36, n_inner=44), ODD_GPT_2),
+        (partial(llama, hidden_size=36, head_dim=10, intermediate_size=44), ODD_LLAMA),
     ],
-    ids=["gpt2", "llama", "biased", "qwen2", "mistral"],
+    ids=[
+        "gpt2",
+        "llama",
+        "biased",
+        "qwen2",
+        "mistral",
+        "qwen3",
+        "gemma3",
+        "small-heads",
+        "odd-gpt2",
+        "odd-llama",
+    ],
 )
-def test_tuning_at_load_time_keeps_the_logits(make, counts, tmp_path, monkeypatch):
-    """The CPU provider has the same fused operators, though not the pick."""
+def test_tuning_leaves_few_nodes(make, counts, tmp_path, monkeypatch):
     model = make()
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    path = te_softmax.export_pretrained(model, tmp_path) / "model.onnx"
-    monkeypatch.setattr(layers, "_FLOAT32_SUMS_SINCE", (0, 0))
-    monkeypatch.setattr(decode_step, "pick_next_token", lambda graph: None)
-    tuned = ir.load(path)
-    decode_step.tune(tuned, model.config.max_position_embeddings)
-    types = Counter(node.op_type for node in tuned.graph)
+    types = tuned_types(model, tmp_path, monkeypatch)
     assert {name: types[name] for name in counts} == counts
     assert not types.keys() & {"Greater", "Less", "Or"}  # a batch checks its tokens on the host
 
-    prompts = [[5, 9, 200, 3], [7, 1]]
-    ir.save(tuned, path)
-    logits = Generator(tmp_path, device="cpu").new_batch(2, 8).start(prompts)
-    wanted = [model(torch.tensor([prompt])).logits[0, -1].detach() for prompt in prompts]
-    np.testing.assert_allclose(logits, np.stack(wanted), atol=1e-4)
-    results = Generator(tmp_path, device="cpu").generate(prompts, max_new_tokens=4)
-    assert [result.token_ids for result in results] == greedy(model, prompts, 4)
+
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+# At sizes like their checkpoints', where what turns is a multiple of 16
+WHOLLY_FUSED = {
+    "phi": {"hidden_size": 128, "qk_layernorm": False},
+    "phi3": {"rope_parameters": LONG | {"original_max_position_embeddings": 40}},
+    "gpt_neox": {"hidden_size": 256},
+    "gptj": {"n_embd": 128, "rotary_dim": 16},
+    "stablelm": {"hidden_size": 256, "qk_layernorm": False},
+    "cohere": {"use_qk_norm": False},
+}
+
+
+@pytest.mark.parametrize("name", WHOLLY_FUSED)
+def test_other_ways_to_cut_and_turn_heads(name, tmp_path, monkeypatch):
+    assert tuned_types(family(name, **WHOLLY_FUSED[name]), tmp_path, monkeypatch)["Rotate"] == 2
+    assert tuning.unfused(ir.load(tmp_path / "model.onnx")) == {}
+
+
+def test_equal_weights_are_fused_too(tmp_path, monkeypatch):
+    types = tuned_types(tiny_gpt2(), tmp_path, monkeypatch)  # whose biases are all zeros
+    assert {name: types[name] for name in GPT_2} == GPT_2
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_tuning_keeps_every_familys_logits(name, tmp_path, monkeypatch):
+    tuned_types(family(name), tmp_path, monkeypatch)
+    has_other_sums = pytest.raises(ValueError, match="invariant=True does not work")
+    with has_other_sums if name in ("opt", "cohere") else contextlib.nullcontext():
+        tuning.make_invariant(ir.load(tmp_path / "model.onnx"))
 
 
 def test_activations_whose_squares_overflow_float16(device, tmp_path):

@@ -1,0 +1,227 @@
+"""Makes a decoder's layers of our linear, norm and rotary nodes: about five launches each.
+
+It goes from the last node to the first, and gives each the largest pattern that ends there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from onnx_ops.graph.builder import Attribute, IrGraph, Value
+from onnx_ops.graph.patterns import (
+    add_constant,
+    consumer,
+    inputs_of,
+    number,
+    perm_of,
+    producer,
+    take_over,
+)
+from onnx_ops.ops.attention import HEADS_FIRST, TOKENS_FIRST
+from onnx_ops.ops.linear import (
+    GATED_LINEAR,
+    HEAD,
+    JOINT_GATED_LINEAR,
+    LINEAR,
+    STACKED_LINEAR,
+    Activation,
+)
+from onnx_ops.ops.norm import NORM, PIECE
+from onnx_ops.ops.rotate import ROTATE
+from onnx_ops.ops.schema import Operator
+from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
+from onnx_ops.passes.angles import Angles
+from onnx_ops.passes.caches import is_cached_attention
+from onnx_ops.passes.heads import Turn, find_heads
+from onnx_ops.passes.parts import Norm, Parts, Projection, activation_of, both_orders, is_private
+from onnx_ops.passes.routes import Routes
+from onnx_ops.passes.shapes import Shapes, same
+
+
+def fuse_linears(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
+    fusion = _Fusion(model, shapes, max_positions)
+    for node in reversed(list(model.graph)):
+        if node.graph is not None:
+            fusion.visit(node)
+
+
+def _remove_if_unused(node: ir.Node | None) -> None:
+    """And so on, for those that it read."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node and node.graph and not any(v.uses() or v.is_graph_output() for v in node.outputs):
+            pending += [value.producer() for value in node.inputs if value is not None]
+            node.graph.remove(node, safe=True)
+
+
+class _Fusion:
+    def __init__(self, model: ir.Model, shapes: Shapes, max_positions: int) -> None:
+        self._graph, self._shapes, self._parts = model.graph, shapes, Parts(shapes)
+        self._routes, self._angles = Routes(self._parts), Angles(model, max_positions)
+        self._tables: dict[int, ir.Value] = {}  # by the id of their angles
+        self._new: list[ir.Node] = []
+        self._g, self._constants = IrGraph(self._new, model.opset_imports[""]), 0
+
+    def visit(self, node: ir.Node) -> None:
+        old: Sequence[ir.Value] = node.outputs[:1]
+        if is_cached_attention(node):
+            old, new = self._attention(node)
+        else:
+            rules = self._head, self._added, self._gated, self._single, self._norm
+            new = next(([found] for rule in rules if (found := rule(old[0]))), [])
+        if not new:
+            return
+        for count, value in enumerate(value for made in self._new for value in made.outputs):
+            value.name = f"{node.outputs[0].name}.fused.{count}"
+        self._graph.insert_before(node, self._new)
+        self._new.clear()
+        for before, after in zip(old, new, strict=True):
+            take_over(before, after)
+            self._shapes.inherit(after, before)
+        _remove_if_unused(old[0].producer())
+
+    # Each rule gives the value that stands for this one, or None before it has made any node.
+
+    def _head(self, value: ir.Value) -> Value:
+        """The product of each row's last token, with any cast to float32 after it."""
+        dtype, (narrow,) = self._shapes.dtype(value), inputs_of(value, "Cast", 1)
+        is_widened = narrow and is_private(narrow) and dtype == ir.DataType.FLOAT
+        found = self._parts.head(narrow if is_widened else value)
+        pick = found and producer(found.x, "Gather")
+        if not found or not pick or not dtype:
+            return None
+        hidden, index = inputs_of(found.x, "Gather", 2)
+        axis, rank = pick.attributes.get_int("axis"), len(self._shapes.of(hidden))
+        norm = self._parts.norm(hidden) if is_private(found.x) and is_private(hidden) else None
+        if norm and (number(index), axis, rank) == (-1, 1, 3):
+            # Picking the token first leaves the final norm next to the head.
+            norm = replace(norm, x=self._g.op("Gather", norm.x, index, axis=1))
+        else:
+            norm = None
+        logits = self._linear(HEAD, [found], norm=norm)
+        return logits if dtype == ir.DataType.FLOAT else self._g.op("Cast", logits, to=int(dtype))
+
+    def _added(self, value: ir.Value) -> Value:
+        for term, residual in both_orders(value, "Add"):
+            is_alike = same(self._shapes.of(term), self._shapes.of(residual))
+            if term is residual or not is_alike or not is_private(term):
+                continue
+            if found := self._single(term, residual) or self._norm(term, residual):
+                return found
+        return None
+
+    def _gated(self, value: ir.Value) -> Value:
+        for first, second in both_orders(value, "Mul"):
+            if (activated := activation_of(first)) and is_private(first) and is_private(second):
+                attributes = {"activation": int(activated[0])}
+                gate, up = self._parts.projection(activated[1]), self._parts.projection(second)
+                if gate and up and (gate.x, gate.columns) == (up.x, up.columns):
+                    return self._linear(GATED_LINEAR, [gate, up], attributes)
+                if whole := self._halved(activated[1], second):
+                    return self._linear(JOINT_GATED_LINEAR, [whole], attributes)
+        return None
+
+    def _halved(self, *values: ir.Value) -> Projection | None:
+        """The projection whose first and second half these are."""
+        first, second = map(self._routes.of, values)
+        if not first or not second or first.start is not second.start or first.facts.ndim != 4:
+            return None
+        facts, whole = np.concatenate([first.facts, second.facts], -1), self._routes.of(first.start)
+        is_whole = whole and np.array_equal(facts, whole.facts)
+        return first.projection if is_whole and first.facts.shape[-1] % PIECE == 0 else None
+
+    def _single(self, value: ir.Value, residual: ir.Value | None = None) -> Value:
+        kind, x = activation_of(value) or (Activation.IDENTITY, value)
+        found = self._parts.projection(x)
+        return found and self._linear(LINEAR, [found], {"activation": int(kind)}, residual)
+
+    def _norm(self, value: ir.Value, residual: ir.Value | None = None) -> Value:
+        found = self._parts.norm(value)
+        return found and self._emit(NORM, {"residual": residual}, {}, found)
+
+    def _attention(self, node: ir.Node) -> tuple[list[ir.Value], list[Value]]:
+        """One product for q, k and v, then their norms and rotation, then attention on them all."""
+        operator, given = VARIANTS[node.op_type]
+        is_heads_first = tuple(node.attributes.get_ints("perm", HEADS_FIRST)) == HEADS_FIRST
+        routes = [route for value in node.inputs[:3] if (route := self._routes.of(value))]
+        if operator is not CACHED_ATTENTION or len(routes) < 3:
+            return [], []
+        if is_heads_first:
+            routes = [replace(route, facts=route.facts.swapaxes(2, 3)) for route in routes]
+        merged = self._merged(node, is_heads_first, routes[0].start)
+        if merged is None or not (heads := find_heads(routes, self._angles)):
+            return [], []
+
+        qkv = self._linear(STACKED_LINEAR if heads.projections[1:] else LINEAR, heads.projections)
+        kept = STACKED_CACHED_ATTENTION.neutral
+        new = self._g.node(
+            STACKED_CACHED_ATTENTION.name(given),
+            [self._rotate(qkv, heads.turn) if heads.turn else qkv, *node.inputs[3:]],
+            {name: attribute.value for name, attribute in node.attributes.items() if name in kept},
+            domain=DOMAIN,
+            outputs=3,
+        )
+        return [merged, *node.outputs[1:]], list(new)
+
+    def _merged(self, node: ir.Node, is_heads_first: bool, like: ir.Value) -> ir.Value | None:
+        """Attention's result as `[batch, tokens, width]`, if nothing reads it in another shape."""
+        out = node.outputs[0]
+        if is_heads_first:
+            turn = consumer(out, "Transpose")
+            if turn is None or perm_of(out := turn.outputs[0]) != TOKENS_FIRST:
+                return None
+        merge = consumer(out, "Reshape")
+        keeps_rows = merge and same(
+            self._shapes.of(merge.outputs[0])[:-1], self._shapes.of(like)[:2]
+        )
+        return merge.outputs[0] if merge and keeps_rows else None
+
+    def _rotate(self, x: Value, turn: Turn) -> Value:
+        if id(turn.angles) not in self._tables:
+            self._tables[id(turn.angles)] = self._constant(turn.angles)
+        inputs = {
+            "x": x,
+            "angles": self._tables[id(turn.angles)],
+            "positions": self._angles.positions,
+            "sources": self._constant(turn.sources, ir.DataType.INT32),
+            "norms": None if turn.norms is None else self._constant(turn.norms),
+        }
+        return self._emit(ROTATE, inputs, turn.attributes)
+
+    def _linear(
+        self,
+        operator: Operator,
+        projections: Sequence[Projection],
+        attributes: Mapping[str, Attribute] | None = None,
+        residual: ir.Value | None = None,
+        norm: Norm | None = None,
+    ) -> Value:
+        x = projections[0].x
+        inputs = dict(zip(operator.inputs, (x, *(p.weight for p in projections)), strict=True))
+        if any(p.bias is not None for p in projections):
+            biases = [np.zeros(p.columns) if p.bias is None else p.bias for p in projections]
+            dtype = None if operator is HEAD else self._shapes.dtype(x)
+            inputs["bias"] = self._constant(np.concatenate(biases), dtype)
+        if norm is None and is_private(x, len(projections)) and x is not residual:
+            norm = self._parts.norm(x)
+        return self._emit(operator, {**inputs, "residual": residual}, attributes or {}, norm)
+
+    def _emit(
+        self,
+        operator: Operator,
+        inputs: Mapping[str, Value],
+        attributes: Mapping[str, Attribute],
+        norm: Norm | None = None,
+    ) -> Value:
+        if norm:
+            inputs = {**inputs, "x": norm.x, "norm": self._constant(norm.weights)}
+            attributes = {**attributes, "epsilon": norm.epsilon, "centred": int(norm.centred)}
+        return operator.emit(self._g, inputs, {**attributes, "overlaps": 1}, fused=True)[0]
+
+    def _constant(self, array: npt.ArrayLike, dtype: ir.DataType | None = None) -> ir.Value:
+        self._constants += 1
+        return add_constant(self._graph, f"fused.constant.{self._constants}", array, dtype)

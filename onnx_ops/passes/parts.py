@@ -1,0 +1,161 @@
+"""Recognises the parts of a transformer's layer, from the value that each one gives.
+
+Only a part that our kernels take is found: its weights are constants, and its widths fit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_ops.graph.patterns import inputs_of, number, producer
+from onnx_ops.ops.linear import Activation
+from onnx_ops.ops.norm import MOST_WIDTH, PIECE
+from onnx_ops.passes.angles import Floats
+from onnx_ops.passes.shapes import Shapes, same
+
+_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_GELUS = {"none": Activation.GELU, "tanh": Activation.GELU_TANH}
+
+
+@dataclass(frozen=True)
+class Norm:
+    x: ir.Value
+    weights: Floats  # a row for the scale, and any for the shift
+    epsilon: float
+    centred: bool
+
+
+@dataclass(frozen=True)
+class Projection:
+    x: ir.Value
+    weight: ir.Value
+    columns: int
+    bias: Floats | None
+
+
+def is_private(value: ir.Value, readers: int = 1) -> bool:
+    """Whether nothing needs it but so many nodes, which are being replaced."""
+    return not value.is_graph_output() and len(value.consumers()) == readers
+
+
+def both_orders(value: ir.Value | None, op_type: str) -> list[tuple[ir.Value, ir.Value]]:
+    a, b = inputs_of(value, op_type, 2)
+    return [] if a is None else [(a, b), (b, a)]
+
+
+def before_cast(value: ir.Value | None) -> ir.Value | None:
+    return inputs_of(value, "Cast", 1)[0] or value
+
+
+def activation_of(value: ir.Value) -> tuple[Activation, ir.Value] | None:
+    """The kind, and what it is applied to, which nothing else may read."""
+    for x, factor in both_orders(value, "Mul"):
+        if inputs_of(factor, "Sigmoid", 1) == [x] and is_private(factor) and is_private(x, 2):
+            return Activation.SILU, x
+    if node := producer(value, "Gelu"):
+        kind = _GELUS[node.attributes.get_string("approximate", "none")]
+    elif node := producer(value, "Relu"):
+        kind = Activation.RELU
+    else:
+        return None
+    (x,) = inputs_of(value, node.op_type, 1)
+    return (kind, x) if is_private(x) else None
+
+
+class Parts:
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+
+    def width(self, value: ir.Value | None) -> int | None:
+        """Of rows that our kernels take."""
+        (size,) = self.shapes.of(value)[-1:] or [None]
+        fits = isinstance(size, int) and size > 0 and size % PIECE == 0
+        return int(size or 0) if fits and self.shapes.dtype(value) in _TYPES else None
+
+    def vector(self, value: ir.Value | None, size: int) -> Floats | None:
+        """A constant of this size, perhaps widened by a cast."""
+        if self.shapes.dtype(value) == ir.DataType.FLOAT:
+            value = before_cast(value)
+        if value is None or self.shapes.of(value) != [size] or value.is_graph_input():
+            return None
+        tensor = ir.convenience.get_const_tensor(value)
+        return None if tensor is None else tensor.numpy().astype(np.float32)
+
+    def projection(self, value: ir.Value) -> Projection | None:
+        """`x @ weight + bias`"""
+        if (columns := self.width(value)) is None:
+            return None
+        product, bias = value, None
+        for first, second in both_orders(value, "Add"):
+            if (found := self.vector(second, columns)) is not None and is_private(first):
+                product, bias = first, found
+        x, weight = inputs_of(product, "MatMul", 2)
+        return Projection(x, weight, columns, bias) if self._is_weight(weight, 0) else None
+
+    def head(self, value: ir.Value) -> Projection | None:
+        """`x @ weight.T + bias`, with any number of columns."""
+        node, (x, weight, added) = producer(value, "Gemm"), inputs_of(value, "Gemm", 3)
+        usual = {"transB": 1, "transA": 0, "alpha": 1, "beta": 1}
+        if node is None or node.attributes.get_int("transB") != 1:
+            return None
+        is_usual = all(
+            attribute.value == usual[name] for name, attribute in node.attributes.items()
+        )
+        if not is_usual or not self._is_weight(weight, 1):
+            return None
+        bias = self.vector(added, size := weight.shape[0])
+        return None if added and bias is None else Projection(x, weight, size, bias)
+
+    def _is_weight(self, value: ir.Value | None, depth_axis: int) -> bool:
+        if value is None or (tensor := value.const_value) is None or value.is_graph_input():
+            return False
+        is_matrix = len(tensor.shape) == 2 and tensor.size > 0 and tensor.dtype in _TYPES
+        return is_matrix and tensor.shape.numpy()[depth_axis] % PIECE == 0
+
+    def norm(self, value: ir.Value) -> Norm | None:
+        width = self.width(value)
+        if width is None or width > MOST_WIDTH:
+            return None
+        found = self._layer_norm(value, width) or self._spelt_out_norm(value, width)
+        is_like_x = found and self.shapes.dtype(found.x) == self.shapes.dtype(value)
+        return found if is_like_x else None
+
+    def _layer_norm(self, value: ir.Value, width: int) -> Norm | None:
+        node = producer(value, "LayerNormalization")
+        if node is None or len(node.outputs) > 1 or (x := node.inputs[0]) is None:
+            return None
+        given = [self.vector(v, width) for v in node.inputs[1:] if v is not None]
+        rows = [row for row in given if row is not None]
+        is_last = node.attributes.get_int("axis", -1) in (-1, len(self.shapes.of(value)) - 1)
+        if not is_last or len(rows) < len(given):
+            return None
+        return Norm(x, np.stack(rows), node.attributes.get_float("epsilon", 1e-5), True)
+
+    def _spelt_out_norm(self, value: ir.Value, width: int) -> Norm | None:
+        """`weight * (x * (1 / sqrt(mean(x^2) + epsilon)))` in float32, perhaps of `x - mean(x)`.
+
+        The cast back comes before the weight or after it.
+        """
+        for weight, normalised in both_orders(before_cast(value), "Mul"):
+            x, factor = inputs_of(before_cast(normalised), "Mul", 2)
+            one, root = inputs_of(factor, "Div", 2)
+            mean, epsilon = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
+            base, power = inputs_of(self._averaged(mean), "Pow", 2)
+            if x is None or base is not x or (number(one), number(power)) != (1, 2):
+                continue
+            whole, centre = inputs_of(x, "Sub", 2)
+            centred = whole is not None and self._averaged(centre) is whole
+            x = whole if centred else x
+            if self.shapes.dtype(x) != self.shapes.dtype(value):
+                x = before_cast(x)
+            scale, small = self.vector(weight, width), number(epsilon)
+            if scale is not None and small is not None and small >= 0:
+                return Norm(x, scale[None], small, centred)
+        return None
+
+    def _averaged(self, mean: ir.Value | None) -> ir.Value | None:
+        """The rows that these are the means of."""
+        rows, axis = inputs_of(mean, "ReduceMean", 2)
+        keeps_rows = same(self.shapes.of(mean), [*self.shapes.of(rows)[:-1], 1])
+        return rows if number(axis) == -1 and keeps_rows else None
