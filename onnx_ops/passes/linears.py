@@ -1,4 +1,4 @@
-"""Makes a decoder's layers of our linear, norm and rotary nodes: about five launches each.
+"""Makes a model's layers of our linear, norm and rotary nodes: about five launches each.
 
 It goes from the last node to the first, and gives each the largest pattern that ends there.
 """
@@ -204,7 +204,7 @@ class _Fusion:
         inputs = dict(zip(operator.inputs, (x, *(p.weight for p in projections)), strict=True))
         if any(p.bias is not None for p in projections):
             biases = [np.zeros(p.columns) if p.bias is None else p.bias for p in projections]
-            dtype = None if operator is HEAD else self._shapes.dtype(x)
+            dtype = None if operator is HEAD else projections[0].weight.dtype
             inputs["bias"] = self._constant(np.concatenate(biases), dtype)
         if norm is None and is_private(x, len(projections)) and x is not residual:
             norm = self._parts.norm(x)

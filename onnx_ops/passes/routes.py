@@ -49,7 +49,13 @@ class Route:
 class Routes:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._shapes = parts, parts.shapes
-        self.of: Callable[[ir.Value | None], Route | None] = functools.cache(self._follow)
+        self.of: Callable[[ir.Value | None], Route | None] = functools.cache(self._try)
+
+    def _try(self, value: ir.Value | None) -> Route | None:
+        try:
+            return self._follow(value)
+        except (IndexError, ValueError):  # its nodes do not suit these rows, so it mixes tokens
+            return None
 
     def _follow(self, value: ir.Value | None) -> Route | None:
         node = None if value is None else value.producer()
@@ -89,8 +95,7 @@ class Routes:
             return None if perm is None else facts.transpose(0, *(1 + axis for axis in perm))
         if kind in _KEEP_ORDER:
             sizes = self._sizes(value, route)
-            fits = sizes and facts[0].size % np.prod(sizes) == 0
-            return facts.reshape(4, *sizes) if sizes and fits else None
+            return facts.reshape(4, *sizes) if sizes else None
         return self._part(node, value, facts)
 
     def _part(self, node: ir.Node, value: ir.Value, facts: Numbers) -> Numbers | None:

@@ -49,10 +49,13 @@ def fold_sizes(model: ir.Model, shapes: Shapes) -> None:
 
 
 def measure_inputs(model: ir.Model, shapes: Shapes) -> None:
-    """Reads each size from an input that has it, so that no value is kept only to be measured."""
+    """Reads each size from an input that has it, so that no value is kept only to be measured.
+
+    The positions come first, so that rotary angles follow from them alone.
+    """
     places = {
         size: (value, axis)
-        for value in reversed(model.graph.inputs)
+        for value in sorted(model.graph.inputs, key=lambda value: value.name == "position_ids")
         for axis, size in enumerate(shapes.of(value))
         if isinstance(size, str)
     }

@@ -61,7 +61,13 @@ def _chain_sums(graph: ir.Graph, shapes: Shapes) -> None:
         for pair, x in both_orders(result, "Add"):
             a, b = inputs_of(pair, "Add", 2)
             is_alike = all(same(shapes.of(term), shapes.of(result)) for term in (a, b, x))
-            if is_alike and is_private(pair) and is_product(a) and is_product(b):
+            if (
+                is_alike
+                and shapes.of(result)
+                and is_private(pair)
+                and is_product(a)
+                and is_product(b)
+            ):
                 node.prepend(inner := ir.node("Add", [b, x]))
                 inner.outputs[0].name = f"{result.name}.inner"
                 replace(node, outer := ir.node("Add", [a, inner.outputs[0]]), [result])

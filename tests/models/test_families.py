@@ -76,8 +76,8 @@ def small(name):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", sorted(set.union(*listed()) - {*DECODERS, *ENCODERS}))
 def test_the_other_listed_types_in_float16(name, tmp_path):
-    if name not in model_types.LOADERS:
-        pytest.skip("this transformers lacks it")
+    if f"transformers {transformers.__version__} " not in " ".join(PAGE.read_text().split()):
+        pytest.skip("the page lists the types of another transformers")
     folder = te_softmax.export_pretrained(model := small(name), tmp_path, dtype="float16")
     report = te_softmax.verify_pretrained(folder, model, device="cuda", max_length=70)
     assert report, str(report)

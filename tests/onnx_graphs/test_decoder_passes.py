@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx_ir as ir
 import pytest
 import torch
@@ -168,6 +169,24 @@ WHOLLY_FUSED = {
 def test_other_ways_to_cut_and_turn_heads(name, tmp_path, monkeypatch):
     assert tuned_types(family(name, **WHOLLY_FUSED[name]), tmp_path, monkeypatch)["Rotate"] == 2
     assert tuning.unfused(ir.load(tmp_path / "model.onnx")) == {}
+
+
+def test_sums_of_unknown_shapes_are_left_alone():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+    g (float[n] x, int64[m] shape) => (float[] y) {
+      a = Reshape(x, shape) b = Neg(a) y = Add(b, a)
+    }""")
+    tuning.tune(tuned := ir.from_proto(model), 8)
+    assert [node.op_type for node in tuned.graph] == ["Reshape", "Neg", "Add"]
+
+
+def test_sizes_are_read_from_the_positions():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+    g (int64[b, t] input_ids, int64[b, t] position_ids, bool[b, s] mask) => (int64 y) {
+      x = Neg(input_ids) sizes = Shape(x) first = Constant<value_int = 0>() y = Gather(sizes, first)
+    }""")
+    tuning.tune(tuned := ir.from_proto(model), 8)
+    assert [x.name for x in tuned.graph.inputs if x.uses()] == ["position_ids"]
 
 
 def test_equal_weights_are_fused_too(tmp_path, monkeypatch):
