@@ -157,7 +157,7 @@ typedef struct {
   // prompt has it. Updated in place.
   TsTensor counts;
   // Contiguous, float32, [batch, 1 + TS_MAX_LOGPROBS, 2]: a token and its log-probability before
-  // penalties and temperature. After the picked token come the likeliest, in any order.
+  // penalties and temperature. After the picked token come the likeliest, in any order, then zeros.
   TsTensor logprobs;
 } TsNextToken;
 

@@ -140,12 +140,6 @@ TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   }
 }
 
-// Reads the first `bytes` of the 16, and writes zeros for the others.
-TS_DEVICE void copy_async_first(int bytes, uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(bytes));
-}
-
 // As copy_async, but unless `wanted` it writes nothing either.
 TS_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool valid) {
   asm volatile(

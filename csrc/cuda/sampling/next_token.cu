@@ -327,6 +327,8 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
     p.tokens[sequence] = token;
     if (counts && token >= 0) counts[token] += 2;
   }
+  if (p.logprobs && threadIdx.x < 2 * (1 + TS_MAX_LOGPROBS))
+    p.logprobs[sequence * 2 * (1 + TS_MAX_LOGPROBS) + threadIdx.x] = 0;
   if (controls.logprobs >= 1 && token >= 0) {
     const int likeliest =
         int(fmin(controls.logprobs - 1, double(min(p.vocabulary, TS_MAX_LOGPROBS))));
@@ -348,7 +350,7 @@ void next_token(const TsNextToken& c, const Launcher& launch) {
                     present(c.controls) ? static_cast<const Controls*>(c.controls.data) : nullptr,
                     static_cast<int*>(c.counts.data),
                     static_cast<int64_t*>(c.tokens.data),
-                    static_cast<float*>(c.logprobs.data),
+                    present(c.controls) ? static_cast<float*>(c.logprobs.data) : nullptr,
                     c.counts.shape[0],
                     int(c.logits.shape[1]),
                     cluster};

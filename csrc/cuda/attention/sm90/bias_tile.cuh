@@ -62,19 +62,19 @@ class BiasTile {
   TS_DEVICE void fetch_as(const View& bias, const Patch& at) {
     constexpr int kChunks = kKeys * kBytes / 16, kStep = 32 / kChunks;
     const int query = kOwnsKeys ? at.column : at.row, key = kOwnsKeys ? at.row : at.column;
-    const int keys = min((kOwnsKeys ? at.rows : at.columns) - key, kKeys),
+    // The bytes reach a chunk past the tile if its line does, so only a line's end cuts a chunk.
+    const int keys = min((kOwnsKeys ? at.rows : at.columns) - key, kKeys + 16 / kBytes),
               lines = keys > 0 ? (kOwnsKeys ? at.columns : at.rows) - query : 0,
               bytes = bias.column ? keys * kBytes : kBytes;
     const char* const first =
         bias.at(unsigned(at.b), unsigned(at.head), unsigned(query)) + unsigned(key) * bias.column;
     const uint32_t tile = shared_address(bytes_);
-    if ((reinterpret_cast<int64_t>(first) | bias.row) % 16 == 0) {
+    if ((reinterpret_cast<int64_t>(first) | bias.row | bytes) % 16 == 0) {
       const int line = lane_id() / kChunks, offset = lane_id() % kChunks * 16;
-      const int wanted = clamp(bytes - offset, 0, 16);
       const char* from = first + line * bias.row + offset;
 #pragma unroll
       for (int i = 0; i < kLines; i += kStep, from += kStep * bias.row)
-        copy_async_first(i < lines - line ? wanted : 0, tile + (line + i) * kPitch + offset, from);
+        copy_async(tile + (line + i) * kPitch + offset, from, i < lines - line && offset < bytes);
       return;
     }
 #pragma unroll 1
@@ -82,8 +82,18 @@ class BiasTile {
       const int line = i / (kChunks + 1), offset = i % (kChunks + 1) * 16;
       const char* const start = first + line * bias.row;
       const int early = reinterpret_cast<uintptr_t>(start) % 16;
-      copy_async_first(line < lines ? clamp(early + bytes - offset, 0, 16) : 0,
-                       tile + line * kPitch + offset, start - early + offset);
+      const int left = line < lines ? early + bytes - offset : 0, to = line * kPitch + offset;
+      const char* const from = start - early + offset;
+      if (left <= 0 || left >= 16) {
+        copy_async(tile + to, from, left > 0);
+        continue;
+      }
+      // The tensor may end within this chunk.
+#pragma unroll 1
+      for (int at = 0; at < 16; at += 2) {
+        *reinterpret_cast<uint16_t*>(bytes_ + to + at) =
+            at < left ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
+      }
     }
   }
 
