@@ -17,7 +17,7 @@ constexpr int kSumsPitch = kPanelColumns + 4;
 constexpr int kMostSplits = 8;
 constexpr int kLeastPercent =
     60;  // of the multiprocessors, which are enough to keep the memory busy
-constexpr int kLongSteps = 16;
+constexpr int kLongSteps = 8;
 
 // Few enough for three thread blocks on a multiprocessor, so the next launch can start beside this.
 TS_INLINE constexpr int stages_for(int rows) { return rows <= 8 ? 4 : 3; }
