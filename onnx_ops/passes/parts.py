@@ -63,6 +63,11 @@ def activation_of(value: ir.Value) -> tuple[Activation, ir.Value] | None:
     return (kind, x) if is_private(x) else None
 
 
+def _squared(value: ir.Value | None) -> ir.Value | None:
+    (base, power), (a, b) = inputs_of(value, "Pow", 2), inputs_of(value, "Mul", 2)
+    return base if number(power) == 2 else a if a is b else None
+
+
 class Parts:
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -141,8 +146,7 @@ class Parts:
             x, factor = inputs_of(before_cast(normalised), "Mul", 2)
             one, root = inputs_of(factor, "Div", 2)
             mean, epsilon = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
-            base, power = inputs_of(self._averaged(mean), "Pow", 2)
-            if x is None or base is not x or (number(one), number(power)) != (1, 2):
+            if x is None or _squared(self._averaged(mean)) is not x or number(one) != 1:
                 continue
             whole, centre = inputs_of(x, "Sub", 2)
             centred = whole is not None and self._averaged(centre) is whole

@@ -30,6 +30,7 @@ def tune(model: ir.Model, max_positions: int) -> dict[str, int]:
 def use_our_nodes(model: ir.Model, max_positions: int) -> Shapes:
     shapes = Shapes(model)
     _drop_identities(model.graph, shapes)
+    _declare_sizes(model.graph, shapes)
     measure_inputs(model, shapes)
     _chain_sums(model.graph, shapes)
     RemoveUnusedNodesPass()(model)
@@ -47,6 +48,14 @@ def _drop_identities(graph: ir.Graph, shapes: Shapes) -> None:
         if is_same and not result.is_graph_output():
             result.replace_all_uses_with(source)
             graph.remove(node, safe=True)
+
+
+def _declare_sizes(graph: ir.Graph, shapes: Shapes) -> None:
+    """Those of its outputs that are fixed, which ONNX Runtime cannot infer through our nodes."""
+    for output in graph.outputs:
+        if output.shape is not None and len(output.shape) == len(found := shapes.of(output)):
+            sizes = zip(found, output.shape, strict=True)
+            output.shape = ir.Shape([n if isinstance(n, int) else old for n, old in sizes])
 
 
 def _chain_sums(graph: ir.Graph, shapes: Shapes) -> None:

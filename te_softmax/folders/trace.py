@@ -84,6 +84,7 @@ class Trace:
                 )
         model = self._dynamo() if model is None else model
         passes.tidy(model)
+        passes.square_by_multiplying(model)
         self.add_input_checks(model)  # afterwards, since tidying takes the shapes on trust
         files.save(model, path)
 

@@ -189,6 +189,16 @@ def test_sizes_are_read_from_the_positions():
     assert [x.name for x in tuned.graph.inputs if x.uses()] == ["position_ids"]
 
 
+@pytest.mark.parametrize(("name", "powers"), [("gemma", 0), ("llama", 5)])
+def test_bfloat16_norms_that_onnx_runtime_would_fuse_in_vain(name, powers, tmp_path):
+    model = ir.load(
+        te_softmax.export_pretrained(family(name, num_hidden_layers=2), tmp_path, dtype="bfloat16")
+        / "model.onnx"
+    )
+    assert sum(node.op_type == "Pow" for node in model.graph) == powers
+    assert tuning.tune(model, 16) == {}
+
+
 def test_equal_weights_are_fused_too(tmp_path, monkeypatch):
     types = tuned_types(tiny_gpt2(), tmp_path, monkeypatch)  # whose biases are all zeros
     assert {name: types[name] for name in GPT_2} == GPT_2
