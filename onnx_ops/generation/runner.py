@@ -133,7 +133,8 @@ class PagedRunner:
         self._are_caches_bound = False
         with cuda_driver.TURN:
             for name in names:
-                old, size = self._caches.get(name), pages * self.page_bytes[name]
+                # One is spare: on an H100, steps that prefetch an allocation's last page are slow.
+                old, size = self._caches.get(name), (pages + 1) * self.page_bytes[name]
                 if old is None or old.size < size:
                     new = self._memory.block(size)
                     if old is not None:
