@@ -78,9 +78,10 @@ def main() -> None:
             peer = opset_23.step(exported, step.last, step.past, step.logits)
             calls = {"ours": step.ours(generator), "ours-invariant": step.ours(invariant)}
             calls |= step.checked({"opset-23": peer})
+            times = wall_us(calls | in_torch.get(size, {}), REPEATS) | {"limit": step.limit}
             report.compare(
-                {f"step fp16 batch {size}": wall_us(calls | in_torch.get(size, {}), REPEATS)},
-                [("ours", "opset-23"), ("ours", "torch-compile")],
+                {f"step fp16 batch {size}": times},
+                [("ours", peer) for peer in ("opset-23", "torch-compile", "limit")],
             )
 
 

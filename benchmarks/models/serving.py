@@ -71,12 +71,12 @@ def padded(folder: Path, running: int) -> Iterator[Serve]:
 
 
 def many_requests(serving: Callable[..., Any], folder: Path) -> tuple[float, list[list[int]]]:
-    """After as many as run at a time, with short answers, to warm up."""
+    """After three times as many as run at a time, with short answers, so that some join midway."""
     random = np.random.default_rng(1)
     lengths, limits = random.integers(20, 1001, REQUESTS), random.integers(10, 401, REQUESTS)
     prompts = mixes.prompts(*lengths)
     with serving(folder, RUNNING) as serve:
-        serve(mixes.prompts(*lengths[:RUNNING]), [*range(2, 2 + RUNNING)])
+        serve(mixes.prompts(*lengths[: 3 * RUNNING]), [*range(2, 2 + 3 * RUNNING)])
         start = time.perf_counter()
         answers = serve(prompts, limits.tolist())
         seconds = time.perf_counter() - start

@@ -13,6 +13,7 @@ from harness.checks import assert_close
 from harness.timing import Call
 
 CACHED, SPREAD = 1000, 20
+BYTES_A_MICROSECOND = 3.0e6
 # All the prompts run in one step, so that every later step is a token for each.
 IN_STEP: dict[str, Any] = {"device": "cuda", "prompt_chunk": 32 * CACHED}
 
@@ -24,11 +25,14 @@ class Step:
         self.last = self.tokens[:, -1:].contiguous()
         cache = model.base_model(self.tokens[:, :-1], use_cache=True).past_key_values
         self.past = [t.contiguous() for layer in cache.layers for t in (layer.keys, layer.values)]
+        # To read the weights and the cache once
+        self.limit = sum(t.nbytes for t in (*model.parameters(), *self.past)) / BYTES_A_MICROSECOND
         self._wanted = model(self.last, past_key_values=cache).logits
         self.logits = torch.empty_like(self._wanted)  # for the peers to fill
 
     def check(self, name: str, logits: Tensor) -> None:
-        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units=8)
+        units = 64 if self._wanted.dtype == torch.float32 else 8  # whose sums show their order
+        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units)
 
     def checked(self, peers: dict[str, Call]) -> dict[str, Call]:
         for name, call in peers.items():
