@@ -15,8 +15,8 @@ constexpr int kPanelBytes = kPanelColumns * kPanelDepthBytes, kStageBytes = 2 * 
 // A row of sums is padded, so that a warp's accumulators reach it without bank conflicts.
 constexpr int kSumsPitch = kPanelColumns + 4;
 constexpr int kMostSplits = 8;
-constexpr int kLeastPercent =
-    60;  // of the multiprocessors, which are enough to keep the memory busy
+// So many of the multiprocessors are enough to keep the memory busy.
+constexpr int kLeastPercent = 60;
 constexpr int kLongSteps = 8;
 
 // Few enough for three thread blocks on a multiprocessor, so the next launch can start beside this.
