@@ -31,8 +31,7 @@ class Step:
         self.logits = torch.empty_like(self._wanted)  # for the peers to fill
 
     def check(self, name: str, logits: Tensor) -> None:
-        units = 64 if self._wanted.dtype == torch.float32 else 8  # whose sums show their order
-        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units)
+        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units=8)
 
     def checked(self, peers: dict[str, Call]) -> dict[str, Call]:
         for name, call in peers.items():

@@ -30,6 +30,10 @@ def inputs_of(value: ir.Value | None, op_type: str, count: int) -> list[Any]:
     return [*(node.inputs if node else ()), *[None] * count][:count]
 
 
+def before_cast(value: ir.Value | None) -> ir.Value | None:
+    return inputs_of(value, "Cast", 1)[0] or value
+
+
 def perm_of(value: ir.Value | None) -> tuple[int, ...]:
     """The `perm` of the Transpose that makes `value`. Empty if there is none."""
     node = producer(value, "Transpose")
@@ -70,13 +74,18 @@ def replace_with(
     old: ir.Node, nodes: list[ir.Node], results: Sequence[ir.Value], label: str
 ) -> None:
     """Likewise for several nodes, whose `results` take over from the outputs of `old`."""
+    insert_named(old, nodes, label)
+    for before, after in zip(old.outputs, results, strict=True):
+        take_over(before, after)
+
+
+def insert_named(old: ir.Node, nodes: list[ir.Node], label: str) -> None:
+    """Puts `nodes` before `old`, and names their outputs after its first."""
     assert old.graph is not None
     stem = old.outputs[0].name
     for count, value in enumerate(value for node in nodes for value in node.outputs):
         value.name = f"{stem}.{label}.{count}"
     old.graph.insert_before(old, nodes)
-    for before, after in zip(old.outputs, results, strict=True):
-        take_over(before, after)
 
 
 def take_over(before: ir.Value, after: ir.Value) -> None:

@@ -2,7 +2,15 @@
 
 import onnx_ir as ir
 
-from onnx_ops.graph.patterns import MICROSOFT, consumer, inputs_of, number, producer, replace
+from onnx_ops.graph.patterns import (
+    MICROSOFT,
+    before_cast,
+    consumer,
+    inputs_of,
+    number,
+    producer,
+    replace,
+)
 from onnx_ops.passes.shapes import Shapes, same
 from onnx_ops.runtime.sessions import runtime_version
 
@@ -26,22 +34,18 @@ def fuse_norms_and_gelus(graph: ir.Graph, shapes: Shapes) -> None:
             replace(node, ir.Node(MICROSOFT, "FastGelu", inputs), node.outputs)
 
 
-def _before_cast(value: ir.Value | None) -> ir.Value | None:
-    return inputs_of(value, "Cast", 1)[0] or value
-
-
 def _fuse_rms_norm(node: ir.Node, shapes: Shapes) -> None:
     """weight * cast(x * (1 / sqrt(mean(x^2) + epsilon))), where x is the input cast to float32."""
     result = node.outputs[0]
     weight, normalised = inputs_of(result, "Mul", 2)
-    x, factor = inputs_of(_before_cast(normalised), "Mul", 2)
+    x, factor = inputs_of(before_cast(normalised), "Mul", 2)
     one, root = inputs_of(factor, "Div", 2)
     mean, epsilon = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
     squares, axis = inputs_of(mean, "ReduceMean", 2)
     base, power = inputs_of(squares, "Pow", 2)
     if x is None or base is not x or (number(one), number(axis), number(power)) != (1, -1, 2):
         return
-    x, shape = _before_cast(x), shapes.of(result)
+    x, shape = before_cast(x), shapes.of(result)
     if (
         number(epsilon) is not None
         and same(shapes.of(mean), [*shape[:-1], 1])

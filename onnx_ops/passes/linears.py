@@ -15,6 +15,7 @@ from onnx_ops.graph.patterns import (
     add_constant,
     consumer,
     inputs_of,
+    insert_named,
     number,
     perm_of,
     producer,
@@ -75,9 +76,7 @@ class _Fusion:
             new = next(([found] for rule in rules if (found := rule(old[0]))), [])
         if not new:
             return
-        for count, value in enumerate(value for made in self._new for value in made.outputs):
-            value.name = f"{node.outputs[0].name}.fused.{count}"
-        self._graph.insert_before(node, self._new)
+        insert_named(node, self._new, "fused")
         self._new.clear()
         for before, after in zip(old, new, strict=True):
             take_over(before, after)

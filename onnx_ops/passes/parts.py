@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_ops.graph.patterns import inputs_of, number, producer
+from onnx_ops.graph.patterns import before_cast, inputs_of, number, producer
 from onnx_ops.ops.linear import Activation
 from onnx_ops.ops.norm import MOST_WIDTH, PIECE
 from onnx_ops.passes.angles import Floats
@@ -42,10 +42,6 @@ def is_private(value: ir.Value, readers: int = 1) -> bool:
 def both_orders(value: ir.Value | None, op_type: str) -> list[tuple[ir.Value, ir.Value]]:
     a, b = inputs_of(value, op_type, 2)
     return [] if a is None else [(a, b), (b, a)]
-
-
-def before_cast(value: ir.Value | None) -> ir.Value | None:
-    return inputs_of(value, "Cast", 1)[0] or value
 
 
 def activation_of(value: ir.Value) -> tuple[Activation, ir.Value] | None:
