@@ -46,7 +46,7 @@ if(LINUX AND NOT TE_SOFTMAX_CPU_ONLY)
   string(REGEX REPLACE "([0-9a-z]+)-real" "sm_\\1" architectures "${architectures}")
   string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" architectures "${architectures}")
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
-  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/cuda/attention/sm90/*.cu)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/cuda/*/sm90/*.cu)
   list(REMOVE_ITEM cuda_sources ${hopper_sources})
   target_sources(te_softmax PRIVATE ${cuda_sources})
   set_target_properties(te_softmax PROPERTIES

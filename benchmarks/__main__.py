@@ -16,8 +16,11 @@ ALL = {
     "softmax": "ops.softmax",
     "decode_step": "models.decode_step",
     "llama_step": "models.llama_step",
+    "decoders": "models.decoders",
+    "quantised": "models.quantised",
     "serving": "models.serving",
     "encoder": "models.encoder",
+    "embedding": "models.embedding",
     "cpu_generation": "models.cpu_generation",
     "cpu_serving": "models.cpu_serving",
     "cpu_encoder": "models.cpu_encoder",
@@ -28,7 +31,7 @@ ALL = {
     "plot": "harness.plot",
 }
 IN_ROWS = ("attention", "training", "variants")
-ON_THE_GPU = (*IN_ROWS, "float32", "softmax", "decode_step", "llama_step", "serving", "encoder")
+ON_THE_GPU = list(ALL)[: list(ALL).index("cpu_generation")]
 
 
 def run(name: str, results: Path, only: str | None) -> bool:

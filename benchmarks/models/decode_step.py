@@ -4,35 +4,28 @@ Ours is a step of `Generator.stream`, from one token on the host to the next. Th
 upload nothing, pick no token and download nothing.
 """
 
-import multiprocessing
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import onnx_ops
-import te_softmax
 from harness.report import Report
 from harness.tensors import HALVES
 from harness.timing import wall_us
+from models import zoo
 from models.steps import IN_STEP, Step
 from peers import opset_23
 from peers.gpt2 import hand_built_step
 
 
-def gpt2(dtype: torch.dtype) -> Any:
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(eos_token_id=None)
-    return transformers.GPT2LMHeadModel(config).to(dtype).eval()
+def export_peer(dtype: torch.dtype, path: Path) -> None:
+    opset_23.export(zoo.decoder("gpt2", dtype).cpu(), path)
 
 
-def export(dtype: torch.dtype, path: Path) -> Path:
-    if path.suffix:
-        return opset_23.export(gpt2(dtype), path)
-    return te_softmax.export_pretrained(gpt2(dtype), path, dtype=dtype)
+MAKERS = {f"gpt2-{k}": zoo.export("gpt2", t) for k, t in (HALVES | {"fp32": torch.float32}).items()}
+MAKERS |= {f"gpt2-{k}.onnx": functools.partial(export_peer, t) for k, t in HALVES.items()}
 
 
 def measure(model: Any, folder: Path, exported: Path, size: int) -> dict[str, float]:
@@ -52,21 +45,19 @@ def measure(model: Any, folder: Path, exported: Path, size: int) -> dict[str, fl
 
 def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
-    with tempfile.TemporaryDirectory() as scratch:
-        with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
-            exports = {
-                name: [
-                    pool.submit(export, dtype, Path(scratch, name + end)) for end in ("", ".onnx")
-                ]
-                for name, dtype in HALVES.items()
-            }
+    with zoo.made(MAKERS) as paths:
         for name, dtype in HALVES.items():
-            model, (folder, exported) = gpt2(dtype).cuda(), (job.result() for job in exports[name])
+            files = [paths[f"gpt2-{name}{end}"] for end in ("", ".onnx")]
             for size in (1, 32):
+                times = measure(zoo.decoder("gpt2", dtype), files[0], files[1], size)
                 report.compare(
-                    {f"step {name} batch {size}": measure(model, folder, exported, size)},
+                    {f"step {name} batch {size}": times},
                     [("ours", "hand-built-gqa"), ("ours", "opset-23")],
                 )
+        step = Step(zoo.decoder("gpt2", torch.float32), 1)
+        ours = step.ours(onnx_ops.Generator(paths["gpt2-fp32"], **IN_STEP), units=64)
+        times = wall_us({"ours": ours}, repeats=200) | {"limit": step.limit}
+        report.compare({"step fp32 batch 1": times}, [("ours", "limit")])
 
 
 if __name__ == "__main__":

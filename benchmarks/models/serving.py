@@ -10,14 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 import torch
-import transformers
 
 import te_softmax
 from harness.report import Report
-from models import mixes
-from models.llama_step import llama
+from models import mixes, zoo
 from onnx_ops import Generator
 from onnx_ops.generation.sampling import Sampler
 from peers import continuous, genai
@@ -25,16 +22,6 @@ from peers.genai import Serve
 
 REQUESTS, RUNNING = 256, 32
 SPAWN = multiprocessing.get_context("spawn")
-
-
-def save(checkpoint: Path) -> None:
-    """A peer's builder wants a tokenizer and an end token, whichever they are."""
-    model = llama()
-    model.config.eos_token_id = model.generation_config.eos_token_id = 0
-    model.lm_head.weight.data[0] = 0  # so it never wins
-    model.save_pretrained(checkpoint)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0}, "</s>"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(checkpoint)
 
 
 def export(checkpoint: Path, folder: Path) -> None:
@@ -118,7 +105,7 @@ def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint, folder, built = (Path(scratch, name) for name in ("source", "ours", "genai"))
-        save(checkpoint)
+        zoo.save(zoo.decoder("llama"), checkpoint)
         contestants: dict[str, tuple[Any, Path]] = {
             "ours": (ours, folder),
             "padded": (padded, folder),

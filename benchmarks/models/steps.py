@@ -30,8 +30,8 @@ class Step:
         self._wanted = model(self.last, past_key_values=cache).logits
         self.logits = torch.empty_like(self._wanted)  # for the peers to fill
 
-    def check(self, name: str, logits: Tensor) -> None:
-        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units=8)
+    def check(self, name: str, logits: Tensor, units: int = 8) -> None:
+        assert_close(name, logits.cpu().view_as(self._wanted), self._wanted.cpu(), units)
 
     def checked(self, peers: dict[str, Call]) -> dict[str, Call]:
         for name, call in peers.items():
@@ -53,9 +53,9 @@ class Step:
             generator.generate([prompt], max_new_tokens=2, logits_processor=force)
         return torch.from_numpy(np.stack(rows))
 
-    def ours(self, generator: onnx_ops.Generator, **sampling: Any) -> Call:
+    def ours(self, generator: onnx_ops.Generator, units: int = 8, **sampling: Any) -> Call:
         """Runs from 980 cached tokens to 1020, over and over. The median leaves out the prompts."""
-        self.check("ours", self._our_logits(generator))
+        self.check("ours", self._our_logits(generator), units)
         prompts = self.tokens[:, : CACHED - SPREAD].tolist()
         stream = itertools.chain.from_iterable(
             generator.stream(prompts, max_new_tokens=2 * SPREAD + 2, **sampling)

@@ -1,4 +1,4 @@
-"""Steps on a cache: paged beside contiguous, mixed beside separate, invariant beside default."""
+"""Steps on a cache: paged, mixed, in 8 bits and invariant, each beside the plain way."""
 
 import functools
 import random
@@ -64,6 +64,24 @@ def paged(shape: Sequence[int], is_prompt: bool, page_sizes: Sequence[int]) -> d
     step = Step(batch, heads, kv_heads, total, size, total if is_prompt else 1)
     calls = {f"pages-of-{n}": step.paged(n) for n in page_sizes}
     return step.measure({"contiguous": step.contiguous()} | calls)
+
+
+def in_8_bits(shape: Sequence[int]) -> dict[str, float]:
+    """A decode step on pages of 64, which rounding changes by less than a hundredth."""
+    batch, heads, kv_heads, total, size = shape
+    step = Step(batch, heads, kv_heads, total, size, tokens=1)
+    *pages, table = in_pages(step.caches, 64)
+    scales = [t.float().abs().amax(-1, keepdim=True) / 127 for t in pages]
+    rounded = [(t / scale).round().to(torch.int8) for t, scale in zip(pages, scales, strict=True)]
+    offsets = torch.arange(len(table) + 1).to(table)
+    given = *(t.flatten(0, 1) for t in step.qkv), *rounded, table, step.lengths, offsets
+
+    def narrow() -> Tensor:
+        return te_softmax.paged_attention(*given, k_scales=scales[0], v_scales=scales[1])
+
+    calls = {"16-bits": step.paged(64), "8-bits": narrow}
+    assert_close("8-bits", narrow(), calls["16-bits"]()[:, :, 0])
+    return device_us(calls)
 
 
 def invariant(shape: Sequence[int]) -> dict[str, float]:

@@ -102,3 +102,4 @@ OVER_PLAIN = {
 MIXED = [(32, 8, 64), (32, 8, 128), (28, 4, 128)]
 # heads, key heads, cached, head size: GPT-2, Llama 3 8B and Qwen2.5 7B
 INVARIANT_DECODE = [(12, 12, 1024, 64), (32, 8, 4096, 128), (28, 4, 16384, 128)]
+INT8_DECODE = [(32, 32, 8, 4096, 128), (32, 32, 8, 4096, 64), (32, 12, 12, 4096, 64)]

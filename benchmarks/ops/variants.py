@@ -140,6 +140,7 @@ def all_tables() -> Iterator[Table]:
         row = partial(paging.paged, is_prompt=name == "prefill", page_sizes=sizes)
         yield table(f"paged {name}", row, cases, *[(f"pages-of-{n}", "contiguous") for n in sizes])
     yield table("paged mixed", paging.mixed, shapes.MIXED, ("one-call", "two-calls"))
+    yield table("paged int8", paging.in_8_bits, shapes.INT8_DECODE, ("8-bits", "16-bits"))
     for batch in (32, 1):
         steps = [(batch, *step) for step in shapes.INVARIANT_DECODE]
         yield table("invariant decode", paging.invariant, steps, ("invariant", "default"))

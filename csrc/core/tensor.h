@@ -14,6 +14,7 @@ namespace ts {
 inline bool present(const TsTensor& t) { return t.dtype != TS_ABSENT; }
 int64_t numel(const TsTensor& t);
 bool is_contiguous(const TsTensor& t);
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 std::string dtype_name(int dtype);
 std::string shape_text(const TsTensor& t);
 

@@ -6,11 +6,24 @@
 namespace ts::cuda {
 namespace {
 
-void attend(Kernel kernel, AttentionProblem p, const Launcher& launch,
+// Only the decode kernel reads 8-bit pages as they are, and only into halves.
+bool must_widen(Kernel kernel, const AttentionProblem& p) {
+  const bool reads_them =
+      kernel == Kernel::kCudaAttentionDecode && is_half(p.q.dtype) && (p.dim | p.v_dim) % 16 == 0;
+  return p.k_scales.data && !reads_them;
+}
+
+void attend(Kernel kernel, AttentionProblem p, const TsRotation& rotation, const Launcher& launch,
             Beside beside = Beside::kNothing) {
-  const bool appends_itself = kernel == Kernel::kCudaAttentionDecode ||
-                              (kernel == Kernel::kCudaAttentionGeneral && !p.is_paged());
-  if (p.cached && !appends_itself) p = append_to_cache(p, launch);
+  const bool appends_itself = kernel == Kernel::kCudaAttentionDecode
+                                  ? !p.k_scales.data
+                                  : kernel == Kernel::kCudaAttentionGeneral && !p.is_paged() &&
+                                        !present(rotation.positions);
+  if (p.cached && !appends_itself) {
+    p = append_to_cache(p, rotation, launch);
+    if (must_widen(kernel, p)) p = widen_pages(p, launch);
+    beside = Beside::kNothing;
+  }
   count_launch(kernel);
   switch (kernel) {
     case Kernel::kCudaAttentionPrefill: attention_prefill(p, launch); break;
@@ -20,47 +33,57 @@ void attend(Kernel kernel, AttentionProblem p, const Launcher& launch,
     case Kernel::kCudaAttentionPrefillFloat32Sm90:
       if constexpr (TS_HAS_HOPPER) sm90::attention_prefill_float32(p, launch);
       break;
-    case Kernel::kCudaAttentionDecode: attention_decode(p, beside, launch); break;
+    case Kernel::kCudaAttentionDecode: attention_decode(p, rotation, beside, launch); break;
     case Kernel::kCudaAttentionInvariant: attention_invariant(p, launch); break;
     default: attention_general(p, launch);
   }
 }
 
-}  // namespace
-
-void run(const TsAttention& call, const TsContext& context) {
+void attend(const TsAttention& call, const TsRotation& rotation, const TsContext& context) {
   const Launcher launch(context);
   AttentionProblem p = describe(call);
-  if (p.batch * p.q_heads() * p.queries == 0) {
-    if (p.cached) append_to_cache(p, launch);
-    return;
-  }
-
   const Kernel kernel = choose_cuda_attention(p, launch.gpu());
+  const bool is_empty = p.batch * p.q_heads() * p.queries == 0;
+  if (is_empty && !p.cached) return;
+
   TsAttention c = call;
   Staging staging(launch);
   staging.mask_and_bias(c.mask, c.bias, c.q.dtype);
   for (TsTensor* t : {&c.sinks, &c.alibi_slopes}) staging.floats(*t);
-  if (kernel != Kernel::kCudaAttentionGeneral) {
+  if (kernel != Kernel::kCudaAttentionGeneral || present(rotation.positions)) {
     for (TsTensor* t : {&c.q, &c.k, &c.v}) staging.aligned_rows(*t, /*written=*/false);
-    for (TsTensor* t : {&c.k_cache, &c.v_cache, &c.out}) staging.aligned_rows(*t, /*written=*/true);
+    staging.aligned_rows(c.out, /*written=*/true);
+    if (!p.k_scales.data || (p.dim | p.v_dim) % 16 == 0) {
+      for (TsTensor* t : {&c.k_cache, &c.v_cache}) staging.aligned_rows(*t, /*written=*/true);
+    }
   }
   p = describe(c);
 
   // A paged batch may mix prompts with decode steps. Only the GPU knows, so both kernels run.
   const bool is_prefill =
       kernel == Kernel::kCudaAttentionPrefill || kernel == Kernel::kCudaAttentionPrefillSm90;
-  if (is_prefill && p.is_paged() && p.lengths.count > 1) {
+  if (is_empty) {
+    append_to_cache(p, rotation, launch);
+  } else if (is_prefill && p.is_paged() && p.lengths.count > 1) {
     p.served = {kDecodeQueries + 1, INT64_MAX};
-    attend(kernel, p, launch);
+    attend(kernel, p, rotation, launch);
     p.served = {1, kDecodeQueries + 1};
     const bool overlaps = kernel == Kernel::kCudaAttentionPrefillSm90;
-    attend(Kernel::kCudaAttentionDecode, p, launch, overlaps ? Beside::kPrefill : Beside::kNothing);
+    attend(Kernel::kCudaAttentionDecode, p, rotation, launch,
+           overlaps ? Beside::kPrefill : Beside::kNothing);
   } else {
-    const bool overlaps = p.is_paged() && launch.may_overlap(call.overlaps);
-    attend(kernel, p, launch, overlaps ? Beside::kProducer : Beside::kNothing);
+    const bool overlaps = p.cached && launch.may_overlap(call.overlaps) && !staging.has_copied();
+    attend(kernel, p, rotation, launch, overlaps ? Beside::kProducer : Beside::kNothing);
   }
   staging.write_back();
+}
+
+}  // namespace
+
+void run(const TsAttention& call, const TsContext& context) { attend(call, {}, context); }
+
+void run(const TsRotaryAttention& call, const TsContext& context) {
+  attend(call.attention, call.rotation, context);
 }
 
 void run(const TsAttentionBackward& call, const TsContext& context) {
@@ -141,7 +164,10 @@ void run(const TsLinear& call, const TsContext& context) {
   const Launcher launch(context);
   const Kernel kernel = choose_cuda_linear(call, launch.gpu());
   count_launch(kernel);
-  (kernel == Kernel::kCudaLinearFewRows ? linear_few_rows : linear_many_rows)(call, launch);
+  if (kernel == Kernel::kCudaLinearFewRows) return linear_few_rows(call, launch);
+  const TsLinear plain = after_norm(widen_weights(call, launch), launch);
+  if (kernel == Kernel::kCudaLinearManyRows) return linear_many_rows(plain, launch);
+  if constexpr (TS_HAS_HOPPER) sm90::linear(plain, launch);
 }
 
 }  // namespace ts::cuda

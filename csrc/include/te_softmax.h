@@ -126,7 +126,7 @@ typedef struct {
   // Optional, float32, shaped as `out` without its last axis: the natural log of each denominator.
   TsTensor lse;
   int64_t invariant;  // non-zero: a row's bits do not depend on the rest of the call
-  // With int8 pages, which only the CPU takes: float32, shaped as the pages with a last axis of 1.
+  // With int8 pages: float32, shaped as the pages with a last axis of 1.
   TsTensor k_scales, v_scales;
   int64_t overlaps;  // as in TsLinear, if work on the stream writes no input but q, k and v
 } TsAttention;
@@ -161,7 +161,7 @@ typedef struct {
   TsTensor logprobs;
 } TsNextToken;
 
-// The next three calls run only on CUDA. Their tensors are contiguous and 16-byte aligned. All axes
+// The next four calls run only on CUDA. Their tensors are contiguous and 16-byte aligned. All axes
 // of `x` but the last count its rows, whose width is a multiple of 8.
 
 typedef struct {
@@ -181,15 +181,22 @@ typedef struct {
   int64_t overlaps;  // as in TsLinear
 } TsNorm;
 
+#define TS_WEIGHT_BLOCK 32
+
 typedef enum { TS_IDENTITY, TS_RELU, TS_GELU, TS_GELU_TANH, TS_SILU } TsActivation;
 
-// out = activation(norm(x) weights + bias) + residual. Many rows are multiplied by cuBLAS, whose
-// libcublasLt is loaded at the first such call.
+// out = activation(norm(x) weights + bias) + residual. Many rows may be multiplied by cuBLAS,
+// whose libcublasLt is loaded at the first such call.
 typedef struct {
   TsTensor x;
   // One to three of [width, columns], whose products stand side by side. Each has a multiple of 8
   // columns, and may be some of the columns of a wider matrix.
   TsTensor weights[3];
+  // With these, a weight is (value - zero) * scale, and each TS_WEIGHT_BLOCK along the width share
+  // a scale, of the type of `x`, and a zero. int8 values have no zeros. uint8 values and zeros hold
+  // two columns in a byte, the first in its low half. Rows of values are multiples of 16 bytes. A
+  // head is int8, and its width a multiple of 64.
+  TsTensor scales[3], zeros[3];
   TsTensor bias;      // optional, of the type of `out`: one for each of those columns
   TsTensor residual;  // optional, like `out`
   TsTensor out;
@@ -205,22 +212,33 @@ typedef struct {
   int64_t overlaps;
 } TsLinear;
 
-// Puts the heads of each row in order, as queries, keys and then values, and gives the first two
-// their rotary positions.
+// Rotary positions for queries and keys, whose head size is a multiple of 8, up to 256.
 typedef struct {
-  TsTensor x;
   // float32, [positions, turned]: half a row of cosines, then the sines. So many of a head's first
   // elements turn, a multiple of 16.
   TsTensor angles;
-  TsTensor positions;  // int64, one for each row; without angles for it, what would turn is NaN
-  TsTensor sources;    // int32, [heads]: which head of `x` goes there; without one it is NaN
+  TsTensor positions;  // int64, one for each token; without angles for it, what would turn is NaN
   TsTensor norms;      // optional, float32, [2, head size]: RMS norms of queries and keys, first
-  TsTensor out;        // like `x`
-  int64_t q_heads, k_heads;
   float epsilon;
   int32_t interleaved;  // non-zero: neighbours turn together; zero: the two halves of what turns
-  int64_t overlaps;     // as in TsLinear
+} TsRotation;
+
+// Puts the heads of each row in order, as queries, keys and then values, and rotates the first two.
+typedef struct {
+  TsTensor x;
+  TsTensor sources;  // int32, [heads]: which head of `x` goes there; without one it is NaN
+  TsTensor out;      // like `x`
+  TsRotation rotation;
+  int64_t q_heads, k_heads;
+  int64_t overlaps;  // as in TsLinear
 } TsRotate;
+
+// Attention with a cache in q's type, whose queries and new keys are rotated on their way there.
+// Values are as wide as keys.
+typedef struct {
+  TsAttention attention;
+  TsRotation rotation;
+} TsRotaryAttention;
 
 TS_API TsStatus ts_softmax(const TsSoftmax* call, const TsContext* context);
 TS_API TsStatus ts_softmax_backward(const TsSoftmaxBackward* call, const TsContext* context);
@@ -230,6 +248,7 @@ TS_API TsStatus ts_next_token(const TsNextToken* call, const TsContext* context)
 TS_API TsStatus ts_norm(const TsNorm* call, const TsContext* context);
 TS_API TsStatus ts_linear(const TsLinear* call, const TsContext* context);
 TS_API TsStatus ts_rotate(const TsRotate* call, const TsContext* context);
+TS_API TsStatus ts_rotary_attention(const TsRotaryAttention* call, const TsContext* context);
 
 // Copies bytes within the context's device.
 TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);

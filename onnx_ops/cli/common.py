@@ -19,7 +19,7 @@ def path(text: str) -> Path:
 
 
 def add_cache_dtype(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help="of keys and values; CPU only")
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help="of keys and values")
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser, *, dtype: bool = True) -> None:

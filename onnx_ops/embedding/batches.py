@@ -1,15 +1,19 @@
 """Tokenizes texts, and groups those of a like length into batches of a bounded number of tokens."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
 import tokenizers
 
 Text = str | Sequence[str]  # or a pair
-Tokens = npt.NDArray[np.int32]  # [2, length]: the ids and their types
+Numbers = npt.NDArray[np.int64]
+Batch = tuple[Numbers, dict[str, Numbers]]  # which texts, and their tensors, padded on the right
 MOST_CHARACTERS = 1_000_000  # of one text; the rest is cut off unread
-_AT_ONCE, _SORTED_TOGETHER = 256, 16384
+_AT_ONCE, _SORTED_TOGETHER = 1024, 16384
 
 
 def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) -> Text:
@@ -31,33 +35,45 @@ def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) ->
     raise TypeError(f"text {index} is {text!r:.80}; expected {expected}")
 
 
-def _tokenized(tokenizer: tokenizers.Tokenizer, texts: Sequence[Text]) -> Iterator[Tokens]:
-    start = 0
+def _tokenized(tokenizer: tokenizers.Tokenizer, texts: Sequence[Text]) -> tuple[Numbers, Numbers]:
+    """The ids and their types, as two rows with the texts end to end, and each text's length."""
+    ids, types, lengths, start = array("q"), array("q"), [], 0
     while start < len(texts):
         # What is cut off a text stays in memory until its group is done.
-        sizes = np.cumsum([len("".join(text)) for text in texts[start : start + _AT_ONCE]])
-        end = start + max(int(np.searchsorted(sizes, MOST_CHARACTERS)), 1)
+        sizes = accumulate(
+            len(text) if isinstance(text, str) else sum(map(len, text))
+            for text in texts[start : start + _AT_ONCE]
+        )
+        end = start + max(bisect_left(list(sizes), MOST_CHARACTERS), 1)
         for encoded in tokenizer.encode_batch_fast(texts[start:end]):
-            yield np.array([encoded.ids, encoded.type_ids], np.int32)
+            ids.fromlist(encoded.ids)
+            types.fromlist(encoded.type_ids)
+            lengths.append(len(encoded))
         start = end
+    return np.frombuffer(ids + types, np.int64).reshape(2, -1), np.array(lengths)
 
 
 def batches(
-    tokenizer: tokenizers.Tokenizer, texts: Sequence[Text], most_tokens: int, pad_id: int
-) -> Iterator[tuple[list[int], dict[str, npt.NDArray[np.int64]]]]:
-    """Which texts each batch holds, and its tensors, padded on the right."""
+    tokenizer: tokenizers.Tokenizer,
+    texts: Sequence[Text],
+    most_tokens: int,
+    pad_id: int,
+    width_for: Callable[[int], int],
+) -> Iterator[Batch]:
+    """`width_for` gives a batch's width from its longest text's length."""
     for first in range(0, len(texts), _SORTED_TOGETHER):
-        tokens = list(_tokenized(tokenizer, texts[first : first + _SORTED_TOGETHER]))
-        order = sorted(range(len(tokens)), key=lambda index: -tokens[index].shape[1])
-        start = 0
-        while start < len(order):
-            width = max(tokens[order[start]].shape[1], 1)
-            chosen = order[start : start + max(most_tokens // width, 1)]
-            ids, types, mask = np.zeros((3, len(chosen), width), np.int64)
+        tokens, lengths = _tokenized(tokenizer, texts[first : first + _SORTED_TOGETHER])
+        starts, order = lengths.cumsum() - lengths, (-lengths).argsort(kind="stable")
+        while order.size:
+            width = width_for(max(int(lengths[order[0]]), 1))
+            count, columns = max(most_tokens // width, 1), np.arange(width)
+            chosen, order = order[:count], order[count:]
+            is_real = columns < lengths[chosen, None]
+            ids, types = np.zeros((2, len(chosen), width), np.int64)
             ids[:] = pad_id
-            for row, index in enumerate(chosen):
-                real = slice(tokens[index].shape[1])
-                (ids[row, real], types[row, real]), mask[row, real] = tokens[index], 1
-            feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
-            yield [first + index for index in chosen], feeds
-            start += len(chosen)
+            ids[is_real], types[is_real] = tokens[:, (starts[chosen, None] + columns)[is_real]]
+            mask = is_real.astype(np.int64)
+            yield (
+                first + chosen,
+                {"input_ids": ids, "attention_mask": mask, "token_type_ids": types},
+            )

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,15 +20,17 @@ from onnx_ops.artifact.manifest import (
 )
 from onnx_ops.artifact.tokenizer import load_tokenizer
 from onnx_ops.embedding import batches, pooling
-from onnx_ops.embedding.batches import Text
+from onnx_ops.embedding.batches import Batch, Text
+from onnx_ops.embedding.runner import CudaRunner, Feeds
 from onnx_ops.generation.checks import whole_or_none
+from onnx_ops.generation.workspace import round_up
 from onnx_ops.graph import files
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes import tuning
 from onnx_ops.runtime import cuda_driver, devices, sessions
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-_QUIET_SECONDS = 2
+_WIDTH_STEP, _QUIET_SECONDS = 8, 2
 
 
 class Encoder:
@@ -40,6 +42,7 @@ class Encoder:
         options: ONNX Runtime's session options.
         max_length: a text is cut to this many tokens. None takes the checkpoint's limit.
         batch_tokens: about the most tokens in one run, padding included.
+        cuda_graph: False replays no CUDA graph for short batches.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Encoder:
         options: ort.SessionOptions | None = None,
         max_length: int | None = None,
         batch_tokens: int | None = None,
+        cuda_graph: bool = True,
     ) -> None:
         self._folder = folder = Path(folder).expanduser()
         self.manifest = manifest = Manifest.read(folder)
@@ -87,7 +91,7 @@ class Encoder:
                 raise ValueError(f"{folder} is bfloat16, which ONNX Runtime runs only on CUDA")
             default = _BATCH_TOKENS[self.device.kind]
             self.batch_tokens = whole_or_none("batch_tokens", batch_tokens, 1) or default
-            self.session = self._open(fused, options)
+            self._open(fused, options, cuda_graph)
 
     @property
     def provider(self) -> str:
@@ -139,11 +143,12 @@ class Encoder:
         self.max_length = min(limit or manifest.max_positions, manifest.max_positions)
         self.tokenizer.enable_truncation(self.max_length, direction=manifest.truncation_side)
 
-    def _open(self, fused: bool, options: ort.SessionOptions | None) -> ort.InferenceSession:
+    def _open(self, fused: bool, options: ort.SessionOptions | None, cuda_graph: bool) -> None:
         file = ModelFile(self._folder / MODEL_FILE)
         model = file.load()
-        if fused and self.device.kind == "cuda":
-            tuning.tune(model, self.manifest.position_count)
+        is_tuned = fused and self.device.kind == "cuda"
+        # How many nodes of each type ONNX Runtime runs between attention nodes on CUDA
+        self.unfused = tuning.tune(model, self.manifest.position_count) if is_tuned else {}
         if "pooling" in self.manifest.graphs:
             pooling.append(model, files.load(self._folder / POOLING_FILE))
         elif self.manifest.task == FEATURES:
@@ -152,7 +157,30 @@ class Encoder:
             options = ort.SessionOptions()
             options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
             options.enable_mem_pattern = False  # it would keep one for each shape of batch
-        return sessions.open_model(model, file.path, self.device, fused=fused, options=options)
+
+        def open_session(settings: dict[str, str]) -> ort.InferenceSession:
+            return sessions.open_model(
+                model,
+                file.path,
+                self.device,
+                fused=fused,
+                options=options,
+                provider_options=settings,
+            )
+
+        self._runner = None
+        if is_tuned:
+            self._runner = CudaRunner(model, self.device, open_session, cuda_graph=cuda_graph)
+        self.session = self._runner.session if self._runner else open_session({})
+
+    def _run_batch(self, feeds: Feeds) -> npt.NDArray[np.float32]:
+        if self._runner:
+            return self._runner.run(feeds)
+        return self.session.run(None, {x.name: feeds[x.name] for x in self.session.get_inputs()})[0]
+
+    def _width(self, longest: int) -> int:
+        """On CUDA, one graph serves several lengths."""
+        return min(round_up(longest, _WIDTH_STEP), self.max_length) if self._runner else longest
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None and name is not None:
@@ -180,18 +208,23 @@ class Encoder:
         texts = [batches.checked(*text, prompt, side, pairs=pairs) for text in enumerate(given)]
         if not texts:
             return self._run([""], "", False)[:0]
-        names, skipped = [x.name for x in self.session.get_inputs()], self._unpooled_tokens(prompt)
-        pad_id, results = self.manifest.pad_token_id or 0, np.empty((0, 0), np.float32)
-        hidden = None if progress is None else not progress
-        with tqdm(total=len(texts), unit="text", delay=_QUIET_SECONDS, disable=hidden) as bar:
-            for rows, tensors in batches.batches(self.tokenizer, texts, self.batch_tokens, pad_id):
-                weights = tensors["attention_mask"].astype(np.float32)
-                weights[:, :skipped] = 0
-                tensors["token_type_ids"] *= self._settings.get("token_types", True)
-                feeds = {**tensors, pooling.WEIGHTS: weights}
-                (found,) = self.session.run(None, {name: feeds[name] for name in names})
-                if not results.size:
-                    results = np.empty((len(texts), found.shape[1]), np.float32)
-                results[rows] = found
-                bar.update(len(rows))
+        skipped, results = self._unpooled_tokens(prompt), np.empty((0, 0), np.float32)
+        pad_id = self.manifest.pad_token_id or 0
+        work = batches.batches(self.tokenizer, texts, self.batch_tokens, pad_id, self._width)
+        for rows, tensors in work if len(texts) == 1 else _shown(work, len(texts), progress):
+            weights = tensors["attention_mask"].astype(np.float32)
+            weights[:, :skipped] = 0
+            tensors["token_type_ids"] *= self._settings.get("token_types", True)
+            found = self._run_batch({**tensors, pooling.WEIGHTS: weights})
+            if not results.size:
+                results = np.empty((len(texts), found.shape[1]), np.float32)
+            results[rows] = found
         return results
+
+
+def _shown(work: Iterable[Batch], texts: int, progress: bool | None) -> Iterator[Batch]:
+    hidden = None if progress is None else not progress
+    with tqdm(total=texts, unit="text", delay=_QUIET_SECONDS, disable=hidden) as bar:
+        for batch in work:
+            yield batch
+            bar.update(len(batch[0]))

@@ -95,11 +95,6 @@ class Generator:
                 f"{folder} is bfloat16, for which ONNX Runtime has no CPU MatMul; run it on CUDA "
                 "or export it as float32"
             )
-        if self.manifest.cache_dtype and on_gpu and fused:
-            raise ValueError(
-                f"{folder} asks for an int8 cache, which has no CUDA kernel; pass device='cpu', or "
-                "export it without cache_dtype"
-            )
         if invariant and not (on_gpu and fused):
             raise ValueError(
                 "invariant=True needs device='cuda' and fused=True: ONNX Runtime's own matrix "

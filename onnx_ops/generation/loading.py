@@ -10,6 +10,7 @@ from onnx_ops.generation.pages import Pages, Pool
 from onnx_ops.generation.runner import PagedRunner
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes import decode_step, paging, tuning
+from onnx_ops.passes.joining import join_rotations
 from onnx_ops.runtime import cuda_driver, sessions
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import CudaMemory, Memory
@@ -38,6 +39,7 @@ class Loader:
         """With the tensors that the file has."""
         model = self._load()
         if self._is_tuned:
+            join_rotations(model.graph)
             decode_step.pick_next_token(model.graph)
         return self._open(model, {"enable_cuda_graph": str(int(self.cuda_graph))})
 
@@ -48,6 +50,7 @@ class Loader:
             model, positions, fused=self.fused, in_8_bits=bool(self.manifest.cache_dtype)
         )
         if self._is_tuned:
+            join_rotations(model.graph)
             decode_step.pick_next_token(model.graph, controlled=True)
 
         memory, settings = Memory(), {}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -206,12 +205,4 @@ class PagedRunner:
     def _capture(self, frame: Frame) -> None:
         """After a first run, in which the libraries have set themselves up."""
         assert self._stream is not None
-        try:
-            with cuda_driver.TURN:
-                frame.graph = cuda_driver.Graph(self._stream, lambda: self._enqueue(frame))
-        except Exception as error:  # ONNX Runtime's exceptions share no base class
-            warnings.warn(
-                "a step ran slowly, since its CUDA graph could not be captured. That happens when "
-                f"another thread synchronises the GPU meanwhile: {error}",
-                stacklevel=1,
-            )
+        frame.graph = cuda_driver.capture(self._stream, lambda: self._enqueue(frame))

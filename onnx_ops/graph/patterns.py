@@ -1,6 +1,6 @@
 """The pattern matcher of the passes and the fusion rules: small steps from a value to a node."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,17 @@ def inputs_of(value: ir.Value | None, op_type: str, count: int) -> list[Any]:
     """The first inputs of the node that makes `value`. All None unless it is this operator."""
     node = producer(value, op_type)
     return [*(node.inputs if node else ()), *[None] * count][:count]
+
+
+def ancestors(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """The nodes that it takes to compute these."""
+    found, pending = set(), list(values)
+    while pending:
+        value = pending.pop()
+        if value is not None and (node := value.producer()) and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
 
 
 def before_cast(value: ir.Value | None) -> ir.Value | None:

@@ -19,6 +19,7 @@ QKV = (
     Input("k", "batch key_heads keys size"),
     Input("v", "batch key_heads keys value_size"),
 )
+HEAD_COUNTS = Option("q_heads", 0), Option("k_heads", 0)  # in a row of `q | k | v`
 # Every attention operator ends with these, so an argument for them all is one more line here.
 SHARED: tuple[Input | Option, ...] = (
     Option("scale", 1.0),

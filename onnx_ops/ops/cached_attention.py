@@ -5,7 +5,7 @@ import math
 from onnx_ops.graph.builder import FLOAT, INT64, Attributes, Graph, Value
 from onnx_ops.ops.attention import PERM, QKV, SHARED, TOKENS_FIRST, attend, output_shapes, permuted
 from onnx_ops.ops.masks import LEFT, band_around
-from onnx_ops.ops.schema import BIAS, MASK, Input, Inputs, Operator, Shape, Shapes
+from onnx_ops.ops.schema import BIAS, MASK, OVERLAPS, Input, Inputs, Operator, Shape, Shapes
 
 _ARGUMENTS = (
     Input("k_cache", "batch key_heads capacity size", written=True),
@@ -84,5 +84,9 @@ CACHED_ATTENTION = Operator(
 )
 _QKV = Input("qkv", "batch queries width")
 STACKED_CACHED_ATTENTION = Operator(
-    "StackedCachedAttention", (_QKV, *_ARGUMENTS), stacked_cached_attention, _shapes, _OUTPUTS
+    "StackedCachedAttention",
+    (_QKV, *_ARGUMENTS, OVERLAPS),
+    stacked_cached_attention,
+    _shapes,
+    _OUTPUTS,
 )

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 from onnx_ops.graph.builder import FLOAT, Attributes, Graph, Value
-from onnx_ops.ops.norm import NORM_OPTIONS, OVERLAPS, RESIDUAL, ROWS, halves, normed, with_residual
-from onnx_ops.ops.schema import Input, Inputs, Operator, Option, Shape, Shapes
+from onnx_ops.ops.norm import NORM_OPTIONS, RESIDUAL, ROWS, halves, normed, with_residual
+from onnx_ops.ops.schema import OVERLAPS, Input, Inputs, Operator, Option, Shape, Shapes
 
 
 class Activation(enum.IntEnum):

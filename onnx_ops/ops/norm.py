@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from onnx_ops.graph.builder import BOOL, FLOAT, Attributes, Graph, Value
-from onnx_ops.ops.schema import Input, Inputs, Operator, Option
+from onnx_ops.ops.schema import OVERLAPS, Input, Inputs, Operator, Option
 
 MOST_WIDTH = 8192  # TS_MAX_NORM_WIDTH
 PIECE = 8  # the widths that these kernels take are multiples of it
@@ -12,8 +12,6 @@ ROWS = Input("x", "... width")
 RESIDUAL = Input("residual", "... columns", prefix="Added")
 EPSILON = Option("epsilon", 0.0)
 NORM_OPTIONS = (EPSILON, Option("centred", False))
-# A promise that no node computes any input but `x` and `residual`. It changes no result.
-OVERLAPS = Option("overlaps", False)
 
 
 def halves(g: Graph, x: Value) -> Sequence[Value]:

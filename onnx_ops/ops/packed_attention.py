@@ -3,7 +3,7 @@
 import math
 
 from onnx_ops.graph.builder import FLOAT, Attributes, Graph, Value
-from onnx_ops.ops.attention import SHARED, attend, output_shapes
+from onnx_ops.ops.attention import HEAD_COUNTS, SHARED, attend, output_shapes
 from onnx_ops.ops.masks import LEFT, RIGHT, all_of, band_around
 from onnx_ops.ops.packing import Padding
 from onnx_ops.ops.schema import Input, Inputs, Operator
@@ -43,6 +43,24 @@ def packed_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[V
     return packed_results(g, queries, results, inputs)
 
 
+def stacked_packed_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Value]:
+    """From `[1, tokens, q | k | v]` to `[1, tokens, width]`. All heads have one size."""
+    qkv, tokens = inputs["qkv"], g.length(inputs["qkv"], 1)
+    q_heads, k_heads = (g.integer(attributes[option.name]) for option in HEAD_COUNTS)
+    count = g.op("Add", q_heads, g.op("Add", k_heads, k_heads))
+    size = g.op("Div", g.length(qkv, 2), count)
+    heads = g.reshape(qkv, tokens, count, size), g.shape(q_heads, k_heads, k_heads)
+    parts = dict(zip("qkv", g.node("Split", heads, {"axis": 1}, outputs=3), strict=True))
+    (out,) = packed_attention(g, {**inputs, **parts}, attributes)
+    return [g.reshape(out, g.constant(1), tokens, g.op("Mul", q_heads, size))]
+
+
 PACKED_ATTENTION = Operator(
     "PackedAttention", (*_INPUTS, LEFT, RIGHT, *SHARED), packed_attention, output_shapes
+)
+STACKED_PACKED_ATTENTION = Operator(
+    "StackedPackedAttention",
+    (Input("qkv", "one tokens width"), *_INPUTS[3:], *HEAD_COUNTS, LEFT, RIGHT, *SHARED),
+    stacked_packed_attention,
+    lambda shapes: [shapes["qkv"] and [*shapes["qkv"][:2], None]],
 )

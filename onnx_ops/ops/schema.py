@@ -37,6 +37,8 @@ class Option(NamedTuple):
 
 MASK = Input("mask", BROADCAST, prefix="Masked", cast=BOOL)
 BIAS = Input("bias", BROADCAST, prefix="Biased")
+# A promise that no node computes any input but the first and `residual`. It changes no result.
+OVERLAPS = Option("overlaps", False)
 
 
 def warn_that_invariance_is_lost() -> None:

@@ -4,12 +4,12 @@ import itertools
 
 from onnx_ops.ops.attention import ATTENTION, with_lse
 from onnx_ops.ops.cached_attention import CACHED_ATTENTION, STACKED_CACHED_ATTENTION
-from onnx_ops.ops.linear import GATED_LINEAR, HEAD, JOINT_GATED_LINEAR, LINEAR, STACKED_LINEAR
 from onnx_ops.ops.norm import NORM
-from onnx_ops.ops.packed_attention import PACKED_ATTENTION
+from onnx_ops.ops.packed_attention import PACKED_ATTENTION, STACKED_PACKED_ATTENTION
 from onnx_ops.ops.packed_softmax import PACKED_SOFTMAX
 from onnx_ops.ops.paged_attention import PAGED_ATTENTION, QUANTISED_PAGED_ATTENTION
-from onnx_ops.ops.rotate import ROTATE
+from onnx_ops.ops.quantised_linear import LINEARS
+from onnx_ops.ops.rotate import ROTARY_CACHED_ATTENTION, ROTATE
 from onnx_ops.ops.schema import DOMAIN as DOMAIN
 from onnx_ops.ops.schema import Operator
 from onnx_ops.ops.softmax import SOFTMAX
@@ -53,5 +53,5 @@ VARIANTS = _variants(
 )
 # No export has the others. They come from tuning a model for CUDA, and have no CPU kernel.
 ALL_VARIANTS = VARIANTS | _variants(
-    NORM, LINEAR, GATED_LINEAR, JOINT_GATED_LINEAR, STACKED_LINEAR, HEAD, ROTATE
+    NORM, *LINEARS, ROTATE, ROTARY_CACHED_ATTENTION, STACKED_PACKED_ATTENTION
 )

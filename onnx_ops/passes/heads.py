@@ -1,5 +1,6 @@
 """Tells whether attention's queries, keys and values are what one product and `Rotate` can give."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from onnx_ops.ops.norm import PIECE
 from onnx_ops.ops.rotate import MOST_HEAD_SIZE
-from onnx_ops.passes.angles import Angles, Floats
-from onnx_ops.passes.parts import Norm, Projection
+from onnx_ops.passes.angles import Angles, Floats, Table
+from onnx_ops.passes.parts import Norm, Projection, can_join
 from onnx_ops.passes.routes import ANGLE, PARTNER, SCALE, SOURCE, Numbers, Route
 
 
@@ -16,7 +17,7 @@ from onnx_ops.passes.routes import ANGLE, PARTNER, SCALE, SOURCE, Numbers, Route
 class Turn:
     """The constants and attributes of `Rotate`."""
 
-    angles: Floats
+    angles: Table
     sources: list[int]
     norms: Floats | None
     attributes: dict[str, int | float]
@@ -34,7 +35,7 @@ def find_heads(routes: Sequence[Route], angles: Angles) -> Heads | None:
     projections = list({route.start: route.projection for route in routes}.values())
     found = [route.columns() for route in routes]
     columns = [facts for facts in found if facts is not None]
-    if len(columns) < 3 or len(projections) == 2 or len({p.x for p in projections}) > 1:
+    if len(columns) < 3 or len(projections) == 2 or not can_join(projections):
         return None
     firsts = np.cumsum([0, *(p.columns for p in projections)])
     sources = np.concatenate(
@@ -75,7 +76,7 @@ def _turn(q: Route, k: Route, facts: Numbers, sources: Numbers, angles: Angles) 
     if turned % (2 * PIECE) or any((facts[fact] != each).any() for fact, each in wanted.items()):
         return None
     table, of_keys = (angles.table(route.angles or (), interleaved) for route in (q, k))
-    if table is None or table is not of_keys:
+    if not table or not of_keys or any(map(operator.is_not, table, of_keys)):
         return None
 
     attributes: dict[str, int | float] = {"interleaved": int(interleaved)}

@@ -30,14 +30,23 @@ from onnx_ops.ops.linear import (
     STACKED_LINEAR,
     Activation,
 )
-from onnx_ops.ops.norm import NORM, PIECE
+from onnx_ops.ops.norm import NORM
+from onnx_ops.ops.packed_attention import PACKED_ATTENTION, STACKED_PACKED_ATTENTION
+from onnx_ops.ops.quantised_linear import with_bits
 from onnx_ops.ops.rotate import ROTATE
 from onnx_ops.ops.schema import Operator
 from onnx_ops.ops.table import CACHED_ATTENTION, DOMAIN, STACKED_CACHED_ATTENTION, VARIANTS
 from onnx_ops.passes.angles import Angles
-from onnx_ops.passes.caches import is_cached_attention
 from onnx_ops.passes.heads import Turn, find_heads
-from onnx_ops.passes.parts import Norm, Parts, Projection, activation_of, both_orders, is_private
+from onnx_ops.passes.parts import (
+    Norm,
+    Parts,
+    Projection,
+    activation_of,
+    both_orders,
+    can_join,
+    is_private,
+)
 from onnx_ops.passes.routes import Routes
 from onnx_ops.passes.shapes import Shapes, same
 
@@ -59,6 +68,13 @@ def _remove_if_unused(node: ir.Node | None) -> None:
             node.graph.remove(node, safe=True)
 
 
+def _is_there_from_the_start(value: ir.Value | None) -> bool:
+    """Whether no launch writes it."""
+    while node := producer(value, "Unsqueeze") or producer(value, "Reshape"):
+        value = node.inputs[0]
+    return value is None or value.producer() is None or bool(producer(value, "Constant"))
+
+
 class _Fusion:
     def __init__(self, model: ir.Model, shapes: Shapes, max_positions: int) -> None:
         self._graph, self._shapes, self._parts = model.graph, shapes, Parts(shapes)
@@ -69,7 +85,7 @@ class _Fusion:
 
     def visit(self, node: ir.Node) -> None:
         old: Sequence[ir.Value] = node.outputs[:1]
-        if is_cached_attention(node):
+        if node.domain == DOMAIN and node.op_type in VARIANTS:
             old, new = self._attention(node)
         else:
             rules = self._head, self._added, self._gated, self._single, self._norm
@@ -101,8 +117,9 @@ class _Fusion:
             norm = replace(norm, x=self._g.op("Gather", norm.x, index, axis=1))
         else:
             norm = None
-        logits = self._linear(HEAD, [found], norm=norm)
-        return logits if dtype == ir.DataType.FLOAT else self._g.op("Cast", logits, to=int(dtype))
+        logits = self._linear(HEAD if found.weight.is_turned else LINEAR, [found], norm=norm)
+        own = ir.DataType.FLOAT if found.weight.is_turned else self._shapes.dtype(found.x)
+        return logits if dtype == own else self._g.op("Cast", logits, to=int(dtype))
 
     def _added(self, value: ir.Value) -> Value:
         for term, residual in both_orders(value, "Add"):
@@ -118,7 +135,7 @@ class _Fusion:
             if (activated := activation_of(first)) and is_private(first) and is_private(second):
                 attributes = {"activation": int(activated[0])}
                 gate, up = self._parts.projection(activated[1]), self._parts.projection(second)
-                if gate and up and (gate.x, gate.columns) == (up.x, up.columns):
+                if gate and up and gate.columns == up.columns and can_join([gate, up]):
                     return self._linear(GATED_LINEAR, [gate, up], attributes)
                 if whole := self._halved(activated[1], second):
                     return self._linear(JOINT_GATED_LINEAR, [whole], attributes)
@@ -131,7 +148,8 @@ class _Fusion:
             return None
         facts, whole = np.concatenate([first.facts, second.facts], -1), self._routes.of(first.start)
         is_whole = whole and np.array_equal(facts, whole.facts)
-        return first.projection if is_whole and first.facts.shape[-1] % PIECE == 0 else None
+        fits = first.facts.shape[-1] % first.projection.weight.piece == 0
+        return first.projection if is_whole and fits else None
 
     def _single(self, value: ir.Value, residual: ir.Value | None = None) -> Value:
         kind, x = activation_of(value) or (Activation.IDENTITY, value)
@@ -145,24 +163,35 @@ class _Fusion:
     def _attention(self, node: ir.Node) -> tuple[list[ir.Value], list[Value]]:
         """One product for q, k and v, then their norms and rotation, then attention on them all."""
         operator, given = VARIANTS[node.op_type]
-        is_heads_first = tuple(node.attributes.get_ints("perm", HEADS_FIRST)) == HEADS_FIRST
+        is_packed, perm = (
+            operator is PACKED_ATTENTION,
+            node.attributes.get_ints("perm", HEADS_FIRST),
+        )
+        is_heads_first = not is_packed and tuple(perm) == HEADS_FIRST
         routes = [route for value in node.inputs[:3] if (route := self._routes.of(value))]
-        if operator is not CACHED_ATTENTION or len(routes) < 3:
+        if not (is_packed or operator is CACHED_ATTENTION) or len(routes) < 3:
             return [], []
-        if is_heads_first:
+        if is_packed:
+            routes = [replace(route, facts=route.facts[:, None]) for route in routes]
+        elif is_heads_first:
             routes = [replace(route, facts=route.facts.swapaxes(2, 3)) for route in routes]
         merged = self._merged(node, is_heads_first, routes[0].start)
-        if merged is None or not (heads := find_heads(routes, self._angles)):
+        if merged is None or (is_packed and len({route.facts.shape[-1] for route in routes}) > 1):
+            return [], []
+        if not (heads := find_heads(routes, self._angles)):
             return [], []
 
         qkv = self._linear(STACKED_LINEAR if heads.projections[1:] else LINEAR, heads.projections)
-        kept = STACKED_CACHED_ATTENTION.neutral
+        stacked = STACKED_PACKED_ATTENTION if is_packed else STACKED_CACHED_ATTENTION
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        attributes |= {"q_heads": routes[0].facts.shape[-2], "k_heads": routes[1].facts.shape[-2]}
+        attributes["overlaps"] = int(all(map(_is_there_from_the_start, node.inputs[3:])))
         new = self._g.node(
-            STACKED_CACHED_ATTENTION.name(given),
+            stacked.name(given),
             [self._rotate(qkv, heads.turn) if heads.turn else qkv, *node.inputs[3:]],
-            {name: attribute.value for name, attribute in node.attributes.items() if name in kept},
+            {name: value for name, value in attributes.items() if name in stacked.neutral},
             domain=DOMAIN,
-            outputs=3,
+            outputs=len(stacked.outputs),
         )
         return [merged, *node.outputs[1:]], list(new)
 
@@ -173,23 +202,24 @@ class _Fusion:
             turn = consumer(out, "Transpose")
             if turn is None or perm_of(out := turn.outputs[0]) != TOKENS_FIRST:
                 return None
-        merge = consumer(out, "Reshape")
-        keeps_rows = merge and same(
-            self._shapes.of(merge.outputs[0])[:-1], self._shapes.of(like)[:2]
-        )
-        return merge.outputs[0] if merge and keeps_rows else None
+        while merge := consumer(out, "Reshape"):
+            if same(self._shapes.of(out := merge.outputs[0])[:-1], self._shapes.of(like)[:2]):
+                return out
+        return None
 
     def _rotate(self, x: Value, turn: Turn) -> Value:
-        if id(turn.angles) not in self._tables:
-            self._tables[id(turn.angles)] = self._constant(turn.angles)
+        rows, positions = turn.angles
+        if id(rows) not in self._tables:
+            self._tables[id(rows)] = self._constant(rows)
         inputs = {
             "x": x,
-            "angles": self._tables[id(turn.angles)],
-            "positions": self._angles.positions,
+            "angles": self._tables[id(rows)],
+            "positions": positions,
             "sources": self._constant(turn.sources, ir.DataType.INT32),
             "norms": None if turn.norms is None else self._constant(turn.norms),
         }
-        return self._emit(ROTATE, inputs, turn.attributes)
+        overlaps = int(_is_there_from_the_start(positions))
+        return self._emit(ROTATE, inputs, {**turn.attributes, "overlaps": overlaps})
 
     def _linear(
         self,
@@ -199,15 +229,17 @@ class _Fusion:
         residual: ir.Value | None = None,
         norm: Norm | None = None,
     ) -> Value:
-        x = projections[0].x
-        inputs = dict(zip(operator.inputs, (x, *(p.weight for p in projections)), strict=True))
+        x, first = projections[0].x, projections[0].weight
+        inputs: dict[str, Value] = {"x": x, "residual": residual}
+        for name, projection in zip(operator.inputs[1:], projections, strict=True):
+            inputs |= projection.weight.inputs(name)
         if any(p.bias is not None for p in projections):
             biases = [np.zeros(p.columns) if p.bias is None else p.bias for p in projections]
-            dtype = None if operator is HEAD else projections[0].weight.dtype
+            dtype = None if operator is HEAD else (first.scales or first.values).dtype
             inputs["bias"] = self._constant(np.concatenate(biases), dtype)
         if norm is None and is_private(x, len(projections)) and x is not residual:
             norm = self._parts.norm(x)
-        return self._emit(operator, {**inputs, "residual": residual}, attributes or {}, norm)
+        return self._emit(with_bits(operator, first.bits), inputs, attributes or {}, norm)
 
     def _emit(
         self,
@@ -219,7 +251,7 @@ class _Fusion:
         if norm:
             inputs = {**inputs, "x": norm.x, "norm": self._constant(norm.weights)}
             attributes = {**attributes, "epsilon": norm.epsilon, "centred": int(norm.centred)}
-        return operator.emit(self._g, inputs, {**attributes, "overlaps": 1}, fused=True)[0]
+        return operator.emit(self._g, inputs, {"overlaps": 1, **attributes}, fused=True)[0]
 
     def _constant(self, array: npt.ArrayLike, dtype: ir.DataType | None = None) -> ir.Value:
         self._constants += 1

@@ -124,7 +124,8 @@ def _page_layer(
     nodes: list[ir.Node] = []
     g = IrGraph(nodes, model.opset_imports[""])
     extras = {name: named[name] for name in PAGED_ATTENTION.optional if name in named}
-    attributes = {a.name: a.value for a in node.attributes.values() if a.name != "perm"}
+    kept = [*PAGED_ATTENTION.neutral, *["overlaps"] * ("qkv" in named and fused)]
+    attributes = {a.name: a.value for a in node.attributes.values() if a.name in kept}
 
     def attend(op_type: str, *new: Value) -> Sequence[Value]:
         prefixes = PAGED_ATTENTION.name(extras).removesuffix(PAGED_ATTENTION.base_name)
@@ -134,8 +135,8 @@ def _page_layer(
         )
 
     unstacked = (QUANTISED_PAGED_ATTENTION if scales else PAGED_ATTENTION).base_name
-    if "qkv" in named and fused and not scales:
-        out, *presents = attend("StackedPagedAttention", named["qkv"])
+    if "qkv" in named and fused:
+        out, *presents = attend(f"Stacked{unstacked}", named["qkv"])
     elif "qkv" in named:
         out, *presents = attend(unstacked, *_unstack(g, named))
         out = g.unsqueeze(g.op("Flatten", out), 0)

@@ -3,6 +3,7 @@
 Only a part that our kernels take is found: its weights are constants, and its widths fit.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,8 @@ from onnx_ops.ops.linear import Activation
 from onnx_ops.ops.norm import MOST_WIDTH, PIECE
 from onnx_ops.passes.angles import Floats
 from onnx_ops.passes.shapes import Shapes, same
+from onnx_ops.passes.weights import TYPES, Weight, find_weight
 
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _GELUS = {"none": Activation.GELU, "tanh": Activation.GELU_TANH}
 
 
@@ -29,9 +30,12 @@ class Norm:
 @dataclass(frozen=True)
 class Projection:
     x: ir.Value
-    weight: ir.Value
-    columns: int
+    weight: Weight
     bias: Floats | None
+
+    @property
+    def columns(self) -> int:
+        return self.weight.columns
 
 
 def is_private(value: ir.Value, readers: int = 1) -> bool:
@@ -39,9 +43,14 @@ def is_private(value: ir.Value, readers: int = 1) -> bool:
     return not value.is_graph_output() and len(value.consumers()) == readers
 
 
+def can_join(projections: Sequence[Projection]) -> bool:
+    """Whether one node can compute them all."""
+    return len({(projection.x, projection.weight.bits) for projection in projections}) == 1
+
+
 def both_orders(value: ir.Value | None, op_type: str) -> list[tuple[ir.Value, ir.Value]]:
-    a, b = inputs_of(value, op_type, 2)
-    return [] if a is None else [(a, b), (b, a)]
+    a, b, more = inputs_of(value, op_type, 3)
+    return [] if a is None or b is None or more is not None else [(a, b), (b, a)]
 
 
 def activation_of(value: ir.Value) -> tuple[Activation, ir.Value] | None:
@@ -72,7 +81,7 @@ class Parts:
         """Of rows that our kernels take."""
         (size,) = self.shapes.of(value)[-1:] or [None]
         fits = isinstance(size, int) and size > 0 and size % PIECE == 0
-        return int(size or 0) if fits and self.shapes.dtype(value) in _TYPES else None
+        return int(size or 0) if fits and self.shapes.dtype(value) in TYPES else None
 
     def vector(self, value: ir.Value | None, size: int) -> Floats | None:
         """A constant of this size, perhaps widened by a cast."""
@@ -85,34 +94,34 @@ class Parts:
 
     def projection(self, value: ir.Value) -> Projection | None:
         """`x @ weight + bias`"""
-        if (columns := self.width(value)) is None:
-            return None
-        product, bias = value, None
-        for first, second in both_orders(value, "Add"):
-            if (found := self.vector(second, columns)) is not None and is_private(first):
-                product, bias = first, found
-        x, weight = inputs_of(product, "MatMul", 2)
-        return Projection(x, weight, columns, bias) if self._is_weight(weight, 0) else None
+        found = self._product(value) if self.width(value) else None
+        return found if found and not found.weight.is_turned else None
 
     def head(self, value: ir.Value) -> Projection | None:
-        """`x @ weight.T + bias`, with any number of columns."""
-        node, (x, weight, added) = producer(value, "Gemm"), inputs_of(value, "Gemm", 3)
+        """Likewise for a matrix of rows. With a turned weight it has any number of columns."""
+        node, (x, matrix, added) = producer(value, "Gemm"), inputs_of(value, "Gemm", 3)
+        if node is None:
+            found = self._product(value)
+            is_taken = found and (found.weight.is_turned or self.width(value))
+            return found if is_taken and len(self.shapes.of(value)) == 2 else None
         usual = {"transB": 1, "transA": 0, "alpha": 1, "beta": 1}
-        if node is None or node.attributes.get_int("transB") != 1:
-            return None
-        is_usual = all(
+        is_usual = "transB" in node.attributes and all(
             attribute.value == usual[name] for name, attribute in node.attributes.items()
         )
-        if not is_usual or not self._is_weight(weight, 1):
+        if not is_usual or not (weight := find_weight(matrix, is_turned=True)):
             return None
-        bias = self.vector(added, size := weight.shape[0])
-        return None if added and bias is None else Projection(x, weight, size, bias)
+        bias = self.vector(added, weight.columns)
+        return None if added and bias is None else Projection(x, weight, bias)
 
-    def _is_weight(self, value: ir.Value | None, depth_axis: int) -> bool:
-        if value is None or (tensor := value.const_value) is None or value.is_graph_input():
-            return False
-        is_matrix = len(tensor.shape) == 2 and tensor.size > 0 and tensor.dtype in _TYPES
-        return is_matrix and tensor.shape.numpy()[depth_axis] % PIECE == 0
+    def _product(self, value: ir.Value) -> Projection | None:
+        product, bias, (columns,) = value, None, self.shapes.of(value)[-1:] or [None]
+        for first, second in (*both_orders(value, "Add"), *both_orders(value, "Sum")):
+            found = self.vector(second, columns) if isinstance(columns, int) else None
+            if found is not None and is_private(first):
+                product, bias = first, found
+        x, matrix = inputs_of(product, "MatMul", 2)
+        weight = find_weight(matrix, is_turned=False)
+        return Projection(x, weight, bias) if weight else None
 
     def norm(self, value: ir.Value) -> Norm | None:
         width = self.width(value)

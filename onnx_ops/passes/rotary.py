@@ -32,9 +32,9 @@ def fuse_rotations(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
             continue
         # Each layer adds the axis of the heads for itself.
         tables = [table_of(*inputs_of(v, "Unsqueeze", 1), shapes.dtype(x)) for v in (cos, sin)]
-        if None in tables:
+        if not tables[0] or not tables[1] or not tables[0][0].is_graph_input():
             continue
-        inputs = [reshape.inputs[0], angles.positions, *tables]
+        inputs = [reshape.inputs[0], *tables[0], tables[1][1]]
         attributes = {"num_heads": heads, "rotary_embedding_dim": size}
         rotated = ir.node("RotaryEmbedding", inputs, attributes, domain=MICROSOFT)
         split = ir.node("Reshape", [rotated.outputs[0], reshape.inputs[1]], reshape.attributes)
@@ -61,8 +61,10 @@ def _swaps_halves(turned: ir.Value | None, x: ir.Value, shapes: Shapes) -> bool:
     return is_half(negated, size // 2) and is_half(concat.inputs[1], 0)
 
 
-def _table(model: ir.Model, angles: Angles, value: ir.Value | None, dtype: Any) -> ir.Value | None:
-    rows = None if value is None else angles.table((value,), False)
-    if value is None or rows is None:
+def _table(
+    model: ir.Model, angles: Angles, value: ir.Value | None, dtype: Any
+) -> tuple[ir.Value, ir.Value] | None:
+    """The positions, and the table that they index."""
+    if value is None or (table := angles.table((value,), False)) is None:
         return None
-    return add_constant(model.graph, f"{value.name}.table", rows, dtype)
+    return table.positions, add_constant(model.graph, f"{value.name}.table", table.rows, dtype)

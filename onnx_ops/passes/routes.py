@@ -1,7 +1,7 @@
 """Finds out how a value is cut from a projection, by running the nodes between on element numbers.
 
 Families cut their heads and write their rotations in many ways. Numbering the projection's
-elements, for a batch of two rows of three tokens, shows what any of those ways amounts to.
+elements, for a batch of six tokens, shows what any of those ways amounts to.
 """
 
 import functools
@@ -16,7 +16,7 @@ from onnx_ops.graph.patterns import inputs_of
 from onnx_ops.passes.parts import Norm, Parts, Projection
 
 Numbers = npt.NDArray[np.int64]
-ROWS = (2, 3)
+_TOKENS = 6
 # What is known of each element. All count from 1, and 0 is none.
 SOURCE = 0  # the projection's element, negative if negated
 SCALE = 1  # the element of a norm's weight that has scaled it
@@ -29,6 +29,7 @@ _KEEP_ORDER = ("Reshape", "Squeeze", "Unsqueeze")
 class Route:
     start: ir.Value
     projection: Projection
+    rows: tuple[int, int]  # the batch and its length
     facts: Numbers  # [4, *the value's shape]
     norm: Norm | None = None
     angles: tuple[ir.Value, ir.Value] | None = None  # the cosines and the sines
@@ -38,9 +39,9 @@ class Route:
 
         The value must be `[batch, tokens, ...]`.
         """
-        if self.facts.shape[1:3] != ROWS:
+        if self.facts.shape[1:3] != self.rows:
             return None
-        rows = self.facts.reshape(4, np.prod(ROWS), -1).copy()
+        rows = self.facts.reshape(4, _TOKENS, -1).copy()
         for fact in rows[SOURCE], rows[PARTNER]:
             fact -= np.sign(fact) * np.arange(len(fact))[:, None] * self.projection.columns
         return rows[:, 0] if (rows == rows[:, :1]).all() else None
@@ -62,9 +63,11 @@ class Routes:
         if value is None or node is None or node.domain:
             return None
         if projection := self._parts.projection(value):
-            numbers = 1 + np.arange(np.prod(ROWS) * projection.columns).reshape(*ROWS, -1)
+            rows = (1, _TOKENS) if self._shapes.of(value)[0] == 1 else (2, _TOKENS // 2)
+            numbers = 1 + np.arange(_TOKENS * projection.columns).reshape(*rows, -1)
             facts = np.stack([numbers, *[0 * numbers] * 3])
-            return Route(value, projection, facts) if len(self._shapes.of(value)) == 3 else None
+            is_batch = len(self._shapes.of(value)) == 3
+            return Route(value, projection, rows, facts) if is_batch else None
         if norm := self._parts.norm(value):
             return self._normed(norm)
         if node.op_type == "Add":
@@ -79,7 +82,7 @@ class Routes:
 
     def _sizes(self, value: ir.Value, route: Route) -> list[int] | None:
         """With -1 for one size that is not known."""
-        rows = dict(zip(self._shapes.of(route.start), ROWS, strict=False))
+        rows = dict(zip(self._shapes.of(route.start), route.rows, strict=False))
         sizes = [n if isinstance(n, int) else rows.get(n, -1) for n in self._shapes.of(value)]
         return sizes if sizes and sizes.count(-1) <= 1 else None
 
@@ -147,9 +150,9 @@ class Routes:
         is_alike = route.start is other.start and route.norm is other.norm
         if not is_alike or other.facts.shape != facts.shape or sizes != self._sizes(sin, route):
             return None
-        if not sizes or np.prod(sizes[:-1]) != np.prod(ROWS) or sizes[-1] != facts.shape[-1]:
+        if not sizes or np.prod(sizes[:-1]) != _TOKENS or sizes[-1] != facts.shape[-1]:
             return None
-        tokens = np.arange(np.prod(ROWS)).reshape(*sizes[:-1], 1)
+        tokens = np.arange(_TOKENS).reshape(*sizes[:-1], 1)
         if ((facts[SOURCE] - 1) // route.projection.columns != tokens).any():
             return None
         facts[PARTNER], facts[ANGLE] = other.facts[SOURCE], 1 + np.arange(sizes[-1])

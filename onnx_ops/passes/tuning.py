@@ -9,6 +9,7 @@ from onnx_ops.graph.patterns import inputs_of, replace
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.ops.table import ALL_VARIANTS, DOMAIN
 from onnx_ops.passes.attention import absorb_transposes
+from onnx_ops.passes.joining import join_rotations
 from onnx_ops.passes.linears import fuse_linears
 from onnx_ops.passes.parts import both_orders, is_private
 from onnx_ops.passes.shapes import Shapes, same
@@ -22,6 +23,8 @@ def tune(model: ir.Model, max_positions: int) -> dict[str, int]:
     """Keeps its inputs and outputs, and returns what is `unfused`."""
     use_our_nodes(model, max_positions)
     absorb_transposes(model)
+    join_rotations(model.graph)
+    RemoveUnusedNodesPass()(model)
     add_functions(model)
     RemoveUnusedFunctionsPass()(model)
     return unfused(model)

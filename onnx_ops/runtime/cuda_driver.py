@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
@@ -146,6 +147,20 @@ class Graph:
     def wait(self) -> None:
         """For its last launch, and not for what was queued after that."""
         _require(_driver().cuEventSynchronize(self._end))
+
+
+def capture(stream: Stream, enqueue: Callable[[], None]) -> Graph | None:
+    """Warns if it cannot."""
+    try:
+        with TURN:
+            return Graph(stream, enqueue)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        warnings.warn(
+            "a step ran slowly, since its CUDA graph could not be captured. That happens when "
+            f"another thread synchronises the GPU meanwhile: {error}",
+            stacklevel=1,
+        )
+        return None
 
 
 def _drop_host_nodes(graph: c_void_p) -> None:

@@ -81,6 +81,15 @@ def open_model(
     )
 
 
+def open_small_model(model: ir.Model) -> ort.InferenceSession:
+    """On one CPU thread, with standard operators only."""
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    options.enable_mem_pattern = False  # it would keep one for each shape
+    data = ir.to_proto(model).SerializeToString()
+    return open_session(data, Device("cpu"), fused=False, options=options)
+
+
 def warn_if_quantised_runs_slowly(weights: str | None) -> None:
     if weights and runtime_version() < _QUANTISED_KERNELS_SINCE:
         warnings.warn(

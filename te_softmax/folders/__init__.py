@@ -46,7 +46,7 @@ def export_decoder(
         eos_token_ids: the tokens that end generation.
         dtype: float32 unless given; float16, or bfloat16 for CUDA only.
         weights: "int8" or "int4" stores the matrices in so many bits.
-        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits. Only on the CPU.
+        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits.
         progress: is told of each stage as it starts.
     """
     from te_softmax.folders import own_decoder, quantising

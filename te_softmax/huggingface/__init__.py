@@ -46,7 +46,7 @@ def export_pretrained(
         task: an encoder's head, such as "features". Defaults to the checkpoint's own.
         verify: also compare it in its own type, on any GPU, and without our library.
         weights: "int8" or "int4" stores the matrices in so many bits.
-        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits. Only on the CPU.
+        cache_dtype: "int8" has a `Generator` keep keys and values in 8 bits.
         progress: is told of each stage as it starts.
     """
     from te_softmax.huggingface.folder import export_folder

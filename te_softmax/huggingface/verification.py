@@ -126,7 +126,6 @@ class Check:
 
     def run(self, folder: Path, device: object, progress: Callable[[str], None]) -> Report:
         rows, manifest = [], Manifest.read(folder)
-        device = _device_for(manifest, device)
         for path, fused in PATHS.items():
             run = self._open(folder, device, fused)
             for case, wanted in zip(self._cases, self._wanted, strict=True):
@@ -206,10 +205,6 @@ def _with_quality(report: Report, found: Quality, recorded: Quality | None) -> R
     return Report([*report.rows, row], quality=found)
 
 
-def _device_for(manifest: Manifest, device: object) -> object:
-    return "cpu" if device is None and manifest.cache_dtype else device
-
-
 def can_run(manifest: Manifest, device: object) -> bool:
     return manifest.dtype != "bfloat16" or devices.choose_device(device).kind == "cuda"
 
@@ -254,4 +249,4 @@ def verify_folder(
     if sample is None:
         return report
     progress("Measuring what quantising has changed")
-    return _with_quality(report, sample.measure(folder, _device_for(saved, device)), saved.quality)
+    return _with_quality(report, sample.measure(folder, device), saved.quality)

@@ -112,6 +112,7 @@ def test_every_kind_of_variant_passes_its_checks(variants):
     for is_prompt in (False, True):
         assert list(paging.paged(shape, is_prompt, [16])) == ["contiguous", "pages-of-16"]
     assert list(paging.mixed((4, 2, 16), prompt=64, singles=3)) == ["one-call", "two-calls"]
+    assert list(paging.in_8_bits(shape)) == ["16-bits", "8-bits"]
     assert list(paging.invariant(shape)) == ["default", "invariant"]
     assert min(len(table.rows) for table in variants.all_tables()) >= 3
 

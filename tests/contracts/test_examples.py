@@ -1,5 +1,6 @@
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -102,14 +103,19 @@ def test_chat(run_example, tmp_path, monkeypatch):
     assert run_example("chat.py", "--model", tmp_path, "--max-new-tokens", 9) == wanted
 
 
-def built(name, tmp_path):
+def built(name, tmp_path, compiler="c++"):
     headers = EXAMPLES.parent / "build/onnxruntime/include/onnxruntime/core/session"
-    if not headers.is_dir():
-        pytest.skip(".ci/run fetches ONNX Runtime's headers")
+    if not headers.is_dir() or not shutil.which(compiler):
+        pytest.skip(f"it needs {compiler}, and ONNX Runtime's headers, which .ci/run fetches")
     (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
-    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
-    command = ["c++", "-std=c++17", f"-I{headers}", EXAMPLES / f"{name}.cpp", runtime]
-    subprocess.run([*command, f"-Wl,-rpath,{tmp_path}", "-o", tmp_path / name], check=True)
+    for file in runtime.parent.glob("libonnxruntime_providers_*"):
+        (tmp_path / file.name).symlink_to(file)
+    links = {"libonnxruntime.so": runtime, "libonnxruntime.so.1": runtime}
+    for link, file in (links | {"libte_softmax.so": onnx_ops.library_path()}).items():
+        (tmp_path / link).symlink_to(file)
+    command = [compiler, "-std=c++17", f"-I{headers}", f"-I{ROOT}/csrc/include", f"-L{tmp_path}"]
+    command += [EXAMPLES / f"{name}.cpp", "-lonnxruntime", "-lte_softmax", "-o", tmp_path / name]
+    subprocess.run([*command, "-Xlinker", f"-rpath={tmp_path}"], check=True)
     return [tmp_path / name, onnx_ops.library_path()]
 
 
@@ -129,3 +135,15 @@ def test_generation_in_cpp(tmp_path):
     printed = subprocess.check_output([*program, path, "12"], input="5 9 200\n7\n", text=True)
     actual = [list(map(int, line.split())) for line in printed.splitlines()]
     assert actual == greedy(model, [[5, 9, 200], [7]], 12)
+
+
+def test_generation_in_cpp_with_a_cuda_graph(device, run, tmp_path):
+    program = built("generate_cuda", tmp_path, "nvcc")
+    assert "usage" in subprocess.run(program, capture_output=True, text=True).stderr
+    if device == "cuda":
+        model = tiny("LlamaForCausalLM", eos_token_id=None, head_dim=16)
+        run("tune", te_softmax.export_pretrained(model, tmp_path / "folder"), tmp_path / "t.onnx")
+        command = [*program, tmp_path / "t.onnx", "12", "64"]
+        printed = subprocess.check_output(command, input="5 9 200\n7\n", text=True)
+        actual = [list(map(int, line.split())) for line in printed.splitlines()]
+        assert actual == greedy(model, [[5, 9, 200], [7]], 12)

@@ -13,7 +13,7 @@ from support.models import greedy, tiny_gpt2
 
 
 @pytest.mark.download
-def test_distilgpt2_gives_transformers_tokens(tmp_path):
+def test_distilgpt2_gives_transformers_tokens(device, tmp_path):
     name = "distilbert/distilgpt2"
     texts = [
         "The meaning of life is",
@@ -27,7 +27,7 @@ def test_distilgpt2_gives_transformers_tokens(tmp_path):
     te_softmax.export_pretrained(name, tmp_path)
     for fused in (True, False):
         before = onnx_ops.kernel_launches()
-        results = Generator(tmp_path, device="cpu", fused=fused).generate(texts, max_new_tokens=40)
+        results = Generator(tmp_path, device=device, fused=fused).generate(texts, max_new_tokens=40)
         assert token_ids(results) == wanted
         assert [r.text for r in results] == tokenizer.batch_decode(wanted, skip_special_tokens=True)
         assert (onnx_ops.kernel_launches() != before) == fused

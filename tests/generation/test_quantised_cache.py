@@ -10,7 +10,6 @@ import transformers
 import onnx_ops
 import te_softmax
 from onnx_ops.artifact.manifest import Manifest
-from onnx_ops.runtime import devices
 from support import reference
 from support.families import family
 from support.models import tiny, tiny_gpt2
@@ -40,22 +39,22 @@ def logits_after(generator, prompt):
 
 @torch.no_grad()
 @pytest.mark.parametrize("fused", [True, False])
-def test_has_the_logits_of_a_rounded_cache(pair, fused):
+def test_has_the_logits_of_a_rounded_cache(pair, fused, device):
     model, folder = pair
-    generator, ids = onnx_ops.Generator(folder, device="cpu", fused=fused), torch.arange(5, 40)
+    generator, ids = onnx_ops.Generator(folder, device=device, fused=fused), torch.arange(5, 40)
     wanted = model(ids[None], past_key_values=Rounding()).logits[0, -1]
     effect = (model(ids[None]).logits[0, -1] - wanted).abs().max()
     for _ in range(2):  # the second reuses two pages
         assert (logits_after(generator, ids.tolist()) - wanted).abs().max() < 0.1 * effect
 
 
-def test_growing_and_evicting_keep_the_scales(pair, monkeypatch):
+def test_growing_and_evicting_keep_the_scales(pair, device, monkeypatch):
     monkeypatch.setattr("onnx_ops.generation.loading._FIRST_TOKENS", 16)
     prompts = [list(range(5 + n, 30 + 4 * n)) for n in range(5)]
-    alone = onnx_ops.Generator(pair[1], device="cpu", max_batch=1, reuse_prefixes=False)
+    alone = onnx_ops.Generator(pair[1], device=device, max_batch=1, reuse_prefixes=False)
     wanted = [result.token_ids for result in alone.generate(prompts, max_new_tokens=12)]
-    for size in (None, 96):
-        together = onnx_ops.Generator(pair[1], device="cpu", cache_tokens=size)
+    for size in (None, 96 if device == "cpu" else 192):
+        together = onnx_ops.Generator(pair[1], device=device, cache_tokens=size)
         assert [r.token_ids for r in together.generate(prompts, max_new_tokens=12)] == wanted
 
 
@@ -66,38 +65,26 @@ def test_a_page_takes_a_byte_for_each_element_and_four_for_each_row(pair):
     assert sum(generator._loader.paged(None, True)[0].page_bytes.values()) == wanted
 
 
-def test_the_folder_says_so_and_verifies(pair):
+def test_the_folder_says_so_and_verifies(pair, device):
     model, folder = pair
     assert json.loads((folder / "te_softmax.json").read_text())["format_version"] == 2
-    report = te_softmax.verify_pretrained(folder, model, device="cpu", max_length=40)
+    report = te_softmax.verify_pretrained(folder, model, device=device, max_length=40)
     assert report and 0 < report.quality.divergence < 0.01, str(report)
 
 
-def test_with_quantised_weights_in_float16(checkpoint, run, tmp_path):
+def test_with_quantised_weights_in_float16(checkpoint, device, run, tmp_path):
     options = "--weights", "int8", "--cache-dtype", "int8", "--dtype", "fp16"
     run("export", checkpoint, tmp_path / "out", *options, "--no-verify")
     assert Manifest.read(tmp_path / "out").cache_dtype == "int8"
-    run("verify", tmp_path / "out", "--device", "cpu", "--max-length", 20)
-    prompt = "--prompt", "a", "--device", "cpu"
+    run("verify", tmp_path / "out", "--device", device, "--max-length", 20)
+    prompt = "--prompt", "a", "--device", device
     assert run("generate", checkpoint, *options, *prompt).out == (
         run("generate", tmp_path / "out", *prompt).out
     )
 
 
-def test_refusals(pair, tmp_path, monkeypatch):
+def test_refusals(pair, tmp_path):
     with pytest.raises(ValueError, match="cache_dtype is 'fp8'; expected 'int8' or None"):
         te_softmax.export_pretrained(pair[0], tmp_path, cache_dtype="fp8")
     with pytest.raises(ValueError, match="a model for features has no cache"):
         te_softmax.export_pretrained(tiny("BertModel"), tmp_path, cache_dtype="int8")
-    monkeypatch.setattr(devices, "choose_device", lambda *_, **__: devices.Device("cuda"))
-    with pytest.raises(ValueError, match="int8 cache, which has no CUDA kernel"):
-        onnx_ops.Generator(pair[1])
-
-
-def test_it_is_checked_on_the_cpu_where_there_is_a_gpu(tmp_path, monkeypatch):
-    def choose(device=None, **_):
-        return devices.Device(device or "cuda")
-
-    monkeypatch.setattr(devices, "choose_device", choose)
-    te_softmax.export_pretrained(model := tiny_gpt2(), tmp_path, cache_dtype="int8", verify=True)
-    assert te_softmax.verify_pretrained(tmp_path, model, max_length=20)

@@ -280,4 +280,4 @@ def test_a_decoder_with_no_padding_token_reads_its_last(family, pad, device, tmp
     assert te_softmax.verify_pretrained(folder, device=device)
     feeds = {"input_ids": np.array([[5, -1]]), "attention_mask": np.array([[1, 1]])}
     with pytest.raises(Exception, match="input_ids must be from 0 to 256"):
-        encoder.session.run(None, feeds)
+        onnx_ops.session(folder / "model.onnx", device=device).run(None, feeds)

@@ -6,7 +6,7 @@ import pytest
 
 import onnx_ops
 from onnx_ops.ops import table
-from support.graphs import handmade, has_kernel, node_inputs
+from support.graphs import handmade, node_inputs
 from support.paths import open_session
 
 OP_TYPES = [name for name, (op, given) in table.VARIANTS.items() if given in ((), op.optional)]
@@ -15,8 +15,6 @@ OP_TYPES = [name for name, (op, given) in table.VARIANTS.items() if given in (()
 @pytest.mark.parametrize("library", [False, True], ids=["stock", "library"])
 @pytest.mark.parametrize("op_type", OP_TYPES)
 def test_a_node_without_attributes_has_the_defaults(op_type, library, device):
-    if library and not has_kernel(op_type, device):
-        pytest.skip("CUDA refuses this node")
     inputs = list(node_inputs(op_type).values())
     lacking = dict.fromkeys(table.VARIANTS[op_type][0].neutral)
 

@@ -8,13 +8,17 @@ from functools import partial
 import numpy as np
 import onnx
 import onnx.parser
+import onnx.reference
 import onnx_ir as ir
 import pytest
 import torch
 
+import onnx_ops
 import te_softmax
 from onnx_ops import Generator
 from onnx_ops.artifact.manifest import Manifest
+from onnx_ops.graph import files
+from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.passes import decode_step, layers, tuning
 from support.families import DECODERS, family
@@ -169,6 +173,38 @@ WHOLLY_FUSED = {
 def test_other_ways_to_cut_and_turn_heads(name, tmp_path, monkeypatch):
     assert tuned_types(family(name, **WHOLLY_FUSED[name]), tmp_path, monkeypatch)["Rotate"] == 2
     assert tuning.unfused(ir.load(tmp_path / "model.onnx")) == {}
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_quantised_layers_read_the_files_own_bytes(weights, is_tied, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 2080, "vocab_size": 272}
+    model = llama(tie_word_embeddings=is_tied, mlp_bias=True, **sizes)
+    path = te_softmax.export_pretrained(model, tmp_path, weights=weights) / "model.onnx"
+    tuned = ModelFile(path).load()
+    assert tuning.tune(tuned, 70) == {}
+    types, kind = Counter(node.op_type for node in tuned.graph), weights.capitalize()
+    assert types[f"Normed{kind}StackedLinear"] == types[f"NormedBiased{kind}GatedLinear"] == 2
+    assert types["NormedInt8Head" if is_tied else "NormedInt8Linear"] == 1
+    assert types["MaskedRotaryCachedAttention"] == 2 and not types["DequantizeLinear"]
+    large = [
+        v.const_value for v in tuned.graph.initializers.values() if v.const_value.nbytes > 2**16
+    ]
+    assert large and all(isinstance(tensor, ir.ExternalTensor) for tensor in large)
+
+    feeds = {"input_ids": np.array([[5, 9, 100]]), "position_ids": np.arange(3)[None]}
+    feeds |= {"attention_mask": np.ones((1, 3), bool), "lengths": np.array([0])}
+    for name in Manifest.read(tmp_path).cache_shapes("past"):
+        feeds[name] = np.zeros((1, 2, 3, 16), np.float32)
+    files.save(tuned, tmp_path / "tuned.onnx")
+    actual, wanted = (
+        session.run(None, feeds)[0]
+        for session in (
+            onnx_ops.session(tmp_path / "tuned.onnx", device="cpu", fused=False),
+            onnx.reference.ReferenceEvaluator(onnx_ops.inline(onnx.load(path))),
+        )
+    )
+    np.testing.assert_allclose(actual, wanted, atol=1e-3)
 
 
 def test_sums_of_unknown_shapes_are_left_alone():

@@ -7,7 +7,7 @@ import torch
 import te_softmax
 from onnx_ops.ops import table
 from support.cases import typed
-from support.graphs import handmade, has_kernel, node_inputs
+from support.graphs import handmade, node_inputs
 from support.paths import as_tuple, open_session, run_bound
 from support.reference import assert_same_results
 from te_softmax._ops.softmax import DEFAULTS
@@ -85,7 +85,7 @@ def in_torch(op_type, tensors):
 def test_every_variant_gives_torchs_bits(device, dtype):
     """The nodes stand side by side in one model, since a session takes time to open."""
     graph, inputs, wanted = onnx.GraphProto(name="g"), [], []
-    for op_type in (name for name in table.VARIANTS if has_kernel(name, device)):
+    for op_type in table.VARIANTS:
         tensors = {name: t.to(device) for name, t in node_inputs(op_type).items()}
         for name in tensors.keys() - {"sinks", "alibi_slopes", "k_scales", "v_scales"}:
             tensors[name] = typed([tensors[name]], dtype)[0]

@@ -1,5 +1,7 @@
 """The nodes of a tuned model are as accurate as plain PyTorch, as kernels and as fallbacks."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,7 +10,13 @@ from support import reference
 from support.layers import LAYERS, Linear, model_of
 from support.paths import open_session, run_bound
 
-ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 64, 65, 700)
+ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 64, 65, 128, 129, 700)
+FOR_HOPPER = ["ragged", "relu", "gated", "gated-biased", "gated-joint", "stacked", "stacked-ragged"]
+FOR_HOPPER += ["int4", "int8-gated", "int4-joint"]
+
+
+def is_hopper():
+    return torch.cuda.get_device_capability() == (9, 0) and not os.getenv("TE_SOFTMAX_CUDA_ISA")
 
 
 def runner(layer, dtype, device, **changes):
@@ -46,6 +54,15 @@ def test_kernels(name, dtype):
     check(LAYERS[name], dtype, "cuda", ROWS)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", FOR_HOPPER)
+def test_products_that_fill_the_gpu(name, half):
+    before = onnx_ops.kernel_launches()["cuda_linear_sm90"]
+    check(LAYERS[name], half, "cuda", (13001, 13440))
+    assert onnx_ops.kernel_launches()["cuda_linear_sm90"] - before == 2 * is_hopper()
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_fallbacks(name):
     check(LAYERS[name], torch.float32, "cpu", (1, 9))
@@ -56,7 +73,8 @@ def test_fallbacks(name):
 def test_whole_results(name, dtype):
     """For `scripts/sanitize` to watch: only our kernels run."""
     _, run = runner(LAYERS[name], dtype, "cuda")
-    for count in (1, 3, 17, 64):
+    is_half = dtype != torch.float32
+    for count in (1, 3, 17, 64, *[13001] * (is_half and is_hopper() and name in FOR_HOPPER[-3:])):
         assert run(LAYERS[name].rows(count, dtype)).isfinite().all()
 
 
@@ -111,6 +129,9 @@ def test_the_rows_choose_the_kernel(count, kernel):
         ("ragged", {"norm": torch.ones(3, 200)}, "norm has shape"),
         ("ragged", {"residual": torch.ones(1, 2, 136)}, "residual has shape"),
         ("gated", {"up": torch.ones(1032, 8)}, "a weight has shape"),
+        ("int8", {"weight_scales": torch.ones(6, 144)}, r"scales has shape \[6, 144\]"),
+        ("int8", {"weight": torch.ones(200, 136, dtype=torch.int8)}, "a multiple of 16 bytes"),
+        ("int4", {"weight_zeros": torch.ones(7, 160, dtype=torch.uint8)}, "zeros has shape"),
         ("norm-narrow", {"x": torch.ones(1, 8200), "norm": torch.ones(1, 8200)}, "at most 8192"),
         ("rotate", {"sources": torch.arange(4).int()}, "x has 4 heads"),
         ("rotate", {"x": torch.ones(1, 1, 40)}, "8 heads whose size is a multiple of 8"),

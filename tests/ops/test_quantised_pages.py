@@ -1,10 +1,11 @@
-"""`paged_attention` with int8 pages, on every path of the CPU."""
+"""`paged_attention` with int8 pages, on every path."""
 
 import math
 
 import pytest
 import torch
 
+import onnx_ops
 import te_softmax
 from support import accuracy
 from support.paths import Path, export, open_session, run_bound
@@ -16,28 +17,34 @@ PROBLEMS = {
     "mixed": QuantisedPagedAttention(4, 2, 32, sequences=MIXED, tail=2, page_size=32),
     "odd": QuantisedPagedAttention(3, 1, 21, 5, sequences=MIXED, window=(20, 0), softcap=3.0),
     "extras": QuantisedPagedAttention(2, 2, 16, sequences=MIXED, **EXTRAS),
+    "long": QuantisedPagedAttention(8, 2, 128, sequences=[(3000, 1), (129, 1)], page_size=64),
+    "window": QuantisedPagedAttention(4, 1, 256, sequences=[(900, 2), (0, 1)], window=(300, 0)),
+    "capped": QuantisedPagedAttention(
+        2, 2, 80, 48, sequences=[(333, 1)] * 3, softcap=3.0, **EXTRAS
+    ),
     "widest": QuantisedPagedAttention(1, 1, 512, sequences=[(5, 2)]),
 }
 KINDS = ["torch", "plain", "kernel", "standard", "fallback"]
-each_kind = pytest.mark.parametrize("kind", KINDS)
+ON_CUDA = [pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("torch", "kernel")]
+each_path = pytest.mark.parametrize(("kind", "device"), [*((k, "cpu") for k in KINDS), *ON_CUDA])
 
 
 def check(problem, inputs, outputs):
     """The pages and the scales are exact, and attention over them is as accurate as ever."""
-    accuracy.check(outputs, *accuracy.expected(problem, inputs, "cpu"), caches=4)
+    accuracy.check([t.cpu() for t in outputs], *accuracy.expected(problem, inputs, "cpu"), caches=4)
 
 
-@each_kind
+@each_path
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_every_path(name, kind, dtype):
+def test_every_path(name, kind, device, dtype):
     if dtype == torch.bfloat16 and kind in ("standard", "fallback"):
         pytest.skip("the CPU provider has few operators for bfloat16")
     problem = PROBLEMS[name]
     inputs = problem.inputs(dtype)
-    check(problem, inputs, Path(kind, "cpu")(problem.function(te_softmax), *inputs))
+    check(problem, inputs, Path(kind, device)(problem.function(te_softmax), *inputs))
 
 
-def test_random_calls(seed):
+def test_random_calls(seed, device):
     torch.manual_seed(seed)
 
     def draw(*ends):
@@ -45,12 +52,13 @@ def test_random_calls(seed):
 
     sequences = [(draw(200), draw(40) if draw(2) else 1) for _ in range(draw(1, 5))]
     heads, window = draw(1, 3), (draw(100), 0) if draw(2) else None
-    sizes = heads * draw(1, 4), heads, draw(1, 80), draw(1, 80)
+    sizes = heads * draw(1, 4), heads, *(draw(1, 80) if seed % 4 else 16 * draw(1, 9) for _ in "kv")
     options = {"window": window, "page_size": 16 << draw(3), "invariant": seed % 3 == 0}
     problem = QuantisedPagedAttention(*sizes, sequences=sequences, **options)
     inputs = problem.inputs([torch.float32, torch.float16, torch.bfloat16][draw(3)])
+    moved = [t.to(device) for t in inputs]
     # Every second element of a wider tensor
-    spread = [torch.stack([t, t], -1)[..., 0] if seed % 2 else t.clone() for t in inputs]
+    spread = [torch.stack([t, t], -1)[..., 0] if seed % 2 else t.clone() for t in moved]
     check(problem, inputs, problem.function(te_softmax)(*spread))
 
 
@@ -64,11 +72,11 @@ def one_page(k):
 CALL = PROBLEMS["decode"].function(te_softmax)
 
 
-@each_kind
-def test_how_a_row_is_rounded(kind):
+@each_path
+def test_how_a_row_is_rounded(kind, device):
     rows = [[254, 1, 3, -5], [0, 0, 0, 0], [1e-45, 0, 0, 0], [3e38, -3e38, 0, 1]]
     rows += [[1, math.inf, 0, 0], [1, math.nan, 2, 0]]
-    out, pages, _, scales, _ = Path(kind, "cpu")(CALL, *one_page(torch.tensor(rows)[:, None]))
+    out, pages, _, scales, _ = Path(kind, device)(CALL, *one_page(torch.tensor(rows)[:, None]))
     wanted = [[127, 0, 2, -2], [0] * 4, [0] * 4, [127, -127, 0, 0], [0] * 4, [0] * 4]
     assert pages[0, 0, :6].tolist() == wanted
     steps = torch.tensor([2, 0, 0, 3e38 / 127, math.nan, math.nan])
@@ -76,13 +84,13 @@ def test_how_a_row_is_rounded(kind):
     assert out[4:].isnan().all()
 
 
-def test_invariant_steps_have_the_bits_of_one_call():
-    q, k, v, *rest = one_page(torch.randn(16, 1, 24))
+def test_invariant_steps_have_the_bits_of_one_call(device):
+    q, k, v, *rest = (t.to(device) for t in one_page(torch.randn(16, 1, 24)))
     call = PROBLEMS["decode"].function(te_softmax, invariant=True)
     whole = call(q, k, v, *(t.clone() for t in rest))[0]
-    rest[4] = torch.tensor([0, 1])
+    rest[4] = torch.tensor([0, 1], device=device)
     for n in range(16):
-        rest[3] = torch.tensor([n])
+        rest[3] = torch.tensor([n], device=device)
         assert torch.equal(call(*(t[n : n + 1] for t in (q, k, v)), *rest)[0][0], whole[n])
 
 
@@ -130,7 +138,17 @@ def test_bad_arguments(change, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["torch", "kernel"])
-def test_cuda_refuses_it(kind):
-    with pytest.raises(Exception, match="int8 pages have no CUDA kernel"):
-        Path(kind, "cuda")(CALL, *one_page(torch.randn(3, 1, 8)))
+@pytest.mark.parametrize(("name", "widens"), [("decode", False), ("long", False), ("mixed", True)])
+def test_a_step_on_cuda_reads_the_pages_as_they_are(name, widens):
+    before = onnx_ops.kernel_launches()["cuda_widen_pages"]
+    Path("torch", "cuda")(
+        PROBLEMS[name].function(te_softmax), *PROBLEMS[name].inputs(torch.float16)
+    )
+    assert (onnx_ops.kernel_launches()["cuda_widen_pages"] > before) == widens
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_whole_results(name, dtype, device):
+    """For `scripts/sanitize` to watch: only our kernels run."""
+    inputs = [t.to(device) for t in PROBLEMS[name].inputs(dtype)]
+    assert PROBLEMS[name].function(te_softmax)(*inputs)[0].cpu().isfinite().all()

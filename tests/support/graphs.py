@@ -9,10 +9,6 @@ from support.reference import in_8_bits
 from te_softmax._runtime.abi import ONNX_TYPES
 
 
-def has_kernel(op_type, device):
-    return device == "cpu" or "Quantised" not in op_type
-
-
 def handmade(op_type, inputs, **changes):
     """A model of one fused node that declares no shapes, as a foreign file might."""
     operator = table.VARIANTS[op_type][0]

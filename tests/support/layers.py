@@ -17,6 +17,7 @@ from onnx_ops.ops.linear import (
     Activation,
 )
 from onnx_ops.ops.norm import NORM
+from onnx_ops.ops.quantised_linear import with_bits
 from onnx_ops.ops.rotate import ROTATE
 from te_softmax._runtime.abi import ONNX_TYPES
 
@@ -32,16 +33,16 @@ ACTIVATIONS = {
 
 def model_of(calls):
     """Nodes side by side, from (operator, tensors by name, attributes, the result's type)."""
-    nodes, inputs = [], []
+    nodes, inputs, outputs = [], [], []
     for operator, tensors, attributes, dtype in calls:
         values = {
             name: ir.val(f"x{len(inputs) + i}", ir.DataType(ONNX_TYPES[t.dtype]))
             for i, (name, t) in enumerate(tensors.items())
         }
         inputs += values.values()
-        (out,) = operator.emit(IrGraph(nodes, 18), values, attributes, fused=True)
-        out.name, out.dtype = f"y{len(nodes)}", ir.DataType(ONNX_TYPES[dtype])
-    outputs = [node.outputs[0] for node in nodes]
+        for out in operator.emit(IrGraph(nodes, 18), values, attributes, fused=True):
+            out.name, out.dtype = f"y{len(outputs)}", ir.DataType(ONNX_TYPES[dtype])
+            outputs.append(out)
     graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 18}, name="layers")
     add_functions(model := ir.Model(graph, ir_version=10))
     return ir.to_proto(model).SerializeToString()
@@ -91,9 +92,14 @@ class Linear:
     residual: bool = False
     is_head: bool = False
     is_joint: bool = False  # its one weight is a gate and its partner
+    bits: int | None = None
 
     @property
     def operator(self):
+        return with_bits(self._plain, self.bits)
+
+    @property
+    def _plain(self):
         if self.is_head or self.is_joint:
             return HEAD if self.is_head else JOINT_GATED_LINEAR
         return (LINEAR, GATED_LINEAR, STACKED_LINEAR)[len(self.columns) - 1]
@@ -105,9 +111,9 @@ class Linear:
 
     def constants(self, dtype):
         tensors = {}
-        for name, columns in zip(self.operator.inputs[1:], self.columns, strict=True):
-            shape = (columns, self.width) if self.is_head else (self.width, columns)
-            tensors[name] = (torch.randn(shape) / self.width**0.5).to(dtype)
+        for name, columns in zip(self._plain.inputs[1:], self.columns, strict=True):
+            parts = self._weight(columns, dtype).items()
+            tensors |= {name + end: t.T.contiguous() if self.is_head else t for end, t in parts}
         if self.norm:
             tensors["norm"] = norm_weights(self.norm, self.width)
         if self.bias:
@@ -116,13 +122,39 @@ class Linear:
             )
         return tensors
 
+    def _weight(self, columns, dtype):
+        if not self.bits:
+            return {"": (torch.randn(self.width, columns) / self.width**0.5).to(dtype)}
+        blocks = -(-self.width // 32)
+        scales = (2 * (1 + torch.rand(blocks, columns)) / 2**self.bits / self.width**0.5).to(dtype)
+        if self.bits == 8:
+            values = torch.randint(-128, 128, (self.width, columns), dtype=torch.int8)
+            return {"": values, "_scales": scales}
+        values, zeros = (torch.randint(256, (n, columns // 2)).byte() for n in (self.width, blocks))
+        return {"": values, "_scales": scales, "_zeros": zeros}
+
+    def _widened(self, name, parts):
+        def each(blocks):
+            return blocks.repeat_interleave(32, 0)[: self.width]
+
+        def unpacked(pairs):
+            return torch.stack([pairs % 16, pairs // 16], -1).flatten(1).int()
+
+        values, scales, zeros = (parts.get(name + end) for end in ("", "_scales", "_zeros"))
+        if self.is_head:
+            values, scales = values.T, scales if scales is None else scales.T
+        if zeros is not None:
+            values = unpacked(values) - each(unpacked(zeros))
+        return values if scales is None else values.to(scales.dtype) * each(scales)
+
     def rows(self, count, dtype):
         widths = {"x": self.width} | ({"residual": self.columns[0]} if self.residual else {})
         return {name: (0.5 + torch.randn(1, count, n)).to(dtype) for name, n in widths.items()}
 
-    def result(self, x, norm=None, bias=0, residual=0, **weights):
+    def result(self, x, norm=None, bias=0, residual=0, **parts):
+        weights = [self._widened(name, parts) for name in self._plain.inputs[1:]]
         x = x if norm is None else normed(x, norm, self.norm != "rms")
-        products = torch.cat([x @ (w.T if self.is_head else w) for w in weights.values()], -1)
+        products = torch.cat([x @ weight for weight in weights], -1)
         if self.is_head:
             return products.to(torch.promote_types(x.dtype, torch.float32)) + bias
         first, *up = (products + bias).chunk(2 if len(weights) == 2 or self.is_joint else 1, -1)
@@ -182,6 +214,20 @@ LAYERS = {
     "stacked-ragged": Linear(136, (96, 24, 40), "layer", True),
     "head": Linear(520, (1001,), "rms", is_head=True),
     "head-biased": Linear(64, (9003,), "layer", True, is_head=True),
+    "int8": Linear(200, (144,), "layer", True, Activation.GELU, True, bits=8),
+    "int8-down": Linear(3104, (192,), residual=True, bits=8),
+    "int8-gated": Linear(1032, (336, 336), "rms", activation=Activation.SILU, bits=8),
+    "int8-stacked": Linear(2048, (256, 48, 80), "rms", True, bits=8),
+    "int8-joint": Linear(64, (224,), activation=Activation.SILU, is_joint=True, bits=8),
+    "int8-head": Linear(576, (1001,), "rms", is_head=True, bits=8),
+    "int8-head-biased": Linear(64, (9003,), "layer", True, is_head=True, bits=8),
+    "int4": Linear(200, (160,), "layer", True, Activation.GELU, True, bits=4),
+    "int4-smallest": Linear(8, (32,), bits=4),
+    "int4-down": Linear(3104, (192,), residual=True, bits=4),
+    "int4-unsplit": Linear(392, (8480,), "rms", bits=4),
+    "int4-gated": Linear(1032, (352, 352), "rms", activation=Activation.SILU, bits=4),
+    "int4-stacked": Linear(2048, (256, 32, 96), "rms", True, bits=4),
+    "int4-joint": Linear(136, (192,), "rms", True, Activation.SILU, is_joint=True, bits=4),
     "norm-narrow": Norm(8, "rms"),
     "norm-layer": Norm(776, "layer", residual=True),
     "norm-widest": Norm(8192, "centred"),

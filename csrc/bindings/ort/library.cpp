@@ -4,7 +4,6 @@
 #include "bindings/ort/ops/cached_attention.h"
 #include "bindings/ort/ops/linear.h"
 #include "bindings/ort/ops/next_token.h"
-#include "bindings/ort/ops/rotate.h"
 
 namespace ts::ort {
 namespace {
@@ -13,19 +12,18 @@ const Operator* const kOperators[] = {&kSoftmax,
                                       &kPackedSoftmax,
                                       &kAttention,
                                       &kPackedAttention,
+                                      &kStackedPackedAttention,
                                       &kCachedAttention,
                                       &kStackedCachedAttention,
+                                      &kRotaryCachedAttention,
                                       &kPagedAttention,
                                       &kStackedPagedAttention,
+                                      &kRotaryPagedAttention,
                                       &kQuantisedPagedAttention,
+                                      &kStackedQuantisedPagedAttention,
                                       &kNextToken,
                                       &kControlledNextToken,
                                       &kNorm,
-                                      &kLinear,
-                                      &kGatedLinear,
-                                      &kJointGatedLinear,
-                                      &kStackedLinear,
-                                      &kHead,
                                       &kRotate};
 
 template <class Body>
@@ -133,10 +131,13 @@ struct Definition : CustomOp {
 struct Registration {
   explicit Registration(const OrtApi* table) : api(table) {
     api.require(api.CreateCustomOpDomain("te_softmax", &domain));
-    for (const Operator* op : kOperators) {
-      for (const TsDevice device : op->devices) {
-        if (device == TS_CPU || *ts_cuda_architectures()) add(*op, device);
-      }
+    for (const Operator* op : kOperators) add(*op);
+    for (const Operator& op : kLinears) add(op);
+  }
+
+  void add(const Operator& op) {
+    for (const TsDevice device : op.devices) {
+      if (device == TS_CPU || *ts_cuda_architectures()) add(op, device);
     }
   }
 

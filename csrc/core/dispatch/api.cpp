@@ -96,6 +96,10 @@ TsStatus ts_rotate(const TsRotate* call, const TsContext* context) {
   return ts::check_and_run(call, context);
 }
 
+TsStatus ts_rotary_attention(const TsRotaryAttention* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
 TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context) {
   return ts::guarded([&] {
     if (bytes == 0) return;

@@ -23,6 +23,7 @@ void run(const TsNextToken& call, const TsContext& context);
 void run(const TsNorm& call, const TsContext& context);
 void run(const TsLinear& call, const TsContext& context);
 void run(const TsRotate& call, const TsContext& context);
+void run(const TsRotaryAttention& call, const TsContext& context);
 void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context);
 void name_device(int index, char* name, size_t capacity);
 }  // namespace cuda

@@ -1,6 +1,7 @@
 #include "core/dispatch/kernels.h"
 
 #include <atomic>
+#include <cstdlib>  // KNOB
 
 #include "core/ops/linear.h"
 
@@ -44,6 +45,17 @@ bool is_decode_step(const AttentionProblem& p) {
   return !p.packed && !p.dropout.seed && p.queries <= kDecodeQueries;
 }
 
+// Hopper's product saves a pass over the result, or two launches, if its tiles fill the GPU.
+bool beats_cublas(const TsLinear& c, const Gpu& gpu) {
+  const int64_t tiles =
+      ceil_div(rows_of(c.x), kProductRows) * ceil_div(all_columns_of(c), kProductColumns);
+  const char* knob = getenv("KNOB_GEMM");  // KNOB
+  const bool saves = c.activation != TS_IDENTITY || matrices_of(c) > 1 || (knob && *knob == '2');
+  if (knob && *knob == '0') return false;  // KNOB
+  return gpu.is_hopper && is_half(c.x.dtype) && !c.head && saves &&
+         tiles >= gpu.multiprocessors / 2 && tiles < kShortLength;
+}
+
 }  // namespace
 
 Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries) {
@@ -76,8 +88,11 @@ Kernel choose_cuda_attention_backward(const AttentionProblem& p, const Gpu& gpu)
 Kernel choose_cuda_linear(const TsLinear& call, const Gpu& gpu) {
   if (call.invariant && gpu.code_version < 80)
     fail(TS_BAD_VALUE, "an invariant product needs a GPU of sm_80 or later");
-  const bool is_ours = gpu.code_version >= 80 && (call.invariant || rows_of(call.x) <= kFewRows);
-  return is_ours ? Kernel::kCudaLinearFewRows : Kernel::kCudaLinearManyRows;
+  // Widening a quantised weight takes as long as several passes over it, and a head's is large.
+  const int64_t few = !is_quantised(call) ? kFewRows : call.head ? INT64_MAX : 2 * kFewRows;
+  if (gpu.code_version >= 80 && (call.invariant || rows_of(call.x) <= few))
+    return Kernel::kCudaLinearFewRows;
+  return beats_cublas(call, gpu) ? Kernel::kCudaLinearSm90 : Kernel::kCudaLinearManyRows;
 }
 
 void count_launch(Kernel kernel) { launches[int(kernel)].fetch_add(1, std::memory_order_relaxed); }

@@ -30,7 +30,10 @@ namespace ts {
   X(kCudaLinearFewRows, "cuda_linear_few_rows")                                \
   X(kCudaLinearManyRows, "cuda_linear_many_rows")                              \
   X(kCudaNorm, "cuda_norm")                                                    \
-  X(kCudaRotate, "cuda_rotate")
+  X(kCudaRotate, "cuda_rotate")                                                \
+  X(kCudaLinearSm90, "cuda_linear_sm90")                                       \
+  X(kCudaWidenWeights, "cuda_widen_weights")                                   \
+  X(kCudaWidenPages, "cuda_widen_pages")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };
@@ -47,6 +50,9 @@ constexpr int kDecodeQueries = 16;
 
 // The most rows of a product that one pass over its weights serves.
 constexpr int kFewRows = 64;
+
+// The tile of a product on Hopper.
+constexpr int kProductRows = 192, kProductColumns = 128;
 
 // For one sequence of the call, with so many queries.
 Kernel choose_cpu_attention(const AttentionProblem& p, int64_t queries);

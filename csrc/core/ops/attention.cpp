@@ -203,8 +203,6 @@ void check_scales(const TsAttention& c, TsDevice device) {
     check_like(name, *t, wanted, "like k_pages with a last axis of 1");
   }
   check_both_are_writable("k_scales", c.k_scales, "v_scales", c.v_scales, device);
-  if (device == TS_CUDA)
-    fail(TS_BAD_TYPE, "int8 pages have no CUDA kernel; use the CPU, or pages in q's type");
 }
 
 void check_paging(const TsAttention& c, TsDevice device) {

@@ -53,6 +53,7 @@ struct AttentionProblem {
   float score_unit;         // the scale if that is folded, or 1
   float to_log2;            // the same in powers of two
   View k_scales, v_scales;  // if the pages have 8 bits
+  bool is_appended;         // an earlier launch has put the new tokens into the caches
 
   TS_INLINE bool is_paged() const { return table.shift; }
   TS_INLINE int64_t q_heads() const { return kv_heads * group; }

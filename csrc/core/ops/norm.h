@@ -17,8 +17,7 @@ inline int64_t rows_of(const TsTensor& x) { return numel(x) / width_of(x); }
 inline void check_dense(const char* name, const TsTensor& t, const TsTensor& expected,
                         const char* why) {
   check_contiguous(name, t, expected, why);
-  if (reinterpret_cast<uintptr_t>(t.data) % 16)
-    fail(TS_BAD_VALUE, name, " must start on a multiple of 16 bytes");
+  if (!is_aligned(t.data)) fail(TS_BAD_VALUE, name, " must start on a multiple of 16 bytes");
 }
 
 inline void check_rows(const char* function, const TsTensor& x, TsDevice device) {

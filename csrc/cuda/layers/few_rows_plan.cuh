@@ -2,16 +2,17 @@
 #pragma once
 
 #include "core/ops/linear.h"
+#include "cuda/layers/panels.cuh"
 #include "cuda/layers/row_norm.cuh"
 #include "cuda/runtime/launch.h"
 
 namespace ts::cuda {
 
+inline int knob(const char* n, int d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}  // KNOB
 constexpr int kLinearThreads = 256;
-// A panel is 64 columns of a weight, 128 bytes deep. A stage holds two: one of the gate and one of
-// its partner, or else two that follow each other.
-constexpr int kPanelColumns = 64, kPanelDepthBytes = 128;
-constexpr int kPanelBytes = kPanelColumns * kPanelDepthBytes, kStageBytes = 2 * kPanelBytes;
 // A row of sums is padded, so that a warp's accumulators reach it without bank conflicts.
 constexpr int kSumsPitch = kPanelColumns + 4;
 constexpr int kMostSplits = 8;
@@ -19,8 +20,11 @@ constexpr int kMostSplits = 8;
 constexpr int kLeastPercent = 60;
 constexpr int kLongSteps = 8;
 
-// Few enough for three thread blocks on a multiprocessor, so the next launch can start beside this.
-TS_INLINE constexpr int stages_for(int rows) { return rows <= 8 ? 4 : 3; }
+// What the plan must know of a kind of panel. A stage holds two: one of the gate and one of its
+// partner, or else two that follow each other.
+struct PanelSizes {
+  int bytes, slices, most_rows, stages;
+};
 
 // The threads that normalise each of so many rows inside the kernel, or 0 if they are too few.
 inline int norm_threads(int64_t rows, int64_t width) {
@@ -30,14 +34,9 @@ inline int norm_threads(int64_t rows, int64_t width) {
 }
 
 struct LinearPlan {
-  struct Matrix {
-    const char* data;
-    int pitch, columns, first_column, first_tile;
-  };
-
   const char *x, *bias, *residual;
   char* out;
-  Matrix matrices[3];
+  Weight weights[3];
   NormProblem norm;
   int rows, width, columns;  // of x, and of the result
   int activation;
@@ -47,12 +46,13 @@ struct LinearPlan {
   int steps;            // of a whole tile; a step is one stage
   int split_shift = 0;  // 2^split_shift thread blocks share a tile's steps
   bool has_clusters;
-  int stages, x_panels, norm_threads;
+  int stages, norm_threads;
+  int slices;  // of the rows, in a step
   int shared_bytes;
   float* sums = nullptr;  // where splits meet if they form no cluster
   unsigned* counters = nullptr;
 
-  LinearPlan(const TsLinear& c, const Launcher& launch)
+  LinearPlan(const TsLinear& c, const PanelSizes& panel, const Launcher& launch)
       : x(static_cast<const char*>(c.x.data)),
         bias(static_cast<const char*>(c.bias.data)),
         residual(static_cast<const char*>(c.residual.data)),
@@ -63,31 +63,41 @@ struct LinearPlan {
         columns(int(width_of(c.out))),
         activation(c.activation),
         gated(c.gated),
-        tile_rows(lesser(rows, kFewRows)),
-        row_blocks(ceil_div(rows, kFewRows)),
+        tile_rows(lesser(rows, panel.most_rows)),
+        row_blocks(ceil_div(rows, panel.most_rows)),
         has_clusters(launch.gpu().is_hopper),
-        x_panels(gated ? 1 : 2),
-        norm_threads(norm.scale ? cuda::norm_threads(rows, width) : 0) {
-    for (int i = 0, first_column = 0; i < 3; first_column += matrices[i++].columns) {
-      matrices[i] = {static_cast<const char*>(c.weights[i].data), int(c.weights[i].strides[0]),
-                     int(columns_of(c, i)), first_column, tiles};
-      if (i == 0 || !gated) tiles += ceil_div(matrices[i].columns, kPanelColumns);
+        norm_threads(norm.scale ? cuda::norm_threads(rows, width) : 0),
+        slices((gated ? 1 : 2) * panel.slices) {
+    for (int i = 0, first_column = 0; i < 3; first_column += weights[i++].columns) {
+      weights[i] = {Stored::of(c.weights[i]),
+                    Stored::of(c.scales[i]),
+                    Stored::of(c.zeros[i]),
+                    int(columns_of(c, i)),
+                    first_column,
+                    tiles};
+      if (i == 0 || !gated) tiles += ceil_div(weights[i].columns, kPanelColumns);
     }
-    steps = int(ceil_div(int64_t{width} * size_of(c.x.dtype), x_panels * kPanelDepthBytes));
+    steps = int(ceil_div(int64_t{width} * size_of(c.x.dtype), slices * kSliceBytes));
 
     const int multiprocessors = launch.gpu().multiprocessors;
     // Only clusters can split any number of row blocks.
     const int most = has_clusters || !c.invariant ? lesser(steps, kMostSplits) : 1;
-    while (2 * splits() <= most && 100 * tiles * splits() < kLeastPercent * multiprocessors)
+    const int64_t items = int64_t{tiles} * (c.invariant ? 1 : row_blocks);
+    while (2 * splits() <= most &&
+           100 * items * splits() <
+               knob(is_quantised(c) ? "KNOB_QLEAST" : "KNOB_LEAST", kLeastPercent) *
+                   multiprocessors)
       ++split_shift;
     // With more rows, a long split keeps up with the memory only if another runs beside it.
-    const bool is_long = rows > 8 && steps >= kLongSteps * splits() && !c.invariant;
-    if (is_long && 2 * splits() <= most && tiles * splits() <= multiprocessors) ++split_shift;
+    const bool is_long =
+        rows > 8 && steps >= knob("KNOB_LONG", kLongSteps) * splits() && !c.invariant;
+    if (is_long && 2 * splits() <= most && items * splits() <= multiprocessors) ++split_shift;
 
     const int own_steps = ceil_div(steps, splits());
-    stages = lesser(stages_for(rows), own_steps);
-    const int x_bytes = (norm_threads ? own_steps : stages) * x_panels * x_panel_bytes();
-    shared_bytes = greater<int>(stages * kStageBytes + x_bytes, sums_per_block() * sizeof(float));
+    stages = lesser(panel.stages, own_steps);
+    const int x_bytes = (norm_threads ? own_steps : stages) * slices * slice_bytes();
+    shared_bytes =
+        greater<int>(stages * 2 * panel.bytes + x_bytes, sums_per_block() * sizeof(float));
 
     if (splits() > 1 && !has_clusters) {
       sums = launch.allocate_array<float>(blocks() * sums_per_block());
@@ -96,7 +106,7 @@ struct LinearPlan {
   }
 
   TS_INLINE int splits() const { return 1 << split_shift; }
-  TS_INLINE int x_panel_bytes() const { return tile_rows * kPanelDepthBytes; }
+  TS_INLINE int slice_bytes() const { return tile_rows * kSliceBytes; }
   TS_INLINE int sums_per_block() const { return 2 * tile_rows * kSumsPitch; }
   int64_t blocks() const { return int64_t{tiles} * row_blocks * splits(); }
 };

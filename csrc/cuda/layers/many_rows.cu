@@ -3,7 +3,6 @@
 #include "core/ops/linear.h"
 #include "cuda/kernels.h"
 #include "cuda/layers/activation.cuh"
-#include "cuda/layers/piece.cuh"
 #include "cuda/runtime/cublas.h"
 
 namespace ts::cuda {
@@ -19,15 +18,12 @@ __global__ __launch_bounds__(kThreads) void finish(T* out, const T* up, const T*
   if (at >= count) return;
   const auto product = Piece<T>::load(out + at), factor = Piece<T>::load(up + at, up),
              added = Piece<T>::load(residual + at, residual);
-  Piece<T>::of([&](int i) {
-    return activate(product[i], activation) * (up ? factor[i] : 1.f) + added[i];
-  }).store(out + at);
+  activated(product, activation, up, factor, added).store(out + at);
 }
 
 }  // namespace
 
-void linear_many_rows(const TsLinear& call, const Launcher& launch) {
-  const TsLinear c = after_norm(call, launch);
+void linear_many_rows(const TsLinear& c, const Launcher& launch) {
   const int bytes = size_of(c.out.dtype);
   const bool needs_pass = c.gated || c.activation != TS_IDENTITY;
   void* const up = c.gated ? launch.allocate(numel(c.out) * bytes) : nullptr;

@@ -187,6 +187,17 @@ TS_DEVICE uint32_t load_word(uint32_t address) {
   return word;
 }
 
+template <int kBits>
+TS_DEVICE uint32_t load_bits(uint32_t address) {
+  uint32_t bits;
+  if constexpr (kBits == 8) {
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address));
+  } else {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+  }
+  return bits;
+}
+
 // 16 bytes of shared memory.
 TS_DEVICE void load_chunk(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -197,6 +208,12 @@ TS_DEVICE void load_chunk(uint32_t (&r)[4], uint32_t address) {
 // The reverse of load_matrices, from sm_90 on.
 TS_DEVICE void store_matrices(uint32_t row, const uint32_t (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+TS_DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
                : "memory");
 }
@@ -252,6 +269,19 @@ TS_DEVICE float unpack(uint32_t word, bool high) {
   } else {
     return __uint_as_float(high ? word & 0xFFFF0000 : word << 16);
   }
+}
+
+template <class T>
+TS_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  const Pair result = __hsub2(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
+  return reinterpret_cast<const uint32_t&>(result);
+}
+
+// (word & mask) ^ others. The compiler would take two instructions for two constants.
+TS_DEVICE uint32_t bits_in(uint32_t word, uint32_t mask, uint32_t others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(others));
+  return word;
 }
 
 // Writes x times `factor`, or zeros if that is 0.

@@ -19,7 +19,9 @@ __global__ void copy_elements(const __grid_constant__ TsTensor to,
   char* const target = static_cast<char*>(to.data) + to_offset * size_of(to.dtype);
   const char* const source =
       static_cast<const char*>(from.data) + from_offset * size_of(from.dtype);
-  if (size_of(to.dtype) == 1) {  // a mask
+  if (to.dtype == TS_INT8) {
+    *target = *source;
+  } else if (size_of(to.dtype) == 1) {  // a mask
     *target = is_set(source, size_of(from.dtype));
   } else if (size_of(to.dtype) == 2) {
     *reinterpret_cast<uint16_t*>(target) = *reinterpret_cast<const uint16_t*>(source);

@@ -10,10 +10,6 @@
 
 namespace ts::cuda {
 
-inline bool is_aligned(const void* pointer) {
-  return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
-}
-
 class Staging {
  public:
   explicit Staging(const Launcher& launch) : launch_(launch) {}
@@ -52,6 +48,8 @@ class Staging {
     if (!is_aligned(t.data)) replace(t, t.dtype, /*full_rows=*/true, /*written=*/true);
   }
 
+  bool has_copied() const { return has_copied_; }
+
   void write_back() {
     for (const auto& [original, copy] : written_) copy_tensor(original, copy, launch_);
   }
@@ -68,11 +66,13 @@ class Staging {
     to.dtype = dtype;
     to.data = launch_.allocate(numel(to) * size_of(dtype));
     copy_tensor(to, from, launch_);
+    has_copied_ = true;
     if (written) written_.emplace_back(from, to);
     t = broadcast(to, t);
   }
 
   const Launcher& launch_;
+  bool has_copied_ = false;
   std::vector<std::pair<TsTensor, TsTensor>> written_;
 };
 

@@ -4,7 +4,8 @@
 // One thread block per sequence, or on Hopper a cluster that divides the tokens. Nothing is sorted:
 // top-k, top-p and the draw each ask where a running sum over some order of the tokens passes a
 // target, and histograms answer that 11 bits at a time. Weights are integers, so their sums do not
-// depend on the order of the additions. Bound by the latency of the L2 cache.
+// depend on the order of the additions. Bound by latency, not least that of
+// fetching its instructions, so all those questions share one piece of code.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 #include <cub/util_ptx.cuh>
@@ -16,7 +17,7 @@
 namespace ts::cuda {
 namespace {
 
-constexpr int kThreads = 1024, kDigitBits = 11, kBins = 1 << kDigitBits, kEach = kBins / kThreads;
+constexpr int kThreads = 512, kDigitBits = 11, kBins = 1 << kDigitBits, kEach = kBins / kThreads;
 constexpr int kLeastTokens = 4096;  // for each thread block of a cluster
 constexpr int kRankBits = 32 + kTokenBits;
 
@@ -47,13 +48,55 @@ struct Item {
   uint64_t rank, amount;
 };
 
+// An order of the tokens, and what each adds to a running sum.
+struct Order {
+  // The likeliest token weighs 2^32, so one that is kFarthest powers of two below it weighs 0.
+  static constexpr float kOne = 0x1p32f, kFarthest = 33;
+  enum { kByShare, kByGap, kByToken } key;  // the first two are from the likeliest down
+  bool counts;                              // each adds 1, not its weight
+  float most, to_log2, to_share;
+  uint64_t last = ~uint64_t{0};  // the rank by share of the least likely token that is kept
+  uint64_t lightest = 0;         // and the least weight
+
+  TS_DEVICE int bits() const { return key == kByToken ? kTokenBits : kRankBits; }
+
+  TS_DEVICE Item operator()(int token, float logit) const {
+    const float gap = most - logit;
+    // A share of the whole range fills the bins evenly. The bits of a gap grow with it too.
+    const uint32_t place =
+        key == kByGap ? __float_as_uint(fabsf(gap)) : __float2uint_rz(gap * to_share);
+    const uint64_t rank = uint64_t{place} << kTokenBits | token;
+    const uint64_t weight = __float2ull_rn(fast_exp2(-gap * to_log2) * kOne);
+    return {key == kByToken ? token : rank, counts                               ? 1
+                                            : rank <= last && weight >= lightest ? weight
+                                                                                 : 0};
+  }
+};
+
+// A place in a running sum: so far along, plus a share of `whole`, or of the whole sum if that is
+// 0.
+struct Target {
+  uint64_t count;
+  double share;
+  bool is_reach = false;  // the sum must reach it, and need not pass it
+  uint64_t whole = 0;
+
+  // What the sum must exceed.
+  TS_DEVICE uint64_t within(uint64_t all) const {
+    if (whole) all = whole;
+    if (is_reach) return clamp<uint64_t>(__double2ull_ru(share * all), 1, all) - 1;
+    return lesser<uint64_t>(count + __double2ull_rd(share * all), all - 1);
+  }
+};
+
+// Of the item that passes the target, and of all up to and including it. The sum is 0 if none does.
 struct Crossing {
-  uint64_t rank, sum;  // of the item that passes the target, and of all up to and including it
+  uint64_t rank, sum;
 };
 
 struct Bin {
-  uint32_t digit, token;  // one of those in it
-  uint64_t start, end;    // the running sum before it and after it
+  uint32_t token;       // one of those in it
+  uint64_t start, end;  // the running sum before it and after it
 };
 
 using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -94,7 +137,7 @@ class Row {
 
   TS_DEVICE Extremes extremes() const {
     Extremes mine{-kInf, kInf, 0};
-    for_each([&](int token, float logit) {
+    for_each<16>([&](int token, float logit) {
       if (logit != logit) logit = kInf;
       if (logit > mine.most) mine.most = logit, mine.best = token;
       if (logit > -kInf) mine.least = fminf(mine.least, logit);
@@ -105,54 +148,31 @@ class Row {
     });
   }
 
-  // Adds up item(token, logit).amount in the order of rank, until the sum exceeds `target`. Ranks
-  // differ, and have at most `bits` bits. The whole sum must exceed the target.
-  template <class ItemOf>
-  TS_DEVICE Crossing cross(int bits, uint64_t target, ItemOf item_of) const {
-    uint32_t *const low = histogram.low, *const high = histogram.high,
-                    *const latest = histogram.latest;
+  // Adds up the amounts in the order of rank. Ranks differ. A search that goes `again` over the
+  // last one's order starts from its first histogram.
+  TS_DEVICE Crossing cross(const Order& order, const Target& target, bool again) {
     Bin& found = histogram.found;
-    uint64_t prefix = 0, before = 0;
+    uint64_t prefix = 0, before = 0, passed = 0;
+    const int top = greater(order.bits() - kDigitBits, 0);
 #pragma unroll 1
-    for (int shift = (bits - 1) / kDigitBits * kDigitBits;; shift -= kDigitBits) {
-      for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
-        low[bin] = high[bin] = latest[bin] = 0;
+    for (int shift = top, last_shift = 63;;
+         last_shift = shift, shift = greater(shift - kDigitBits, 0)) {
+      Level level = first_;
+      if (shift < top || !again) level = count(order, shift, last_shift, prefix);
+      if (shift == top) first_ = level, passed = target.within(level.all);
+      if (level.all == 0) return {};
       __syncthreads();
-      for_each([&](int token, float logit) {
-        const Item item = item_of(token, logit);
-        if (item.amount == 0 || item.rank >> shift >> kDigitBits != prefix) return;
-        const uint32_t bin = (item.rank >> shift) % kBins, part = item.amount;
-        const uint32_t carry = (item.amount >> 32) + (atomicAdd(low + bin, part) + part < part);
-        if (carry) atomicAdd(high + bin, carry);
-        atomicMax(latest + bin, token);
-      });
-      merge_histograms();
-      Total totals[kEach];
-      uint64_t amounts[kEach], sums[kEach];
       for (int i = 0; i < kEach; ++i) {
-        totals[i] = total_of(threadIdx.x * kEach + i);
-        amounts[i] = totals[i].amount;
-      }
-      Scan(histogram.scan).ExclusiveSum(amounts, sums);
-      for (int i = 0; i < kEach; ++i) {
-        const uint64_t start = before + sums[i], end = start + amounts[i];
-        if (start <= target && target < end)
-          found = {threadIdx.x * kEach + i, totals[i].latest, start, end};
+        const uint64_t start = before + level.starts[i], end = start + level.totals[i].amount;
+        if (start <= passed && passed < end) found = {level.totals[i].latest, start, end};
       }
       __syncthreads();
       // A bin soon holds a single item, at the latest after the last digit.
-      const Item one = item_of(found.token, (*this)[found.token]);
+      const Item one = order(found.token, (*this)[found.token]);
       if (shift == 0 || one.amount == found.end - found.start) return {one.rank, found.end};
-      prefix = prefix * kBins + found.digit;
+      prefix = one.rank >> shift;
       before = found.start;
     }
-  }
-
-  template <class ItemOf>
-  TS_DEVICE uint64_t sum(ItemOf item_of) const {
-    uint64_t mine = 0;
-    for_each([&](int token, float logit) { mine += item_of(token, logit).amount; });
-    return reduce(mine, [](uint64_t a, uint64_t b) { return a + b; });
   }
 
   TS_DEVICE float log_sum_exp(float most) const {
@@ -162,9 +182,8 @@ class Row {
   }
 
   // This thread block's tokens.
-  template <class Visit>
+  template <int kInFlight = 4, class Visit>
   TS_DEVICE void for_each(Visit visit) const {
-    constexpr int kInFlight = 8;
 #pragma unroll 1
     for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads) {
       float logits[kInFlight];
@@ -184,18 +203,51 @@ class Row {
   }
 
  private:
+  // This thread's bins of a histogram, with the sum before each and the sum of all bins.
+  struct Level {
+    Total totals[kEach];
+    uint64_t starts[kEach], all;
+  };
+
+  // By the digit at `shift`, of the ranks that have this prefix from `last_shift` up.
+  TS_DEVICE Level count(const Order& order, int shift, int last_shift, uint64_t prefix) const {
+    uint32_t *const low = histogram.low, *const high = histogram.high,
+                    *const latest = histogram.latest;
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
+      low[bin] = high[bin] = latest[bin] = 0;
+    __syncthreads();
+    for_each([&](int token, float logit) {
+      const Item item = order(token, logit);
+      if (item.amount == 0 || item.rank >> last_shift != prefix) return;
+      const uint32_t bin = (item.rank >> shift) % kBins, part = item.amount;
+      const uint32_t carry = (item.amount >> 32) + (atomicAdd(low + bin, part) + part < part);
+      if (carry) atomicAdd(high + bin, carry);
+      atomicMax(latest + bin, token);
+    });
+    merge_histograms();
+    Level level;
+    uint64_t amounts[kEach];
+    for (int i = 0; i < kEach; ++i) {
+      level.totals[i] = total_of(threadIdx.x * kEach + i);
+      amounts[i] = level.totals[i].amount;
+    }
+    Scan(histogram.scan).ExclusiveSum(amounts, level.starts, level.all);
+    return level;
+  }
+
   // Each thread block adds up some of the bins.
   TS_DEVICE void merge_histograms() const {
     sync();
     if (cluster_ == 1) return;
-    if (const int bins = kBins / cluster_; threadIdx.x < bins) {
+    const int bins = kBins / cluster_;
+    for (int bin = threadIdx.x; bin < bins; bin += kThreads) {
       Total all{};
 #pragma unroll 4
       for (int other = 0; other < cluster_; ++other) {
-        const Total one = total_in(*in_block(&histogram, other), rank() * bins + threadIdx.x);
+        const Total one = total_in(*in_block(&histogram, other), rank() * bins + bin);
         all = {all.amount + one.amount, max(all.latest, one.latest)};
       }
-      histogram.merged[threadIdx.x] = all;
+      histogram.merged[bin] = all;
     }
     sync_cluster();
   }
@@ -226,56 +278,42 @@ class Row {
   const float* logits_;
   int cluster_, begin_, end_;
   Penalties penalties_;
+  Level first_{};
 };
 
-TS_DEVICE int sample(const Row& row, int count, const Extremes& extremes, const Draw& draw,
+// Asks for the end of the top k, the end of the nucleus and the draw, in turn.
+TS_DEVICE int sample(Row& row, int count, const Extremes& extremes, const Draw& draw,
                      double min_p) {
-  // The likeliest token weighs 2^32, so one that is kFarthest powers of two below it weighs 0.
-  constexpr float kOne = 0x1p32f, kFarthest = 33, kLargest = 1e38f;
+  constexpr float kLargest = 1e38f;
   const float to_log2 = fminf(kLog2e / draw.temperature, kLargest);
-  const float to_rank =
-      fminf(kOne / fminf(extremes.most - extremes.least, kFarthest / to_log2), kLargest);
-  uint64_t last = ~uint64_t{0};  // the rank of the least likely token that is kept
-  uint64_t lightest = 0;         // and the least weight
-  const auto weighed = [&](int token, float logit) {
-    const float gap = extremes.most - logit;
-    const uint64_t rank = uint64_t{__float2uint_rz(gap * to_rank)} << kTokenBits | token;
-    const uint64_t weight = __float2ull_rn(fast_exp2(-gap * to_log2) * kOne);
-    return Item{rank, rank <= last && weight >= lightest ? weight : 0};
-  };
-  const auto share = [](double part, uint64_t whole) {
-    return lesser<uint64_t>(__double2ull_rd(part * whole), whole - 1);
-  };
-
-  if (draw.top_k >= 1 && draw.top_k < count) {
-    last = row.cross(kRankBits, uint64_t(draw.top_k) - 1,
-                     [&](int token, float logit) { return Item{weighed(token, logit).rank, 1}; })
-               .rank;
+  const float range = fminf(extremes.most - extremes.least, Order::kFarthest / to_log2);
+  Order order{Order::kByShare, false, extremes.most, to_log2, fminf(Order::kOne / range, kLargest)};
+  const bool has_top_k = draw.top_k >= 1 && draw.top_k < count, has_nucleus = draw.top_p < 1;
+  enum Question { kTopK, kNucleus, kDraw };
+  uint64_t nucleus = 0;
+#pragma unroll 1
+  for (Question asked = has_top_k     ? kTopK
+                        : has_nucleus ? kNucleus
+                                      : kDraw;
+       ; asked = asked == kTopK && has_nucleus ? kNucleus : kDraw) {
+    const bool again = asked == kDraw && has_nucleus && !(min_p > 0);
+    const Target target = asked == kTopK      ? Target{uint64_t(draw.top_k) - 1, 0}
+                          : asked == kNucleus ? Target{0, draw.top_p, /*is_reach=*/true}
+                                              : Target{0, draw.uniform, false, again ? nucleus : 0};
+    order.counts = asked == kTopK;
+    if (asked == kDraw && !again) order.lightest = __double2ull_ru(fmin(min_p, 1.0) * Order::kOne);
+    if (asked == kDraw && !has_nucleus) order.key = Order::kByToken;
+    const Crossing end = row.cross(order, target, again);
+    if (end.sum == 0) return -1;
+    if (asked == kDraw) return end.rank % (1 << kTokenBits);
+    // A search that goes again must see the same amounts, and its target keeps it to the nucleus.
+    if (asked == kTopK || min_p > 0) order.last = end.rank;
+    nucleus = end.sum;
   }
-  const bool has_nucleus = draw.top_p < 1;
-  uint64_t total = 0;
-  if (has_nucleus) {
-    total = row.sum(weighed);
-    if (total == 0) return -1;
-    const uint64_t reach = clamp<uint64_t>(__double2ull_ru(draw.top_p * total), 1, total);
-    const Crossing end = row.cross(kRankBits, reach - 1, weighed);
-    last = end.rank, total = end.sum;
-  }
-  if (!has_nucleus || min_p > 0) {
-    lightest = __double2ull_ru(fmin(min_p, 1.0) * kOne);
-    total = row.sum(weighed);
-    if (total == 0) return -1;
-  }
-  if (has_nucleus)
-    return row.cross(kRankBits, share(draw.uniform, total), weighed).rank % (1 << kTokenBits);
-  const auto in_token_order = [&](int token, float logit) {
-    return Item{uint64_t(token), weighed(token, logit).amount};
-  };
-  return row.cross(kTokenBits, share(draw.uniform, total), in_token_order).rank;
 }
 
 // Writes pairs of a token and its log-probability: the picked one, then the `likeliest`.
-TS_DEVICE void report(const Row& row, int picked, int likeliest, float* pairs) {
+TS_DEVICE void report(Row row, int picked, int likeliest, float* pairs) {
   const float most = row.extremes().most, log_sum = row.log_sum_exp(most);
   const auto write = [&](int place, int token, float logit) {
     pairs[2 * place] = token;
@@ -284,10 +322,8 @@ TS_DEVICE void report(const Row& row, int picked, int likeliest, float* pairs) {
   __shared__ int written;
   if (threadIdx.x == 0) write(0, picked, row[picked]), written = 1;
   if (likeliest == 0) return;
-  const auto ranked = [&](int token, float logit) {  // the bits of a gap grow with it
-    return Item{uint64_t{__float_as_uint(fabsf(most - logit))} << kTokenBits | token, 1};
-  };
-  const uint64_t last = row.cross(kRankBits, likeliest - 1, ranked).rank;
+  const Order ranked{Order::kByGap, /*counts=*/true, most};
+  const uint64_t last = row.cross(ranked, {uint64_t(likeliest) - 1, 0}, /*again=*/false).rank;
   row.for_each([&](int token, float logit) {
     if (ranked(token, logit).rank <= last) write(atomicAdd(&written, 1), token, logit);
   });
@@ -305,6 +341,7 @@ struct Picks {
 };
 
 __global__ __launch_bounds__(kThreads) void pick(Picks p) {
+  await_last_launch();
   const int64_t sequence = blockIdx.x / p.cluster;
   const Draw draw = p.draws[sequence];
   const Controls controls = p.controls ? p.controls[sequence] : Controls{};
@@ -312,7 +349,7 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
   const bool has_counts = controls.counts_row >= 1 && controls.counts_row <= p.count_rows;
   int* const counts =
       has_counts ? p.counts + (int64_t(controls.counts_row) - 1) * p.vocabulary : nullptr;
-  const Row row(
+  Row row(
       logits, p.vocabulary, p.cluster,
       {counts, float(controls.repetition), float(controls.presence), float(controls.frequency)});
 
@@ -354,7 +391,7 @@ void next_token(const TsNextToken& c, const Launcher& launch) {
                     c.counts.shape[0],
                     int(c.logits.shape[1]),
                     cluster};
-  launch(pick, {batch * cluster, cluster}, kThreads, 0, picks);
+  launch(pick, {batch * cluster, cluster, launch.may_overlap(true)}, kThreads, 0, picks);
 }
 
 }  // namespace ts::cuda

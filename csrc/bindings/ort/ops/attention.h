@@ -1,4 +1,5 @@
-// Attention and PackedAttention, and what the nodes with a cache share with them.
+// Attention, PackedAttention and its Stacked form, which takes q, k and v as one tensor, and what
+// the nodes with a cache share with them.
 #pragma once
 
 #include "bindings/ort/ops/softmax.h"
@@ -88,6 +89,72 @@ Compute prepare_attention(const Attributes& node) {
   };
 }
 
+// Cuts [batch, tokens, q | k | v] into views of [batch, heads, tokens, size].
+inline void unstack(const TsTensor& qkv, int64_t kv_heads, int64_t size, int64_t v_size,
+                    TsAttention& call) {
+  check_values("qkv", qkv, 3, "[batch, tokens, width]");
+  const int64_t q_width = qkv.shape[2] - kv_heads * (size + v_size);
+  if (q_width < 0 || size == 0 || q_width % size != 0) {
+    fail(TS_BAD_VALUE, "qkv is ", qkv.shape[2], " wide; expected whole query heads of size ", size,
+         ", then ", kv_heads, " heads of keys and of values");
+  }
+  int64_t column = 0;
+  const auto cut = [&](int64_t heads, int64_t head_size) -> TsTensor {
+    char* const data = static_cast<char*>(qkv.data) + column * size_of(qkv.dtype);
+    column += heads * head_size;
+    return {data,
+            qkv.dtype,
+            4,
+            {qkv.shape[0], heads, qkv.shape[1], head_size},
+            {qkv.strides[0], head_size, qkv.strides[1], 1}};
+  };
+  call.q = cut(q_width / size, size);
+  call.k = cut(kv_heads, size);
+  call.v = cut(kv_heads, v_size);
+}
+
+// Those views of a batch of one, as [tokens, heads, size].
+inline void pack(TsAttention& call) {
+  if (call.q.shape[0] != 1)
+    fail(TS_BAD_VALUE, "qkv has a batch of ", call.q.shape[0], "; expected one packed row");
+  for (TsTensor* t : {&call.q, &call.k, &call.v})
+    *t = {t->data,
+          t->dtype,
+          3,
+          {t->shape[2], t->shape[1], t->shape[3]},
+          {t->strides[2], t->strides[1], 1}};
+}
+
+// Gives a packed call its result, which a Stacked node has as [1, tokens, width].
+inline void add_packed_output(Run& run, TsAttention& call, bool is_stacked) {
+  const TsTensor out = call.out = Layout{false}.result_of(call);
+  const TsTensor merged = shaped(out.dtype, {1, out.shape[0], out.shape[1] * out.shape[2]});
+  call.out.data = run.next_output(is_stacked ? merged : out).data;
+}
+
+inline Compute prepare_stacked_packed_attention(const Attributes& node) {
+  const int64_t q_heads = node.integer("q_heads", 0), kv_heads = node.integer("k_heads", 0);
+  if (lesser(q_heads, kv_heads) < 1 || greater(q_heads, kv_heads) > INT32_MAX)
+    fail(TS_BAD_VALUE, "q_heads and k_heads are ", q_heads, " and ", kv_heads,
+         "; expected 1 or more");
+  return [=, options = attention_of(node, window_of(node))](Run& run) {
+    TsAttention call = options;
+    const TsTensor qkv = run.next_input();
+    const int64_t heads = q_heads + 2 * kv_heads, size = qkv.shape[2] / heads;
+    if (qkv.shape[2] % heads)
+      fail(TS_BAD_VALUE, "qkv is ", qkv.shape[2], " wide; expected ", heads, " heads of one size");
+    unstack(qkv, kv_heads, size, size, call);
+    pack(call);
+    for (TsTensor* t : {&call.cu_seqlens_q, &call.cu_seqlens_k}) *t = run.next_input();
+    finish_inputs(run, call);
+    add_packed_output(run, call, /*is_stacked=*/true);
+    attend(run, call);
+  };
+}
+
+inline const Operator kStackedPackedAttention{
+    "StackedPackedAttention",         1,       2,        1, attention_options(true),
+    prepare_stacked_packed_attention, nullptr, {TS_CUDA}};
 inline const Operator kAttention{
     "Attention", 3, 0, 1, attention_options(false), prepare_attention<false>, kWithLse};
 inline const Operator kPackedAttention{

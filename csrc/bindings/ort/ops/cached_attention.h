@@ -1,36 +1,22 @@
-// CachedAttention and PagedAttention, and their Stacked forms, which take q, k and v as one tensor.
-// QuantisedPagedAttention has 8-bit pages.
-// StackedPagedAttention is in no file: a Generator makes it as it loads a model.
+// CachedAttention and PagedAttention. Their Stacked forms take q, k and v as one tensor, and their
+// Rotary forms rotate that too. The Quantised forms have 8-bit pages. A paged node with one tensor
+// is in no file: a Generator makes it as it loads a model.
 #pragma once
 
 #include "bindings/ort/ops/attention.h"
+#include "bindings/ort/ops/rotate.h"
 
 namespace ts::ort {
 
-// Cuts [batch, tokens, q | k | v] into views. The caches tell the heads and sizes of k and v.
+enum class Tokens { kApart, kStacked, kRotary };
+
+// The caches tell the heads and sizes of k and v.
 inline void unstack(const TsTensor& qkv, TsAttention& call) {
-  check_values("qkv", qkv, 3, "[batch, tokens, width]");
-  check_values("k_cache", call.k_cache, 4, "[batch, key heads, capacity, head size]");
-  check_values("v_cache", call.v_cache, 4, "[batch, key heads, capacity, head size]");
-  const int64_t kv_heads = call.k_cache.shape[1], size = call.k_cache.shape[3],
-                v_size = call.v_cache.shape[3], q_width = qkv.shape[2] - kv_heads * (size + v_size);
-  if (q_width < 0 || size == 0 || q_width % size != 0) {
-    fail(TS_BAD_VALUE, "qkv is ", qkv.shape[2], " wide; expected whole query heads of size ", size,
-         ", then the caches' ", kv_heads, " heads of keys and of values");
+  for (auto [name, cache] : {std::pair{"k_cache", call.k_cache}, {"v_cache", call.v_cache}}) {
+    if (cache.dtype == TS_INT8) cache.dtype = qkv.dtype;
+    check_values(name, cache, 4, "[batch, key heads, capacity, head size]");
   }
-  int64_t column = 0;
-  const auto cut = [&](int64_t heads, int64_t head_size) -> TsTensor {
-    char* const data = static_cast<char*>(qkv.data) + column * size_of(qkv.dtype);
-    column += heads * head_size;
-    return {data,
-            qkv.dtype,
-            4,
-            {qkv.shape[0], heads, qkv.shape[1], head_size},
-            {qkv.strides[0], head_size, qkv.strides[1], 1}};
-  };
-  call.q = cut(q_width / size, size);
-  call.k = cut(kv_heads, size);
-  call.v = cut(kv_heads, v_size);
+  unstack(qkv, call.k_cache.shape[1], call.k_cache.shape[3], call.v_cache.shape[3], call);
 }
 
 // A present that is not bound to its past starts as a copy of it.
@@ -41,21 +27,36 @@ inline TsTensor present_of(Run& run, const TsTensor& past) {
   return present;
 }
 
-inline TsAttention causal_attention_of(const Attributes& node) {
-  return attention_of(node, {node.integer("window_left", -1), 0, 0, 0});
+inline TsRotaryAttention causal_attention_of(const Attributes& node, Tokens tokens) {
+  return {attention_of(node, {node.integer("window_left", -1), 0, 0, 0}),
+          tokens == Tokens::kRotary ? rotation_of(node) : TsRotation{}};
 }
 
-template <bool kStacked>
+// A Rotary node has no bias and no slopes.
+template <Tokens kTokens>
+void finish_inputs(Run& run, TsRotaryAttention& call) {
+  if (kTokens != Tokens::kRotary) return finish_inputs(run, call.attention);
+  for (TsTensor* t : {&call.rotation.angles, &call.rotation.positions}) *t = run.next_input();
+  if (!present(call.attention.page_table)) call.attention.mask = run.next_optional_input();
+  for (TsTensor* t : {&call.attention.sinks, &call.rotation.norms}) *t = run.next_optional_input();
+  const TsContext check_only{};
+  Run::require(ts_rotary_attention(&call, &check_only));
+}
+
+template <Tokens kTokens>
 Compute prepare_cached_attention(const Attributes& node) {
-  const TsAttention options = causal_attention_of(node);
+  constexpr bool kStacked = kTokens != Tokens::kApart;
+  TsRotaryAttention options = causal_attention_of(node, kTokens);
+  options.attention.overlaps = kStacked && node.flag("overlaps");
   return [options, layout = kStacked ? Layout{true} : Layout::of(node)](Run& run) {
-    TsAttention call = options;
+    TsRotaryAttention whole = options;
+    TsAttention& call = whole.attention;
     const TsTensor qkv = kStacked ? run.next_input() : TsTensor{};
     for (TsTensor* t : {&call.q, &call.k, &call.v})
       *t = kStacked ? TsTensor{} : layout(run.next_input());
     for (TsTensor* t : {&call.k_cache, &call.v_cache, &call.lengths}) *t = run.next_input();
     if (kStacked) unstack(qkv, call);
-    finish_inputs(run, call);
+    finish_inputs<kTokens>(run, whole);
 
     TsTensor out = layout.result_of(call);
     const TsTensor merged =
@@ -63,22 +64,18 @@ Compute prepare_cached_attention(const Attributes& node) {
     out.data = run.next_output(kStacked ? merged : out).data;
     call.out = layout(out);
     for (TsTensor* cache : {&call.k_cache, &call.v_cache}) *cache = present_of(run, *cache);
-    attend(run, call);
+    kTokens == Tokens::kRotary ? run(ts_rotary_attention, whole) : attend(run, call);
   };
 }
 
-// [1, heads, tokens, size] as [tokens, heads, size].
-inline TsTensor as_packed(const TsTensor& t) {
-  if (t.shape[0] != 1)
-    fail(TS_BAD_VALUE, "qkv has a batch of ", t.shape[0], "; expected one packed row");
-  return {
-      t.data, t.dtype, 3, {t.shape[2], t.shape[1], t.shape[3]}, {t.strides[2], t.strides[1], 1}};
-}
-
-template <bool kStacked, bool kQuantised = false>
+template <Tokens kTokens, bool kQuantised = false>
 Compute prepare_paged_attention(const Attributes& node) {
-  return [options = causal_attention_of(node)](Run& run) {
-    TsAttention call = options;
+  constexpr bool kStacked = kTokens != Tokens::kApart;
+  TsRotaryAttention options = causal_attention_of(node, kTokens);
+  options.attention.overlaps = kStacked && node.flag("overlaps");
+  return [options](Run& run) {
+    TsRotaryAttention whole = options;
+    TsAttention& call = whole.attention;
     const TsTensor qkv = kStacked ? run.next_input() : TsTensor{};
     for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = kStacked ? TsTensor{} : run.next_input();
     for (TsTensor* t :
@@ -86,44 +83,67 @@ Compute prepare_paged_attention(const Attributes& node) {
       *t = run.next_input();
     for (TsTensor* t : {&call.k_scales, &call.v_scales})
       *t = kQuantised ? run.next_input() : TsTensor{};
-    if (kStacked) {
-      unstack(qkv, call);
-      for (TsTensor* t : {&call.q, &call.k, &call.v}) *t = as_packed(*t);
-      call.overlaps = 1;  // its pages, table, lengths and offsets are inputs of the graph
-    }
-    finish_inputs(run, call);
+    if (kStacked) unstack(qkv, call), pack(call);
+    finish_inputs<kTokens>(run, whole);
 
-    const TsTensor out = call.out = Layout{false}.result_of(call);
-    const TsTensor merged = shaped(out.dtype, {1, out.shape[0], out.shape[1] * out.shape[2]});
-    call.out.data = run.next_output(kStacked ? merged : out).data;
+    add_packed_output(run, call, kStacked);
     for (TsTensor* pages : {&call.k_cache, &call.v_cache}) *pages = present_of(run, *pages);
     if (kQuantised) {
       for (TsTensor* scales : {&call.k_scales, &call.v_scales}) *scales = present_of(run, *scales);
     }
-    attend(run, call);
+    kTokens == Tokens::kRotary ? run(ts_rotary_attention, whole) : attend(run, call);
   };
 }
 
-inline const Operator kCachedAttention{
-    "CachedAttention", 5, 1, 3, attention_options(false), prepare_cached_attention<false>,
-    kWithLse};
-inline const Operator kStackedCachedAttention{
-    "StackedCachedAttention", 3, 1, 3, attention_options(false), prepare_cached_attention<true>};
-inline const Operator kPagedAttention{
-    "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention<false>, kWithLse};
-inline const Operator kStackedPagedAttention{
-    "StackedPagedAttention", 3, 3, 3, attention_options(true), prepare_paged_attention<true>};
-inline const Operator kQuantisedPagedAttention = [] {
-  Operator op{"QuantisedPagedAttention",
-              3,
-              7,
-              5,
-              attention_options(true),
-              prepare_paged_attention<false, true>,
-              kWithLse};
+// The Rotary form of a Stacked operator.
+inline Operator rotary(Operator op, const char* name, Compute (*prepare)(const Attributes&),
+                       bool has_mask) {
+  op.name = name, op.prepare = prepare, op.devices = {TS_CUDA};
+  op.other_types.assign(op.other_inputs, kAnyType);
+  op.other_types.insert(op.other_types.end(), {TS_FLOAT32, TS_INT64});
+  op.other_inputs += 2;
+  op.optional_inputs = {{"Sunk", TS_FLOAT32}, {"Normed", TS_FLOAT32}};
+  if (has_mask) op.optional_inputs.insert(op.optional_inputs.begin(), "Masked");
+  return op;
+}
+
+// The Quantised form of a paged operator.
+inline Operator quantised(Operator op, const char* name, Compute (*prepare)(const Attributes&)) {
+  op.name = name, op.prepare = prepare;
+  op.typed_inputs -= 2, op.other_inputs += 4, op.outputs += 2;
   op.other_types = {TS_INT8, TS_INT8, kAnyType, kAnyType, kAnyType, TS_FLOAT32, TS_FLOAT32};
   op.output_types = {kAnyType, TS_INT8, TS_INT8, TS_FLOAT32, TS_FLOAT32};
   return op;
-}();
+}
+
+inline const Operator kCachedAttention{
+    "CachedAttention", 5, 1, 3, attention_options(false), prepare_cached_attention<Tokens::kApart>,
+    kWithLse};
+inline const Operator kStackedCachedAttention{"StackedCachedAttention",
+                                              3,
+                                              1,
+                                              3,
+                                              attention_options(false),
+                                              prepare_cached_attention<Tokens::kStacked>};
+inline const Operator kRotaryCachedAttention =
+    rotary(kStackedCachedAttention, "RotaryCachedAttention",
+           prepare_cached_attention<Tokens::kRotary>, true);
+inline const Operator kPagedAttention{
+    "PagedAttention", 5, 3, 3, attention_options(true), prepare_paged_attention<Tokens::kApart>,
+    kWithLse};
+inline const Operator kStackedPagedAttention{"StackedPagedAttention",
+                                             3,
+                                             3,
+                                             3,
+                                             attention_options(true),
+                                             prepare_paged_attention<Tokens::kStacked>};
+inline const Operator kRotaryPagedAttention =
+    rotary(kStackedPagedAttention, "RotaryPagedAttention", prepare_paged_attention<Tokens::kRotary>,
+           false);
+inline const Operator kQuantisedPagedAttention = quantised(
+    kPagedAttention, "QuantisedPagedAttention", prepare_paged_attention<Tokens::kApart, true>);
+inline const Operator kStackedQuantisedPagedAttention =
+    quantised(kStackedPagedAttention, "StackedQuantisedPagedAttention",
+              prepare_paged_attention<Tokens::kStacked, true>);
 
 }  // namespace ts::ort

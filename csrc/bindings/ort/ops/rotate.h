@@ -1,22 +1,25 @@
-// Rotate.
+// Rotate, and what rotary attention shares with it.
 #pragma once
 
 #include "bindings/ort/node.h"
 
 namespace ts::ort {
 
+inline TsRotation rotation_of(const Attributes& node) {
+  return {{}, {}, {}, node.real("epsilon", 0), node.flag("interleaved")};
+}
+
 inline Compute prepare_rotate(const Attributes& node) {
   TsRotate options{};
   options.q_heads = node.integer("q_heads", 0);
   options.k_heads = node.integer("k_heads", 0);
-  options.epsilon = node.real("epsilon", 0);
-  options.interleaved = node.flag("interleaved");
+  options.rotation = rotation_of(node);
   options.overlaps = node.flag("overlaps");
   return [options](Run& run) {
     TsRotate call = options;
-    for (TsTensor* t : {&call.x, &call.angles, &call.positions, &call.sources})
+    for (TsTensor* t : {&call.x, &call.rotation.angles, &call.rotation.positions, &call.sources})
       *t = run.next_input();
-    call.norms = run.next_optional_input();
+    call.rotation.norms = run.next_optional_input();
     call.out = run.next_output(call.x);
     run(ts_rotate, call);
   };

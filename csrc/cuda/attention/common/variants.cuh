@@ -25,6 +25,7 @@ struct Modified {
   static constexpr bool kHas = (std::is_same_v<Modifier, Modifiers> || ...);
   static constexpr bool kIsPlain = sizeof...(Modifiers) == 0, kIsFlexible = kAsks;
   static constexpr bool kIsSmall = false, kHasNarrowValues = false;
+  static constexpr bool kIsQuantised = false, kIsBare = false;
   static constexpr Pages kPages = Pages::kMaybe;
 
   template <class Modifier>
@@ -89,6 +90,18 @@ struct Paged : Base {
   static constexpr Pages kPages = Pages::kAlways;
 };
 
+// Reads 8-bit pages.
+template <class Base>
+struct Quantised : Paged<Base> {
+  static constexpr bool kIsQuantised = true;
+};
+
+// Decodes with no code to rotate, or to start beside another launch.
+template <class Base>
+struct Bare : Base {
+  static constexpr bool kIsBare = true;
+};
+
 template <Pages kPages, class ProblemOrCache>
 TS_INLINE bool is_paged(const ProblemOrCache& p) {
   return kPages == Pages::kMaybe ? p.is_paged() : kPages == Pages::kAlways;
@@ -110,10 +123,11 @@ template <class V>
 constexpr bool kIsLight = !V::template kHas<Bias> && !V::template kHas<Dropping>;
 
 template <class V>
-bool serves(const AttentionProblem& p, bool few) {
+bool serves(const AttentionProblem& p, bool is_light) {
   if (is_paged<V::kPages>(p) != p.is_paged()) return false;
+  if (V::kIsQuantised != (p.k_scales.data != nullptr)) return false;
   if (V::kIsFlexible) return true;
-  if (V::kIsSmall && !few) return false;
+  if ((V::kIsSmall || V::kIsBare) && !is_light) return false;
   if (V::kHasNarrowValues && (p.v_dim > kNarrowValues || p.dim <= kNarrowValues)) return false;
   // Biased has room for halves only. Capped takes the cap's derivative from the score as weighed,
   // which is the capped one unless that is huge.
@@ -126,25 +140,27 @@ bool serves(const AttentionProblem& p, bool few) {
 template <class V, int... kSizes>
 struct Compiled {
   template <class Body>
-  static bool try_with(const AttentionProblem& p, bool few, Body body) {
-    return serves<V>(p, few) && HeadSizes<kSizes...>::round_up(greater(p.dim, p.v_dim),
-                                                               [&](auto dim) { body(dim, V{}); });
+  static bool try_with(const AttentionProblem& p, bool is_light, Body body) {
+    return serves<V>(p, is_light) &&
+           HeadSizes<kSizes...>::round_up(greater(p.dim, p.v_dim),
+                                          [&](auto dim) { body(dim, V{}); });
   }
 };
 
 // Calls body(T{}, head size, variant) for the first of the choices that serves the problem. Small
-// ones serve only if the rows are `few`.
+// and bare ones serve only if the caller says that it `is_light`.
 template <class... Choices, class Body>
-void with_float32_variant(const AttentionProblem& p, Body body, bool few = false) {
-  (Choices::try_with(p, few, [&](auto dim, auto variant) { body(float{}, dim, variant); }) || ...);
+void with_float32_variant(const AttentionProblem& p, Body body, bool is_light = false) {
+  (Choices::try_with(p, is_light, [&](auto dim, auto variant) { body(float{}, dim, variant); }) ||
+   ...);
 }
 
 template <class... Choices, class Body>
-void with_half_variant(const AttentionProblem& p, Body body, bool few = false) {
+void with_half_variant(const AttentionProblem& p, Body body, bool is_light = false) {
   const auto with_type = [&](auto dim, auto variant) {
     p.q.dtype == TS_FLOAT16 ? body(__half{}, dim, variant) : body(__nv_bfloat16{}, dim, variant);
   };
-  (Choices::try_with(p, few, with_type) || ...);
+  (Choices::try_with(p, is_light, with_type) || ...);
 }
 
 }  // namespace ts::cuda

@@ -4,11 +4,13 @@
 // each K and V row is read once. Thread blocks take equal splits of the filled slots
 // (splits.cuh), stream them through a cp.async ring and join their results (merge.cuh).
 // With few rows, the four warps take different slices of each tile. New tokens are read from where
-// they came, and appended on their way through. A paged batch may bring any number for each
-// sequence. Bound by memory, or by latency under some 20 MB.
+// they came, and are rotated and appended on their way through. A paged batch may bring any number
+// for each sequence. Bound by memory, or by latency under some 20 MB.
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/common/warp_attention.cuh"
 #include "cuda/attention/decode/merge.cuh"
+#include "cuda/attention/decode/pages.cuh"
+#include "cuda/attention/decode/rotating.cuh"
 #include "cuda/kernels.h"
 
 namespace ts::cuda {
@@ -20,10 +22,15 @@ struct Shape {
   static constexpr int kKeys = greater(16384 / kPitch, 32), kTileBytes = kKeys * kPitch;
   static constexpr int kStages = kDim > 128 && !kIsFloat32<T> ? 3 : 2;
   static constexpr int kResident = kPitch > 256 ? 2 : 3;
+  static constexpr int kAhead = (kStages - 1) * kKeys;  // keys on their way
   static constexpr int kRingBytes = kStages * 2 * kTileBytes;
+
+  // With 8-bit pages, two stages of those follow a single one of halves.
+  using Rounded = RoundedTiles<kKeys, kDim>;
 
   // Queries of halves stay in registers. Those of float32 follow the ring.
   static int shared_bytes(const AttentionProblem& p) {
+    if (p.k_scales.data) return greater<int>(kRingBytes, 2 * kTileBytes + 2 * sizeof(Rounded));
     const int rows = round_up(int(lesser<int64_t>(p.shared_rows(), kItemRows)), 16);
     return kRingBytes + (kIsFloat32<T> ? rows * kPitch : 0);
   }
@@ -38,46 +45,52 @@ constexpr int kMostParts = Shape<T, kDim>::kRingBytes / sizeof(Part<kDim>);
 
 // A thread block's work on one piece of an item.
 template <class T, int kDim, class V>
-class Piece {
+class Attending {
   using S = Shape<T, kDim>;
   static constexpr int kSlice = greater(S::kKeys / kWarps, kIsFloat32<T> ? 8 : 16);
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
   using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim>, V::kPages>;
+  using Rotated = RotatedRows<T, kDim>;
 
  public:
-  TS_DEVICE Piece(const AttentionProblem& p, const Split& split, char* shared)
+  TS_DEVICE Attending(const AttentionProblem& p, const DecodeRotation& rotation, const Split& split,
+                      char* shared)
       : p_(p),
+        rotation_(rotation),
         split_(split),
         shared_(shared),
         padding_(!split.is_paged() && p.mask_is_per_key()
                      ? reinterpret_cast<const uint8_t*>(p.mask.at(split.b(), 0, 0))
                      : nullptr),
-        old_keys_(p.cached ? split.keys() - split.queries() : split.keys()),
+        old_keys_(split.keys() -
+                  (p.cached && (V::kIsBare || !p.is_appended) ? split.queries() : 0)),
         key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
-        to_log2_(p.to_log2) {}
+        to_log2_(p.to_log2),
+        pages_(p, split) {}
 
   TS_DEVICE void attend(bool awaits_tokens) {
-    constexpr int kAhead = (S::kStages - 1) * S::kKeys;
+    awaits_tokens_ = awaits_tokens;
     const unsigned first = split_.first_key + first_row();
-    if (split_.is_paged()) {
-      next_pages_ = read_pages(split_.first_key);
-    } else {
+    if (!split_.is_paged()) {
       next_k_ = slot(keys(), first) + 16 * chunk();
       next_v_ = slot(values(), first) + 16 * chunk();
     }
-    if (awaits_tokens && (kIsFloat32<T> || has_new_keys(split_.first_key + kAhead - S::kKeys)))
-      await_last_launch();
-    if (kIsFloat32<T> && split_.first_key < split_.end_key) fetch_queries();
+    const int64_t position = rotates() ? position_of(Rotated::first_row()) : 0;
+    if (kIsFloat32<T> && !rotates() && split_.first_key < split_.end_key) {
+      await_tokens();
+      fetch_queries();
+    }
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
       fetch(split_.first_key + stage * S::kKeys, stage, true);
-    if (awaits_tokens) await_last_launch();
+    if (rotates()) rotate(position);
+    await_tokens();
     load_queries();
     // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
-    Padding upcoming = read_tile_padding(split_.first_key + kAhead);
+    Padding upcoming = read_tile_padding(split_.first_key + S::kAhead);
     int stage = 0, free_stage = S::kStages - 1;
 #pragma unroll 1
     for (int key = split_.first_key; key < split_.end_key; key += S::kKeys) {
@@ -85,12 +98,36 @@ class Piece {
       wait_for_copies<S::kStages - 2>();
       __syncthreads();
       const bool wanted = __any_sync(kFullWarp, upcoming.any());
-      upcoming = read_tile_padding(key + kAhead + S::kKeys);
-      fetch(key + kAhead, free_stage, wanted);
+      upcoming = read_tile_padding(key + S::kAhead + S::kKeys);
+      fetch(key + S::kAhead, free_stage, wanted);
       add_tile(key, stage, kept);
       if (has_new_keys(key) && split_.first_row == 0) append(key, stage);
       free_stage = stage;
       if (++stage == S::kStages) stage = 0;
+    }
+  }
+
+  // The new tokens are in them already.
+  TS_DEVICE void attend_to_8_bit_pages() {
+    auto* const stages = reinterpret_cast<typename S::Rounded*>(shared_ + tile_at(1));
+    const auto fetch = [&](int key, int stage) {
+      if (key < split_.end_key) {
+        pages_.advance(key);
+        stages[stage].fetch(p_, pages_, split_.kv_head, key, split_.end_key - key);
+      }
+      commit_copies();
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < 2; ++stage) fetch(split_.first_key + stage * S::kKeys, stage);
+    load_queries();
+#pragma unroll 1
+    for (int key = split_.first_key, stage = 0; key < split_.end_key; key += S::kKeys, stage ^= 1) {
+      wait_for_copies<1>();
+      __syncthreads();
+      stages[stage].template widen<T>(shared_);
+      __syncthreads();
+      fetch(key + 2 * S::kKeys, stage);
+      add_tile(key, 0, 1);
     }
   }
 
@@ -137,7 +174,59 @@ class Piece {
     return view.at(split_.b(), row.head, split_.first_query() + row.query);
   }
 
-  TS_DEVICE uint32_t q_tile() const { return shared_address(shared_) + S::kRingBytes; }
+  // Rotated queries of halves pass through the stage that is still empty.
+  static constexpr int kQueriesAt = S::kRingBytes - (kIsFloat32<T> ? 0 : 2 * S::kTileBytes);
+  TS_DEVICE uint32_t q_tile() const { return shared_address(shared_) + kQueriesAt; }
+
+  TS_DEVICE void await_tokens() const {
+    if (!V::kIsBare && awaits_tokens_) await_last_launch();
+  }
+
+  TS_DEVICE bool rotates() const { return !V::kIsBare && !V::kIsQuantised && rotation_.positions; }
+
+  // The rows to rotate are the queries, and then the new keys of this thread block's tiles.
+  TS_DEVICE int query_rows() const { return round_up(split_.rows, kIsFloat32<T> ? 16 : 1); }
+  TS_DEVICE int key_of(int row) const {
+    return max(old_keys_, split_.first_key) + row - query_rows();
+  }
+  TS_DEVICE int token_of(int row) const {
+    const bool is_key = row >= query_rows() && key_of(row) < split_.end_key;
+    return split_.first_query() + (is_key ? key_of(row) - old_keys_ : split_.row(row).query);
+  }
+  TS_DEVICE int64_t position_of(int row) const {
+    return rotation_.positions[split_.b() * p_.queries + token_of(row)];
+  }
+
+  // Keys go straight into the tiles that are on their way, and later tiles fetch them from scratch
+  // memory. `position` is that of this thread's first row.
+  TS_DEVICE void rotate(int64_t position) const {
+    const int rows = query_rows() + max(split_.end_key - key_of(query_rows()), 0);
+#pragma unroll 1
+    for (int r = Rotated::first_row(); __any_sync(kFullWarp, r < rows);
+         r += Rotated::kRowsPerPass) {
+      const bool is_query = r < query_rows(), exists = r < rows && Rotated::column() < p_.dim;
+      const Turn turn(rotation_, r < Rotated::kRowsPerPass ? position : position_of(r),
+                      is_query ? Head::kQuery : Head::kKey, Rotated::column());
+      const auto piece_of = [&](const View& view) {
+        const unsigned head = is_query ? split_.row(r).head : split_.kv_head;
+        return reinterpret_cast<T*>(view.at(split_.b(), head, token_of(r))) + Rotated::column();
+      };
+      const T* const from = piece_of(is_query ? p_.q : rotation_.keys);
+      await_tokens();
+      const Piece<T> rotated = turn.apply(Piece<T>::load(from, exists), Rotated::kLanes);
+      const unsigned place = key_of(r) - split_.first_key;
+      if (is_query) {
+        Rotated::store(shared_ + kQueriesAt, r, rotated);
+      } else if (r < rows && is_early(key_of(r))) {
+        Rotated::store(shared_ + tile_at(place / S::kKeys), place % S::kKeys, rotated);
+      } else if (exists) {
+        rotated.store(piece_of(p_.new_k));
+      }
+    }
+    __syncthreads();
+  }
+
+  TS_DEVICE bool is_early(int key) const { return key < split_.first_key + S::kAhead; }
 
   TS_DEVICE void fetch_queries() const {
 #pragma unroll 1
@@ -153,12 +242,18 @@ class Piece {
       rows_[r] = split_.row(warp_row_ + Weights::row(r));
       visible_[r] = p_.band.keys_of<int>(rows_[r].query, split_.queries(), max(split_.keys(), 0));
       if (kIsFloat32<T>) continue;
+      if (rotates()) continue;
       const char* const from = in(p_.q, rows_[r]) + 2 * Weights::column(0);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i)
         q_[i / 2][i % 2 * 2 + r] =
             8 * i < p_.dim ? *reinterpret_cast<const uint32_t*>(from + 16 * i) : 0;
     }
+    if (kIsFloat32<T> || !rotates()) return;
+    const int row = min(warp_row_ + lane_id() % 16, split_.rows - 1);
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i)
+      load_matrices(q_[i], q_tile() + Layout::offset(row, 2 * i + lane_id() / 16));
   }
 
   // Whether the padding mask keeps `key + lane`.
@@ -208,26 +303,11 @@ class Piece {
     }
   }
 
-  // Lane l reads the table's entry for rows 16 l to 16 l + 15 of a tile, if any of them is seen.
-  TS_DEVICE bool needs_page(int key) const {
-    const int first = key + lane_id() * kLeastPageSize;
-    return first < min(split_.end_key, key + S::kKeys) &&
-           first + kLeastPageSize > split_.first_seen_key();
-  }
-
-  TS_DEVICE int64_t read_pages(int key) const {
-    const unsigned first = key + lane_id() * kLeastPageSize;
-    return needs_page(key) ? p_.table.row(split_.sequence)[first >> p_.table.shift] : -1;
-  }
-
-  // The table is read a turn before its tile is fetched.
   TS_DEVICE void fetch_pages(int key, int old_rows, uint32_t k) {
-    const int pages = p_.table.has_page(next_pages_) ? int(next_pages_) : -1;
-    lacks_page_ |= pages < 0 && needs_page(key);
-    next_pages_ = read_pages(key + S::kKeys);
+    pages_.advance(key);
 #pragma unroll 2
     for (int row = 0; row < S::kKeys; row += kLeastPageSize) {
-      const int page = __shfl_sync(kFullWarp, pages, row / kLeastPageSize);
+      const int page = pages_.of_row(row);
       const unsigned safe = max(page, 0), first = key + row + first_row();
       fetch_rows<kLeastPageSize>(old_rows - row, k + row * Layout::kPitch,
                                  keys().slot_in(safe, first) + 16 * chunk(),
@@ -238,11 +318,13 @@ class Piece {
   // The rows after the old ones: any new keys, then zeros to the end of the slice.
   TS_DEVICE void fetch_new(int key, int old_rows, uint32_t k, uint32_t v) const {
     const unsigned rows = min(split_.end_key - key, S::kKeys);
+    await_tokens();
 #pragma unroll 1
     for (unsigned r = old_rows + first_row(); r < round_up(rows, kSlice);
          r += Layout::kRowsPerPass) {
       const unsigned token = key + r - old_keys_, at = Layout::offset(r, chunk());
-      copy_async(k + at, keys().new_token(token) + 16 * chunk(), r < rows && column() < p_.dim);
+      copy_async_if(r >= rows || !rotates() || !is_early(key), k + at,
+                    keys().new_token(token) + 16 * chunk(), r < rows && column() < p_.dim);
       copy_async(v + at, values().new_token(token) + 16 * chunk(), r < rows && column() < p_.v_dim);
     }
   }
@@ -297,7 +379,8 @@ class Piece {
   }
 
   TS_DEVICE void spill(Part<kDim>* parts) {
-    if (split_.is_paged() && __any_sync(kFullWarp, lacks_page_)) warp_.sum[0] = warp_.sum[1] = kNaN;
+    if (split_.is_paged() && __any_sync(kFullWarp, pages_.lacks_one))
+      warp_.sum[0] = warp_.sum[1] = kNaN;
 #pragma unroll
     for (int r = 0; r < Warp::kRows; ++r) {
       const int row = warp_row_ + Weights::row(r);
@@ -318,6 +401,7 @@ class Piece {
   }
 
   const AttentionProblem& p_;
+  const DecodeRotation& rotation_;
   const Split& split_;
   char* const shared_;
   const uint8_t* const padding_;
@@ -328,10 +412,10 @@ class Piece {
   SharedRow rows_[Warp::kRows];
   SpanOf<int> visible_[Warp::kRows];
   uint32_t q_[kDim / 16][4];
-  // Where the next tile to fetch lies: this thread's first row, or this lane's entry of the table.
+  // Where the next tile to fetch lies: its pages, or else this thread's first row.
+  TilePages<S::kKeys, Split> pages_;
   const char *next_k_ = nullptr, *next_v_ = nullptr;
-  int64_t next_pages_ = 0;
-  bool lacks_page_ = false;
+  bool awaits_tokens_ = false;
   Warp warp_;
 };
 #endif
@@ -339,25 +423,33 @@ class Piece {
 template <class T, int kDim, class V>
 __global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decode(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ DecodePlan plan,
-    const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Partials<kDim> partials) {
+    const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Partials<kDim> partials,
+    const __grid_constant__ DecodeRotation rotation) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>, V::kPages>;
-  const bool awaits_tokens = is_paged<V::kPages>(p) && plan.awaits_tokens;
+  const bool awaits_tokens = !V::kIsBare && plan.awaits_tokens;
   if (awaits_tokens) allow_next_launch();
   for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); });
        split.advance();) {
-    Piece<T, kDim, V> piece(p, split, shared);
-    piece.attend(awaits_tokens);
+    Attending<T, kDim, V> piece(p, rotation, split, shared);
+    if constexpr (V::kIsQuantised) {
+      piece.attend_to_8_bit_pages();
+    } else {
+      piece.attend(awaits_tokens);
+    }
     piece.finish(plan, partials);
   }
-  if (is_paged<V::kPages>(p)) await_last_launch();
+  if (!V::kIsBare) await_last_launch();
 #endif
 }
 
 }  // namespace
 
-void attention_decode(const AttentionProblem& p, Beside beside, const Launcher& launch) {
+void attention_decode(AttentionProblem p, const TsRotation& rotation, Beside beside,
+                      const Launcher& launch) {
+  const DecodeRotation turning{{rotation, p.dim}, p.new_k};
+  if (turning.positions) p.new_k = scratch_heads(p, p.kv_heads, launch);
   const auto run = [&](auto element, auto dim, auto variant) {
     using S = Shape<decltype(element), dim()>;
     const int shared_bytes = S::shared_bytes(p);
@@ -368,15 +460,17 @@ void attention_decode(const AttentionProblem& p, Beside beside, const Launcher& 
     Grid grid = plan.grid(p);
     grid.overlaps = beside != Beside::kNothing;
     launch(decode<decltype(element), dim(), decltype(variant)>, grid, kTileThreads, shared_bytes, p,
-           plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch));
+           plan, LookAhead(p, grid.blocks), Partials<dim()>(p, plan, launch), turning);
   };
   if (p.q.dtype == TS_FLOAT32) {
     with_float32_variant<Compiled<Contiguous<Flexible>, 64, 128, 256>,
                          Compiled<Paged<Flexible>, 64, 128, 256>>(p, run);
   } else {
-    with_half_variant<Compiled<Contiguous<Plain>, 64, 128, 256>,
-                      Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>>(p,
-                                                                                              run);
+    const bool is_bare = beside == Beside::kNothing && !turning.positions;
+    with_half_variant<Compiled<Bare<Contiguous<Plain>>, 64, 128, 256>,
+                      Compiled<Contiguous<Plain>, 64, 128, 256>,
+                      Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>,
+                      Compiled<Quantised<Flexible>, 64, 128, 256>>(p, run, is_bare);
   }
 }
 

@@ -79,14 +79,14 @@ struct Split {
   // A key that no row sees may have no page, so a seen one stands in for it.
   TS_DEVICE const char* element(const KvCache& cache, int64_t key, int d) const {
     key = greater(key, first_seen);
-    const int64_t old = p.cached ? keys - extent.queries : keys;
+    const int64_t old = p.cached && !p.is_appended ? keys - extent.queries : keys;
     const char* const row = key < old ? cache.slot(key) : cache.new_token(key - old);
     return row + d * (key < old ? cache.stored.column : cache.fresh.column);
   }
 
   // The block that holds a token's first query row appends that token.
   TS_DEVICE void append() const {
-    if (!p.cached || p.is_paged() || split != 0) return;
+    if (!p.cached || p.is_appended || split != 0) return;
     const int64_t group = p.group;
     for (int64_t i = ceil_div(first_row, group) + threadIdx.x / 16; i * group < first_row + rows;
          i += blockDim.x / 16) {

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/attention/common/scores.cuh"
-#include "cuda/attention/sm90/wgmma.cuh"
+#include "cuda/primitives/sm90/wgmma.cuh"
 
 namespace ts::cuda::sm90 {
 

@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "cuda/attention/sm90/operand.cuh"
+#include "cuda/primitives/sm90/operand.cuh"
 
 namespace ts::cuda::sm90 {
 

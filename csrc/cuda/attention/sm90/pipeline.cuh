@@ -16,7 +16,7 @@
 #include "cuda/attention/common/schedule.cuh"
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/sm90/bias_tile.cuh"
-#include "cuda/attention/sm90/wgmma.cuh"
+#include "cuda/primitives/sm90/wgmma.cuh"
 
 namespace ts::cuda::sm90 {
 

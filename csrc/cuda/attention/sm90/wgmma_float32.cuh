@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/attention/sm90/parts.cuh"
-#include "cuda/attention/sm90/wgmma.cuh"
 #include "cuda/primitives/fragment_float32.cuh"
+#include "cuda/primitives/sm90/wgmma.cuh"
 
 namespace ts::cuda::sm90 {
 

@@ -1,6 +1,6 @@
 // Describes a tensor to the TMA.
 #include "core/error.h"
-#include "cuda/attention/sm90/operand.cuh"
+#include "cuda/primitives/sm90/operand.cuh"
 
 namespace ts::cuda::sm90 {
 

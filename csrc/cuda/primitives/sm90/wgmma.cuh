@@ -2,8 +2,8 @@
 // as a Fragment. Between begin_products and wait_for_products its registers must be left alone.
 #pragma once
 
-#include "cuda/attention/sm90/operand.cuh"
 #include "cuda/primitives/fragment.cuh"
+#include "cuda/primitives/sm90/operand.cuh"
 
 namespace ts::cuda::sm90 {
 
@@ -82,6 +82,9 @@ struct Types<__half> {
                ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TS_HIGH ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TS_96(use) TS_64(use), TS_16(use, 16), TS_16(use, 20)
+#define TS_TOP ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+               ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define TS_WGMMA(text, results, ...)                                                  \
   if constexpr (kAdd) {                                                               \
     asm volatile("wgmma.mma_async.sync.aligned." text : results("+f")                 \
@@ -112,8 +115,18 @@ TS_DEVICE void multiply(float (*d)[4], const uint32_t (&left)[4], uint64_t right
              "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
   }
 }
+
+// d (64 x 192) = left^T * right^T + (adds ? d : 0), where `left` is 16 x 64.
+template <class T>
+TS_DEVICE void multiply_turned(float (*d)[4], uint64_t left, uint64_t right, bool adds) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %99, 0;"
+               "wgmma.mma_async.sync.aligned.m64n192k16.%96 {" TS_LOW TS_HIGH TS_TOP "}, %97, %98, p, 1, 1, 1, 0; }"
+               : TS_96("+f") : "C"(Types<T>::kNames), "l"(left), "l"(right), "r"(int{adds}));
+}
 // clang-format on
 #undef TS_WGMMA
+#undef TS_TOP
+#undef TS_96
 #undef TS_HIGH
 #undef TS_LOW
 #undef TS_64

@@ -1,7 +1,7 @@
 // Tiles of a [batch, head, row, column] tensor in shared memory, and how one warp fetches them.
 #pragma once
 
-#include "cuda/attention/sm90/async.cuh"
+#include "cuda/primitives/sm90/async.cuh"
 #include "cuda/primitives/tile.cuh"
 #include "cuda/runtime/launch.h"
 
@@ -40,6 +40,7 @@ class Operand {
   Operand(const View& view, int64_t batch, int64_t heads, int64_t rows, int size,
           int box_rows = kBox);
 
+  TS_DEVICE const CUtensorMap& map() const { return map_; }
   TS_DEVICE void prefetch() const { prefetch_map(map_); }
 
   // The TMA stops only at the end of the tensor. What follows a sequence may be NaN, which a weight

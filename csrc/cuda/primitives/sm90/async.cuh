@@ -47,6 +47,15 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // At the same barrier of a thread block of the cluster.
+  TS_DEVICE void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
   TS_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -84,6 +93,17 @@ TS_DEVICE void copy_box(uint32_t to, Barrier& barrier, const CUtensorMap& map, i
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
       "l"(&map), "r"(barrier.address()), "r"(column), "r"(row), "r"(head), "r"(b)
+      : "memory");
+}
+
+// The same for a matrix, to that place and barrier in both thread blocks of a cluster of two.
+TS_DEVICE void copy_box_to_pair(uint32_t to, Barrier& barrier, const CUtensorMap& map, int column,
+                                int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster "
+      "[%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(to),
+      "l"(&map), "r"(barrier.address()), "r"(column), "r"(row), "r"(0), "h"(uint16_t{3})
       : "memory");
 }
 

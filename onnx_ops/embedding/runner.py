@@ -1,0 +1,139 @@
+"""Runs an encoder's batches on CUDA: one upload each, and short ones as CUDA graphs."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnx_ops.generation.workspace import round_up
+from onnx_ops.passes import host_part
+from onnx_ops.runtime import cuda_driver, sessions
+from onnx_ops.runtime.devices import Device
+from onnx_ops.runtime.memory import Block, CudaMemory
+
+Feeds = Mapping[str, npt.NDArray[Any]]
+Shapes = tuple[tuple[int, ...], ...]
+
+SHORT = 1024  # the most tokens in a graph, padding included
+_MOST_GRAPHS, _ALIGNMENT = 64, 16
+
+
+@dataclass
+class _Replay:
+    result: npt.NDArray[np.float32]  # from its first run, and then where its graph writes
+    graph: cuda_driver.Graph | None = None
+    blocks: tuple[Block, ...] = ()
+
+
+class CudaRunner:
+    """Thread-safe. `open_session` takes the CUDA provider's options, once `model` has changed."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        device: Device,
+        open_session: Callable[[dict[str, str]], ort.InferenceSession],
+        *,
+        cuda_graph: bool,
+    ) -> None:
+        self._host = sessions.open_small_model(host_part.split(model))
+        self._host_inputs = [value.name for value in self._host.get_inputs()]
+        self._host_outputs = [value.name for value in self._host.get_outputs()]
+        self._memory, self._index = CudaMemory(device), device.index
+        self._stream, self._cuda_graph = self._memory.stream, cuda_graph
+        self.session = open_session({"user_compute_stream": str(self._stream.handle.value)})
+        self._inputs = [value.name for value in self.session.get_inputs()]
+        self._output = self.session.get_outputs()[0].name
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._lock = threading.Lock()
+        self._replays = OrderedDict[Shapes, _Replay]()
+        self._largest, self._staged = (0, 0), np.empty(0, np.uint8)
+
+    def run(self, feeds: Feeds) -> npt.NDArray[np.float32]:
+        rows, width = feeds["input_ids"].shape
+        is_short = self._cuda_graph and rows * width <= SHORT
+        given = {**feeds, host_part.LEAST_TOKENS: np.array(rows * width * is_short)}
+        found = self._host.run(self._host_outputs, {x: given[x] for x in self._host_inputs})
+        given.update(zip(self._host_outputs, found, strict=True))
+        arrays = [given[name] for name in self._inputs]
+        with self._lock:
+            cuda_driver.select(self._index)
+            self._make_room(rows, rows * width, sum(array.nbytes + _ALIGNMENT for array in arrays))
+            places = [0]
+            for array in arrays:
+                self._staged[places[-1] :][: array.nbytes] = array.reshape(-1).view(np.uint8)
+                places.append(places[-1] + round_up(array.nbytes, _ALIGNMENT))
+            return self._run_short(arrays, places) if is_short else self._run_now(arrays, places)
+
+    def _make_room(self, rows: int, tokens: int, size: int) -> None:
+        # A larger run may move a buffer that ONNX Runtime keeps, from under the older graphs.
+        if rows > self._largest[0] or tokens > self._largest[1] or size > self._staged.size:
+            self._replays.clear()
+            self._largest = max(rows, self._largest[0]), max(tokens, self._largest[1])
+        if size > self._staged.size:
+            with cuda_driver.TURN:
+                self._uploaded = self._memory.block(2 * size)
+                pinned = self._memory.shared_block(2 * size)
+            self._pinned, self._staged = pinned, pinned.bytes()
+
+    def _bound(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> ort.IOBinding:
+        binding = self.session.io_binding()
+        for name, array, place in zip(self._inputs, arrays, places, strict=False):
+            address = self._uploaded.address + place
+            binding.bind_input(name, "cuda", self._index, array.dtype.type, array.shape, address)
+        return binding
+
+    def _enqueue(self, binding: ort.IOBinding, size: int) -> None:
+        self._stream.copy(self._uploaded.address, self._pinned.address, size)
+        self.session.run_with_iobinding(binding, self._options)
+
+    def _run_now(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> npt.NDArray[Any]:
+        binding = self._bound(arrays, places)
+        binding.bind_output(self._output, "cuda", self._index)
+        try:
+            self._enqueue(binding, places[-1])
+        finally:
+            self._stream.wait()
+        (result,) = binding.get_outputs()
+        shape = result.shape()
+        return self._memory.read(result.data_ptr(), int(np.prod(shape)), np.float32).reshape(shape)
+
+    def _run_short(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> npt.NDArray[Any]:
+        """A shape gets its graph when it comes again, after the libraries have set up for it."""
+        shapes = tuple(array.shape for array in arrays)
+        if (replay := self._replays.get(shapes)) is None:
+            self._replays[shapes] = replay = _Replay(self._run_now(arrays, places))
+            if len(self._replays) > _MOST_GRAPHS:
+                self._replays.popitem(last=False)
+            return replay.result.copy()
+        self._replays.move_to_end(shapes)
+        if replay.graph is None:
+            self._capture(replay, self._bound(arrays, places), places[-1])
+        if replay.graph is None:
+            return self._run_now(arrays, places)
+        replay.graph.launch()
+        replay.graph.wait()
+        return replay.result.copy()
+
+    def _capture(self, replay: _Replay, binding: ort.IOBinding, size: int) -> None:
+        shape, count = replay.result.shape, replay.result.nbytes
+        with cuda_driver.TURN:
+            replay.blocks = written, read = (
+                self._memory.block(count),
+                self._memory.shared_block(count),
+            )
+        replay.result = read.bytes().view(np.float32).reshape(shape)
+        binding.bind_output(self._output, "cuda", self._index, np.float32, shape, written.address)
+
+        def enqueue() -> None:
+            self._enqueue(binding, size)
+            self._stream.copy(read.address, written.address, count)
+
+        replay.graph = cuda_driver.capture(self._stream, enqueue)
