@@ -39,7 +39,7 @@ def short_query(folder: Path) -> dict[str, float]:
         return states
 
     wanted = model(ids).last_hidden_state.mean(1)
-    for _ in range(3):  # by the third call each replays its graph
+    for _ in range(4):  # by the last call each replays its graph
         assert_close("ours", torch.from_numpy(ours()).cuda(), wanted, units=8)
         assert_close("torch.compile", compiled().mean(1), wanted, units=8)
     return wall_us({"ours": ours, "torch-compile": compiled}, repeats=500)

@@ -84,7 +84,7 @@ class Codec:
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> "array[int]":
-        ids: Sequence[object]
+        ids: Sequence[Any]
         if isinstance(prompt, str):
             ids = self._tokenize(name, [prompt], add_special_tokens=True) if prompt else []
         elif is_conversation(prompt):
@@ -102,16 +102,16 @@ class Codec:
             start = self._manifest.special_tokens.get("bos_token")
             advice = f", or {start!r} to start from nothing" if start else ""
             raise ValueError(f"{name} is empty; give something to continue{advice}")
-        checked, count = array("i"), self._manifest.vocab_size
-        for token in ids:
-            if not (isinstance(token, numbers.Integral) and 0 <= int(token) < count):
-                raise ValueError(
-                    f"{name} holds the token {token!r:.80}; expected ids from 0 to {count - 1}"
-                )
-            checked.append(int(token))
-        return checked
+        count = self._manifest.vocab_size
+        if not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < count):
+            for token in ids:  # which takes ten times as long
+                if not (isinstance(token, numbers.Integral) and 0 <= int(token) < count):
+                    raise ValueError(
+                        f"{name} holds the token {token!r:.80}; expected ids from 0 to {count - 1}"
+                    )
+        return array("i", ids)
 
-    def _listed(self, name: str, ids: Any) -> list[object]:
+    def _listed(self, name: str, ids: Any) -> list[Any]:
         most = 2 * self._manifest.max_positions  # below which the caller's message is more exact
         is_array = hasattr(ids, "tolist") and hasattr(ids, "__getitem__")
         listed = ids[: most + 1].tolist() if is_array else list(itertools.islice(ids, most + 1))

@@ -1,9 +1,9 @@
 """Runs an encoder's batches on CUDA: one upload each, and short ones as CUDA graphs."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ import onnxruntime as ort
 from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes import host_part
 from onnx_ops.runtime import cuda_driver, sessions
+from onnx_ops.runtime.cuda_graph import Copy, Graph, capture
 from onnx_ops.runtime.devices import Device
-from onnx_ops.runtime.memory import Block, CudaMemory
+from onnx_ops.runtime.memory import CudaMemory
 
 Feeds = Mapping[str, npt.NDArray[Any]]
 Shapes = tuple[tuple[int, ...], ...]
@@ -24,11 +25,14 @@ SHORT = 1024  # the most tokens in a graph, padding included
 _MOST_GRAPHS, _ALIGNMENT = 64, 16
 
 
-@dataclass
 class _Replay:
-    result: npt.NDArray[np.float32]  # from its first run, and then where its graph writes
-    graph: cuda_driver.Graph | None = None
-    blocks: tuple[Block, ...] = ()
+    def __init__(self, memory: CudaMemory, shape: tuple[int, ...]) -> None:
+        size = 4 * math.prod(shape)
+        with cuda_driver.TURN:
+            self.written, self._read = memory.block(size), memory.shared_block(size)
+        self.download = self._read.address, self.written.address, size
+        self.result = self._read.bytes().view(np.float32).reshape(shape)
+        self.graph: Graph | None = None
 
 
 class CudaRunner:
@@ -50,10 +54,9 @@ class CudaRunner:
         self.session = open_session({"user_compute_stream": str(self._stream.handle.value)})
         self._inputs = [value.name for value in self.session.get_inputs()]
         self._output = self.session.get_outputs()[0].name
-        self._options = ort.RunOptions()
-        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._lock = threading.Lock()
-        self._replays = OrderedDict[Shapes, _Replay]()
+        self._replays = OrderedDict[Shapes, _Replay | None]()  # None until a shape comes again
+        self._size = 0  # of a row's result
         self._largest, self._staged = (0, 0), np.empty(0, np.uint8)
 
     def run(self, feeds: Feeds) -> npt.NDArray[np.float32]:
@@ -70,7 +73,12 @@ class CudaRunner:
             for array in arrays:
                 self._staged[places[-1] :][: array.nbytes] = array.reshape(-1).view(np.uint8)
                 places.append(places[-1] + round_up(array.nbytes, _ALIGNMENT))
-            return self._run_short(arrays, places) if is_short else self._run_now(arrays, places)
+            replay = self._replay_for(rows, arrays, places) if is_short else None
+            if replay is None or replay.graph is None:
+                return self._run_now(arrays, places)
+            replay.graph.launch()
+            replay.graph.wait()
+            return replay.result.copy()
 
     def _make_room(self, rows: int, tokens: int, size: int) -> None:
         # A larger run may move a buffer that ONNX Runtime keeps, from under the older graphs.
@@ -90,50 +98,35 @@ class CudaRunner:
             binding.bind_input(name, "cuda", self._index, array.dtype.type, array.shape, address)
         return binding
 
-    def _enqueue(self, binding: ort.IOBinding, size: int) -> None:
-        self._stream.copy(self._uploaded.address, self._pinned.address, size)
-        self.session.run_with_iobinding(binding, self._options)
+    def _upload(self, places: list[int]) -> Copy:
+        return self._uploaded.address, self._pinned.address, places[-1]
 
     def _run_now(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> npt.NDArray[Any]:
         binding = self._bound(arrays, places)
-        binding.bind_output(self._output, "cuda", self._index)
-        try:
-            self._enqueue(binding, places[-1])
-        finally:
-            self._stream.wait()
-        (result,) = binding.get_outputs()
-        shape = result.shape()
-        return self._memory.read(result.data_ptr(), int(np.prod(shape)), np.float32).reshape(shape)
+        binding.bind_output(self._output)
+        self._stream.copy(*self._upload(places))
+        self.session.run_with_iobinding(binding)
+        (result,) = binding.copy_outputs_to_cpu()
+        self._size = result.shape[1]
+        return result
 
-    def _run_short(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> npt.NDArray[Any]:
-        """A shape gets its graph when it comes again, after the libraries have set up for it."""
+    def _replay_for(
+        self, rows: int, arrays: list[npt.NDArray[Any]], places: list[int]
+    ) -> _Replay | None:
+        """A shape gets its graph when it comes again, and the graph runs from the third time on."""
         shapes = tuple(array.shape for array in arrays)
-        if (replay := self._replays.get(shapes)) is None:
-            self._replays[shapes] = replay = _Replay(self._run_now(arrays, places))
+        if shapes not in self._replays:
+            self._replays[shapes] = None
             if len(self._replays) > _MOST_GRAPHS:
                 self._replays.popitem(last=False)
-            return replay.result.copy()
+            return None
         self._replays.move_to_end(shapes)
-        if replay.graph is None:
-            self._capture(replay, self._bound(arrays, places), places[-1])
-        if replay.graph is None:
-            return self._run_now(arrays, places)
-        replay.graph.launch()
-        replay.graph.wait()
-        return replay.result.copy()
-
-    def _capture(self, replay: _Replay, binding: ort.IOBinding, size: int) -> None:
-        shape, count = replay.result.shape, replay.result.nbytes
-        with cuda_driver.TURN:
-            replay.blocks = written, read = (
-                self._memory.block(count),
-                self._memory.shared_block(count),
-            )
-        replay.result = read.bytes().view(np.float32).reshape(shape)
-        binding.bind_output(self._output, "cuda", self._index, np.float32, shape, written.address)
-
-        def enqueue() -> None:
-            self._enqueue(binding, size)
-            self._stream.copy(read.address, written.address, count)
-
-        replay.graph = cuda_driver.capture(self._stream, enqueue)
+        if (replay := self._replays[shapes]) and replay.graph:
+            return replay
+        self._replays[shapes] = new = _Replay(self._memory, shape := (rows, self._size))
+        binding = self._bound(arrays, places)
+        binding.bind_output(
+            self._output, "cuda", self._index, np.float32, shape, new.written.address
+        )
+        new.graph = capture(self._stream, self.session, binding, self._upload(places), new.download)
+        return None

@@ -11,7 +11,7 @@ from onnx_ops.generation.scheduler import Step
 from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes.decode_step import CONTROLS, DRAWS, LOGPROBS, NEXT_TOKEN
 from onnx_ops.passes.paging import LAST_TOKENS, OFFSETS, table_name
-from onnx_ops.runtime import cuda_driver
+from onnx_ops.runtime.cuda_graph import Copy, Graph
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import Memory
 
@@ -38,7 +38,8 @@ class Frame:
         picks: bool,
     ) -> None:
         self.rows, self._width, self._device = rows, width, device if picks else Device("cpu")
-        self.graph: cuda_driver.Graph | None = None
+        self.graph: Graph | None = None
+        self.has_run = False
         tables = list(map(table_name, range(pools)))
         inputs: dict[str, tuple[type, tuple[int, ...]]] = {
             "input_ids": (np.int64, (1, tokens)),
@@ -68,6 +69,10 @@ class Frame:
         # Writing one element takes a fifth of the time through these.
         self._views = [self.arrays[name].reshape(-1).data for name in self._inputs[:5]]
         self._tables = [self.arrays[name].reshape(-1).data for name in tables]
+
+    @property
+    def upload(self) -> Copy:
+        return self.uploaded.address, self.host.address, self.uploaded.size
 
     def bind(self, binding: ort.IOBinding) -> None:
         for name, array in self.arrays.items():

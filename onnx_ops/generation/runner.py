@@ -18,6 +18,7 @@ from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes.decode_step import COUNTS, NEXT_TOKEN
 from onnx_ops.passes.paging import Windows
 from onnx_ops.runtime import cuda_driver
+from onnx_ops.runtime.cuda_graph import capture
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import Block, CudaMemory, Memory
 
@@ -49,7 +50,7 @@ class PagedRunner:
         self._cuda_graph, self._pools = cuda_graph, len(windows)
         self._sizes: dict[str, int] = {}  # each cache's pages; a failed resize leaves spare ones
         self._picks = any(output.name == NEXT_TOKEN for output in session.get_outputs())
-        # A graph that picks runs on our stream, and is not waited for until its results are needed.
+        # A step that picks runs on our stream. Its graph is waited for when its results are needed.
         self._stream = memory.stream if self._picks and isinstance(memory, CudaMemory) else None
         self._vocabulary, self._page_size = manifest.vocab_size, page_size
         pasts = [x for x in session.get_inputs() if x.name.startswith("past.")]
@@ -59,9 +60,7 @@ class PagedRunner:
             name: math.prod(page) * self._types[name].bitwidth // 8
             for name, page in self._pages.items()
         }
-        self._binding, self._options = session.io_binding(), ort.RunOptions()
-        if self._stream:
-            self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._binding = session.io_binding()
 
         self._caches: dict[str, Block] = {}
         # By tokens and rows. A step that can be repeated has two frames, which take turns.
@@ -89,8 +88,12 @@ class PagedRunner:
             self._picker.ask(frame, step)
         if frame.graph:
             frame.graph.launch()
-        else:
-            self._enqueue(frame)
+            return
+        if self._cuda_graph and self._stream and frame.has_run:  # so the libraries are set up
+            for each in reversed(self._turns):
+                self._bind(each)
+                each.graph = capture(self._stream, self._session, self._binding, each.upload)
+        self._run(frame)
 
     def repeat(self, step: Step) -> bool:
         running, twin, picker = self._turns[0], self._turns[-1], self._picker
@@ -106,15 +109,11 @@ class PagedRunner:
 
     def finish(self) -> Picks:
         frame = self._turns[0]
-        if self._stream:
+        if frame.graph:
             cuda_driver.select(self._device.index)
-            (frame.graph or self._stream).wait()
+            frame.graph.wait()
         if self._is_repeated:
             self._turns, self._is_repeated = self._turns[::-1], False
-        elif self._cuda_graph:
-            for each in self._turns:
-                if not each.graph:
-                    self._capture(each)
         return self._picker.picks(frame) if self._picker else ([-1] * frame.rows, {})
 
     def logits(self, row: int) -> Logits:
@@ -192,17 +191,13 @@ class PagedRunner:
             binding.bind_output(name.replace("past", "present"), *cache)
         self._bound, self._are_caches_bound = frame, True
 
-    def _enqueue(self, frame: Frame) -> None:
+    def _run(self, frame: Frame) -> None:
         if self._device.kind == "cuda" and not self._picks:
             # Some standard operators run on the CPU, and binding is what copies an input to them.
             self._bound, self._are_caches_bound = None, False
         if self._bound is not frame:
             self._bind(frame)
         if self._stream:
-            self._stream.copy(frame.uploaded.address, frame.host.address, frame.uploaded.size)
-        self._session.run_with_iobinding(self._binding, self._options)
-
-    def _capture(self, frame: Frame) -> None:
-        """After a first run, in which the libraries have set themselves up."""
-        assert self._stream is not None
-        frame.graph = cuda_driver.capture(self._stream, lambda: self._enqueue(frame))
+            self._stream.copy(*frame.upload)
+        self._session.run_with_iobinding(self._binding)
+        frame.has_run = True

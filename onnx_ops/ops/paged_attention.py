@@ -80,6 +80,16 @@ class _Pages:
         is_bad = g.op("Not", _within(g, self._table, g.constant(0), self._count))
         return g.op("Equal", _count(g, g.op("And", is_used, is_bad)), g.constant(0))
 
+    def read(self, pool: Value, places: Value) -> Value:
+        """The rows at some `places`. On CUDA, ONNX Runtime has no GatherND for int8."""
+        g, heads = self._g, self._g.length(self._heads, 0)
+        page, head, slot = (g.op("Gather", places, g.constant(n), axis=-1) for n in range(3))
+        row = g.op(
+            "Add", g.op("Mul", g.op("Add", g.op("Mul", page, heads), head), self._size), slot
+        )
+        count = g.op("Mul", g.op("Mul", self._count, heads), self._size)
+        return g.op("Gather", g.reshape(pool, count, g.length(pool, 3)), row)
+
     def places(self, sequences: Value, keys: Value, is_real: Value) -> Value:
         """`[blocks, keys, key heads, 3]`: page, head and slot. The first of each, if not real."""
         g, zero = self._g, self._g.constant(0)
@@ -140,7 +150,7 @@ def paged_attention(g: Graph, inputs: Inputs, attributes: Attributes) -> list[Va
     is_key = g.op("Less", columns, seen)
     places = pages.places(sequence, g.op("Add", first, columns), is_key)
     places = g.op("Transpose", places, perm=(0, 2, 1, 3))
-    k, v, *scales = (g.cast(g.op("GatherND", present, places), FLOAT) for present in presents)
+    k, v, *scales = (g.cast(pages.read(present, places), FLOAT) for present in presents)
     if scales:
         k, v = g.op("Mul", k, scales[0]), g.op("Mul", v, scales[1])
     v = g.op("Where", g.unsqueeze(is_key, 1, 3), v, g.real(0.0))  # 0 times a stale NaN is NaN

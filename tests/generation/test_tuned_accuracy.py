@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 import torch
 
@@ -59,5 +60,8 @@ def test_quantised_models_mean_what_their_files_do(name, weights, cache_dtype, t
     folder = te_softmax.export_pretrained(OTHERS[name](), tmp_path, **settings)
     ids, generator = torch.randint(10, 100, (PROMPT + STEPS,)).tolist(), onnx_ops.Generator(folder)
     assert generator.provider == "CUDAExecutionProvider" and generator.unfused == {}
-    wanted = logits_along(onnx_ops.Generator(folder, device="cpu", fused=False), ids)
-    assert (logits_along(generator, ids) - wanted).norm() < 0.02 * wanted.norm()
+    options = ort.SessionOptions()  # its quantised kernels would round their inputs too
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    standard = onnx_ops.Generator(folder, device="cpu", fused=False, options=options)
+    wanted = logits_along(standard, ids)
+    assert (logits_along(generator, ids) - wanted).norm() < 0.01 * wanted.norm()
