@@ -27,11 +27,18 @@ class Step:
     """Each sequence brings `tokens` new ones, after which it has `total`."""
 
     def __init__(
-        self, batch: int, heads: int, kv_heads: int, total: int, size: int, tokens: int
+        self,
+        batch: int,
+        heads: int,
+        kv_heads: int,
+        total: int,
+        size: int,
+        tokens: int,
+        dtype: torch.dtype = DTYPE,
     ) -> None:
-        self.qkv = [normal(batch, tokens, n, size, dtype=DTYPE) for n in (heads, *[kv_heads] * 2)]
+        self.qkv = [normal(batch, tokens, n, size, dtype=dtype) for n in (heads, *[kv_heads] * 2)]
         capacity = -(-total // 256) * 256  # whole pages of every size
-        self.caches = [normal(batch, kv_heads, capacity, size, dtype=DTYPE) for _ in "kv"]
+        self.caches = [normal(batch, kv_heads, capacity, size, dtype=dtype) for _ in "kv"]
         self.total, self.tokens = total, tokens
         self.lengths = self.qkv[0].new_full((batch,), total - tokens, dtype=torch.int32)
 
@@ -67,9 +74,9 @@ def paged(shape: Sequence[int], is_prompt: bool, page_sizes: Sequence[int]) -> d
 
 
 def in_8_bits(shape: Sequence[int]) -> dict[str, float]:
-    """A decode step on pages of 64, which rounding changes by less than a hundredth."""
+    """A decode step in fp16 on pages of 64. Rounding changes its result by about a hundredth."""
     batch, heads, kv_heads, total, size = shape
-    step = Step(batch, heads, kv_heads, total, size, tokens=1)
+    step = Step(batch, heads, kv_heads, total, size, tokens=1, dtype=torch.float16)
     *pages, table = in_pages(step.caches, 64)
     scales = [t.float().abs().amax(-1, keepdim=True) / 127 for t in pages]
     rounded = [(t / scale).round().to(torch.int8) for t, scale in zip(pages, scales, strict=True)]
@@ -80,7 +87,7 @@ def in_8_bits(shape: Sequence[int]) -> dict[str, float]:
         return te_softmax.paged_attention(*given, k_scales=scales[0], v_scales=scales[1])
 
     calls = {"16-bits": step.paged(64), "8-bits": narrow}
-    assert_close("8-bits", narrow(), calls["16-bits"]()[:, :, 0])
+    assert_close("8-bits", narrow(), calls["16-bits"]()[:, :, 0], units=16)
     return device_us(calls)
 
 

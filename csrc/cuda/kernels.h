@@ -40,6 +40,7 @@ void linear(const TsLinear& call, const Launcher& launch);
 }  // namespace sm90
 
 void norm(const TsNorm& call, const Launcher& launch);
+void lookup(const TsLookup& call, const Launcher& launch);
 void rotate(const TsRotate& call, const Launcher& launch);
 void linear_few_rows(const TsLinear& call, const Launcher& launch);
 // Like sm90::linear, for a call with no norm or scales left.

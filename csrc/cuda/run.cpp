@@ -153,6 +153,12 @@ void run(const TsNorm& call, const TsContext& context) {
   if (numel(call.out) > 0) norm(call, Launcher(context));
 }
 
+void run(const TsLookup& call, const TsContext& context) {
+  if (numel(call.out) == 0) return;
+  count_launch(Kernel::kCudaLookup);
+  lookup(call, Launcher(context));
+}
+
 void run(const TsRotate& call, const TsContext& context) {
   if (numel(call.out) == 0) return;
   count_launch(Kernel::kCudaRotate);

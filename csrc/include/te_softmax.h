@@ -161,7 +161,7 @@ typedef struct {
   TsTensor logprobs;
 } TsNextToken;
 
-// The next four calls run only on CUDA. Their tensors are contiguous and 16-byte aligned. All axes
+// The next five calls run only on CUDA. Their tensors are contiguous and 16-byte aligned. All axes
 // of `x` but the last count its rows, whose width is a multiple of 8.
 
 typedef struct {
@@ -212,6 +212,18 @@ typedef struct {
   int64_t overlaps;
 } TsLinear;
 
+// out = table[indices] + residual. A negative index counts from the end, and one that is out of
+// range reads zeros.
+typedef struct {
+  TsTensor table;     // [rows, width]
+  TsTensor scales;    // only for an int8 table: one for each TS_WEIGHT_BLOCK of a row
+  TsTensor indices;   // int32 or int64. With a residual, two axes are broadcast to its own
+  TsTensor residual;  // optional, like `out`
+  TsTensor out;       // [the indices' axes, width]
+  int32_t zero_row;   // non-zero: the index 0 reads zeros, and the table's rows count from 1
+  int32_t overlaps;   // non-zero: on Hopper the next launch may start before the last has ended
+} TsLookup;
+
 // Rotary positions for queries and keys, whose head size is a multiple of 8, up to 256.
 typedef struct {
   // float32, [positions, turned]: half a row of cosines, then the sines. So many of a head's first
@@ -247,10 +259,11 @@ TS_API TsStatus ts_attention_backward(const TsAttentionBackward* call, const TsC
 TS_API TsStatus ts_next_token(const TsNextToken* call, const TsContext* context);
 TS_API TsStatus ts_norm(const TsNorm* call, const TsContext* context);
 TS_API TsStatus ts_linear(const TsLinear* call, const TsContext* context);
+TS_API TsStatus ts_lookup(const TsLookup* call, const TsContext* context);
 TS_API TsStatus ts_rotate(const TsRotate* call, const TsContext* context);
 TS_API TsStatus ts_rotary_attention(const TsRotaryAttention* call, const TsContext* context);
 
-// Copies bytes within the context's device.
+// Copies bytes within the context's device, or to a GPU from pinned memory.
 TS_API TsStatus ts_copy(void* to, const void* from, size_t bytes, const TsContext* context);
 
 // The message of the calling thread's last failure.

@@ -38,7 +38,13 @@ class _Default(float):
     """Tells an argument that was left out from the same number, given."""
 
 
-_NOT_GIVEN = _Default(0.0)
+class _DefaultCount(int):
+    """Likewise."""
+
+
+_NOT_GIVEN, _USUAL_CHUNK = _Default(0.0), _DefaultCount(DEFAULT_CHUNK)
+# With no answer waiting for its next token, a GPU with this much free memory takes larger steps.
+_IDLE_CHUNK, _ROOMY_BYTES = 8192, 2**34
 
 
 class Generator:
@@ -67,7 +73,7 @@ class Generator:
         capacity: int | None = None,
         cuda_graph: bool | None = None,
         options: ort.SessionOptions | None = None,
-        prompt_chunk: int = DEFAULT_CHUNK,
+        prompt_chunk: int = _USUAL_CHUNK,
         max_batch: int | None = None,
         cache_tokens: int | None = None,
         reuse_prefixes: bool = True,
@@ -88,6 +94,10 @@ class Generator:
         with cuda_driver.TURN:
             self.device = devices.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
+        self._may_hurry = prompt_chunk is _USUAL_CHUNK and on_gpu and fused
+        self._may_hurry = (
+            self._may_hurry and cuda_driver.free_bytes(self.device.index) > _ROOMY_BYTES
+        )
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")
         if self.manifest.dtype == "bfloat16" and not on_gpu:
@@ -290,9 +300,11 @@ class Generator:
         self._engine.scheduler.limit(*self._step_limits())  # a program may have set them since
         return self._engine
 
-    def _step_limits(self) -> tuple[int, int]:
+    def _step_limits(self) -> tuple[int, int, int]:
         running = whole_or_none("max_batch", self.max_batch, 1) or MOST_RUNNING
-        return min(running, MOST_RUNNING), whole("prompt_chunk", self.prompt_chunk, 1)
+        chunk = whole("prompt_chunk", self.prompt_chunk, 1)
+        hurries = self._may_hurry and chunk == DEFAULT_CHUNK
+        return min(running, MOST_RUNNING), chunk, _IDLE_CHUNK if hurries else chunk
 
     def _new_engine(self) -> Engine:
         runner: Runner

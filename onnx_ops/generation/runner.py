@@ -22,11 +22,13 @@ from onnx_ops.runtime.cuda_graph import capture
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import Block, CudaMemory, Memory
 
+_MOST_REPLAYED = 2048  # in a longer step the GPU is slower than the launches, and padding costs
+
 
 def padded(tokens: int) -> int:
-    """The tokens of the CUDA graph that runs these: 15 graphs serve every step of up to 1024."""
+    """The tokens of the CUDA graph that runs these: 19 graphs serve every step of up to 1024."""
     power = _power_of_two(tokens)
-    return power if tokens <= 128 else round_up(tokens, max(128, power // 8))
+    return power if tokens <= 32 else round_up(tokens, min(power // 4, 128))
 
 
 def _power_of_two(count: int) -> int:
@@ -148,7 +150,7 @@ class PagedRunner:
         rows = len(step)
         if rows > self._rows or longest > self._width * self._page_size:
             self._make_room(rows, longest)
-        if self._cuda_graph:
+        if replays := self._cuda_graph and tokens <= _MOST_REPLAYED:
             tokens = padded(tokens)
             rows = min(tokens, self._rows)
         if (frames := self._frames.get((tokens, rows))) is None:
@@ -158,11 +160,12 @@ class PagedRunner:
             self._most_tokens = max(self._most_tokens, tokens)
             sizes = tokens, rows, self._width, self._pools
             frames = [Frame(self._memory, self._device, *sizes, picks=self._picks)]
-            if self._cuda_graph and tokens == rows:
+            if replays and tokens == rows:
                 frames.append(Frame(self._memory, self._device, *sizes, picks=True))
                 frames[0].pass_tokens_to(frames[1])
                 frames[1].pass_tokens_to(frames[0])
-            self._frames[tokens, rows] = frames
+            if replays or not self._cuda_graph:
+                self._frames[tokens, rows] = frames
         return frames
 
     def _make_room(self, rows: int, longest: int) -> None:

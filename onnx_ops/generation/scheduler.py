@@ -18,16 +18,19 @@ Step = list[tuple[Request, int]]  # each request, and how many of its tokens run
 
 
 class Scheduler:
-    def __init__(self, pages: Pages, max_batch: int, prompt_chunk: int) -> None:
+    def __init__(
+        self, pages: Pages, max_batch: int, prompt_chunk: int, idle_chunk: int = 0
+    ) -> None:
         self.pages = pages
-        self.limit(max_batch, prompt_chunk)
+        self.limit(max_batch, prompt_chunk, idle_chunk)
         self.arrivals: deque[Call] = deque()  # the one thing that any thread may add to
         self.running: list[Request] = []  # oldest first
         self.steps = 0
         self._queue: deque[Call] = deque()  # those with waiting requests
 
-    def limit(self, max_batch: int, prompt_chunk: int) -> None:
-        self._max_batch, self._prompt_chunk = max_batch, prompt_chunk
+    def limit(self, max_batch: int, prompt_chunk: int, idle_chunk: int = 0) -> None:
+        """A step with nothing but prompts may have `idle_chunk` tokens, if that is more."""
+        self._max_batch, self._prompt_chunk, self._idle_chunk = max_batch, prompt_chunk, idle_chunk
 
     def plan(self) -> Step:
         """The next step, with pages for all its tokens."""
@@ -145,6 +148,7 @@ class Scheduler:
                 under_way.add(key)
 
         room = max(self._prompt_chunk - others, (self._prompt_chunk + 1) // 2)
+        room = room if others else max(room, self._idle_chunk)
         spare = room // 2  # with which short prompts may pass a long one
         chunks = {}
         for request, need in needs.items():

@@ -4,6 +4,7 @@ import itertools
 
 from onnx_ops.ops.attention import ATTENTION, with_lse
 from onnx_ops.ops.cached_attention import CACHED_ATTENTION, STACKED_CACHED_ATTENTION
+from onnx_ops.ops.lookup import INT8_LOOKUP, LOOKUP
 from onnx_ops.ops.norm import NORM
 from onnx_ops.ops.packed_attention import PACKED_ATTENTION, STACKED_PACKED_ATTENTION
 from onnx_ops.ops.packed_softmax import PACKED_SOFTMAX
@@ -53,5 +54,5 @@ VARIANTS = _variants(
 )
 # No export has the others. They come from tuning a model for CUDA, and have no CPU kernel.
 ALL_VARIANTS = VARIANTS | _variants(
-    NORM, *LINEARS, ROTATE, ROTARY_CACHED_ATTENTION, STACKED_PACKED_ATTENTION
+    NORM, *LINEARS, LOOKUP, INT8_LOOKUP, ROTATE, ROTARY_CACHED_ATTENTION, STACKED_PACKED_ATTENTION
 )

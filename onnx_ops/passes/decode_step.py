@@ -11,6 +11,7 @@ from onnx_ops.ops.table import DOMAIN, VERSION
 from onnx_ops.passes.attention import absorb_transposes
 from onnx_ops.passes.input_checks import drop_lookup_checks
 from onnx_ops.passes.layers import fuse_norms_and_gelus
+from onnx_ops.passes.lookups import fuse_lookups
 from onnx_ops.passes.rotary import fuse_rotations
 from onnx_ops.passes.tuning import use_our_nodes
 
@@ -31,6 +32,7 @@ def fuse_layers(model: ir.Model, max_positions: int) -> None:
     fuse_rotations(model, shapes, max_positions)
     fuse_norms_and_gelus(model.graph, shapes)
     RemoveUnusedNodesPass()(model)
+    fuse_lookups(model, shapes)
     absorb_transposes(model)
     model.opset_imports.update({MICROSOFT: 1, DOMAIN: VERSION})
 

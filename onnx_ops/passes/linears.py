@@ -56,6 +56,10 @@ def fuse_linears(model: ir.Model, shapes: Shapes, max_positions: int) -> None:
     for node in reversed(list(model.graph)):
         if node.graph is not None:
             fusion.visit(node)
+    for node in model.graph:
+        if node.domain == DOMAIN and node.op_type.endswith(STACKED_CACHED_ATTENTION.base_name):
+            overlaps = all(map(_is_there_from_the_start, node.inputs[1:]))
+            node.attributes["overlaps"] = ir.AttrInt64("overlaps", int(overlaps))
 
 
 def _remove_if_unused(node: ir.Node | None) -> None:
@@ -185,7 +189,6 @@ class _Fusion:
         stacked = STACKED_PACKED_ATTENTION if is_packed else STACKED_CACHED_ATTENTION
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         attributes |= {"q_heads": routes[0].facts.shape[-2], "k_heads": routes[1].facts.shape[-2]}
-        attributes["overlaps"] = int(all(map(_is_there_from_the_start, node.inputs[3:])))
         new = self._g.node(
             stacked.name(given),
             [self._rotate(qkv, heads.turn) if heads.turn else qkv, *node.inputs[3:]],

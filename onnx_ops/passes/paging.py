@@ -16,8 +16,10 @@ from onnx_ops.ops.attention import HEADS_FIRST
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.ops.masks import UNBOUNDED
 from onnx_ops.ops.table import (
+    ALL_VARIANTS,
     CACHED_ATTENTION,
     DOMAIN,
+    LOOKUP,
     PAGED_ATTENTION,
     QUANTISED_PAGED_ATTENTION,
     STACKED_CACHED_ATTENTION,
@@ -180,7 +182,12 @@ def _take_last_tokens(model: ir.Model, last_tokens: ir.Value) -> None:
             _forget_shapes_after(node, nodes[place:])
             new: list[ir.Node] = []
             g = IrGraph(new, model.opset_imports[""])
-            replace_with(node, new, [g.op("Gather", g.squeeze(hidden, 0), last_tokens)], "paged")
+            inputs = {"table": g.squeeze(hidden, 0), "indices": last_tokens}
+            if hidden.producer().op_type in ALL_VARIANTS.keys() - VARIANTS.keys():  # it is tuned
+                rows = LOOKUP.emit(g, inputs, {"overlaps": 1}, fused=True)
+            else:
+                rows = [g.op("Gather", *inputs.values())]
+            replace_with(node, new, rows, "paged")
             return
     raise NotPageableError("it does not take each row's last token before its head")
 

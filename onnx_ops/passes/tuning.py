@@ -11,6 +11,7 @@ from onnx_ops.ops.table import ALL_VARIANTS, DOMAIN
 from onnx_ops.passes.attention import absorb_transposes
 from onnx_ops.passes.joining import join_rotations
 from onnx_ops.passes.linears import fuse_linears
+from onnx_ops.passes.lookups import fuse_lookups
 from onnx_ops.passes.parts import both_orders, is_private
 from onnx_ops.passes.shapes import Shapes, same
 from onnx_ops.passes.sizes import measure_inputs
@@ -21,7 +22,7 @@ _LAUNCH_NOTHING = ("Reshape", "Squeeze", "Unsqueeze", "Shape")
 
 def tune(model: ir.Model, max_positions: int) -> dict[str, int]:
     """Keeps its inputs and outputs, and returns what is `unfused`."""
-    use_our_nodes(model, max_positions)
+    fuse_lookups(model, use_our_nodes(model, max_positions))
     absorb_transposes(model)
     join_rotations(model.graph)
     RemoveUnusedNodesPass()(model)

@@ -9,7 +9,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 import onnxruntime as ort
 
-from onnx_ops.runtime import cuda_driver
+from onnx_ops.runtime import cuda_driver, native
 from onnx_ops.runtime.cuda_driver import library, release_with, require
 
 Copy = tuple[int, int, int]  # its target, its source and its size
@@ -61,7 +61,11 @@ class Graph:
         require(driver.cuStreamBeginCapture_v2(stream.handle, _RELAXED))
         try:
             try:
-                stream.copy(*upload)
+                import os
+
+                stream.copy(*upload) if os.getenv("KNOB_MEMCPY") else native.upload(
+                    stream.index, stream.handle.value, *upload
+                )  # KNOB
                 session.run_with_iobinding(binding, options)
                 if download:
                     stream.copy(*download)
@@ -111,7 +115,6 @@ def _copies(graph: c_void_p) -> list[tuple[c_void_p, _CopyNode]]:
     require(driver.cuGraphGetNodes(graph, nodes, byref(count)))
     for node in map(c_void_p, nodes):
         require(driver.cuGraphNodeGetType(node, byref(kind)))
-        print("KNOB host node") if kind.value == 3 else None
         if kind.value == _COPY_NODE:
             require(driver.cuGraphMemcpyNodeGetParams(node, byref(copy := _CopyNode())))
             found.append((node, copy))

@@ -6,7 +6,7 @@ import importlib.metadata
 import itertools
 from pathlib import Path
 
-_FILE = "libte_softmax.so"
+_FILE, _CUDA = "libte_softmax.so", 2
 _ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError}
 
 
@@ -61,3 +61,16 @@ def kernel_launches() -> dict[str, int]:
     lib = library()
     names = itertools.takewhile(bool, map(lib.ts_kernel_name, itertools.count()))
     return {name.decode(): lib.ts_kernel_launches(i) for i, name in enumerate(names)}
+
+
+class _Context(ctypes.Structure):
+    """TsContext"""
+
+    _fields_ = (("device", ctypes.c_int32 * 2), ("pointers", ctypes.c_void_p * 4))
+
+
+def upload(index: int, stream: int | None, target: int, source: int, size: int) -> None:
+    """From pinned memory to a GPU, in turn on the stream."""
+    context, places = _Context((_CUDA, index), (stream,)), map(ctypes.c_void_p, (target, source))
+    if status := library().ts_copy(*places, ctypes.c_size_t(size), ctypes.byref(context)):
+        raise last_error(status)

@@ -32,7 +32,7 @@ def feeds_for(session):
 def test_same_tensors_and_results(name, device, run, tmp_path):
     folder, tuned = te_softmax.export_pretrained(family(name), tmp_path / "a"), tmp_path / "t.onnx"
     answer = json.loads(run("tune", folder, tuned, "--json").out)
-    assert bool(answer["unfused"]) == (name == "mpnet")
+    assert answer["unfused"] == {}
     onnx.checker.check_model(model := onnx.load(tuned))
     assert {node.domain for node in model.graph.node} == {"", "te_softmax"}
     assert any("Linear" in node.op_type for node in model.graph.node)

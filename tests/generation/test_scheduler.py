@@ -213,6 +213,23 @@ def test_a_call_of_many_prompts_does_not_keep_another_waiting():
     assert sum(request.is_done for request in many) <= 6
 
 
+def test_steps_are_larger_only_while_no_answer_is_under_way():
+    scheduler = Scheduler(Pages([], 1, reuses=False), 8, 16, idle_chunk=100)
+
+    def step_after(*lengths):
+        call = Call(Sampling(), np.random.SeedSequence(0), ())
+        call.waiting += [Request(call, 0, array("i", [1] * length), 5) for length in lengths]
+        scheduler.arrivals.append(call)
+        return scheduler.plan()
+
+    step = step_after(40, 200)
+    assert [count for _, count in step] == [40, 60]
+    for request, count in step:
+        scheduler.pages.advance(request, count)
+    step[0][0].add(7, None)
+    assert [count for _, count in step_after()] == [1, 15]
+
+
 def test_a_stream_that_nobody_reads_stops_and_gives_way():
     engine = new_engine(batch=1, limit=30)
     (idle,), changes = start(engine, [[1]], 100)

@@ -92,7 +92,8 @@ def test_exported_graph(exported):
     assert sum(list(weight.dims) in ([257, 64], [64, 257]) for weight in graph.initializer) == 1
 
 
-GPT_2 = {"NormedBiasedLinear": 4, "BiasedAddedLinear": 4, "NormedHead": 1, "MatMul": 0, "Add": 1}
+GPT_2 = {"NormedBiasedLinear": 4, "BiasedAddedLinear": 4, "NormedHead": 1, "MatMul": 0, "Add": 0}
+GPT_2 |= {"Lookup": 1, "AddedLookup": 1}
 LLAMA = {"NormedStackedLinear": 2, "Rotate": 2, "NormedGatedLinear": 2, "AddedLinear": 4}
 LEAN = dict.fromkeys(["Transpose", "Slice", "Pow", "Cos", "MatMul", "Gemm", "Add"], 0)
 BIASED = {"NormedBiasedStackedLinear": 2, "NormedBiasedGatedLinear": 2, "BiasedAddedLinear": 4}
@@ -187,6 +188,7 @@ def test_quantised_layers_read_the_files_own_bytes(weights, is_tied, tmp_path):
     assert types[f"Normed{kind}StackedLinear"] == types[f"NormedBiased{kind}GatedLinear"] == 2
     assert types["NormedInt8Head" if is_tied else "NormedInt8Linear"] == 1
     assert types["MaskedRotaryCachedAttention"] == 2 and not types["DequantizeLinear"]
+    assert types["Int8Lookup"] == 1
     large = [
         v.const_value for v in tuned.graph.initializers.values() if v.const_value.nbytes > 2**16
     ]
@@ -233,6 +235,12 @@ def test_bfloat16_norms_that_onnx_runtime_would_fuse_in_vain(name, powers, tmp_p
     )
     assert sum(node.op_type == "Pow" for node in model.graph) == powers
     assert tuning.tune(model, 16) == {}
+
+
+def test_attention_that_the_export_has_stacked_overlaps_too(exported):
+    tuning.tune(model := ir.load(exported / "model.onnx"), 192)
+    nodes = [node for node in model.graph if "Attention" in node.op_type]
+    assert [node.attributes.get_int("overlaps") for node in nodes] == [1, 1]
 
 
 def test_equal_weights_are_fused_too(tmp_path, monkeypatch):

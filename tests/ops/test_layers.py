@@ -10,7 +10,7 @@ from support import reference
 from support.layers import LAYERS, Linear, model_of
 from support.paths import open_session, run_bound
 
-ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 64, 65, 128, 129, 700)
+ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 48, 49, 64, 65, 128, 129, 700)
 FOR_HOPPER = ["ragged", "relu", "gated", "gated-biased", "gated-joint", "stacked", "stacked-ragged"]
 FOR_HOPPER += ["int4", "int8-gated", "int4-joint"]
 
@@ -27,11 +27,12 @@ def runner(layer, dtype, device, **changes):
     attributes = layer.attributes | {"overlaps": 1} | changes
     model = model_of([(layer.operator, example, attributes, result_type)])
     session = open_session(model, device, library=device == "cuda")
-    columns = layer.result(**example).shape[-1]
+    batch, _, columns = layer.result(**example).shape
 
     def run(rows):
         tensors = [t.to(device) for t in (rows | constants).values()]
-        out = torch.full((*rows["x"].shape[:-1], columns), torch.nan, dtype=result_type).to(device)
+        count = tensors[0].shape[1]
+        out = torch.full((batch, count, columns), torch.nan, dtype=result_type).to(device)
         run_bound(session, tensors, [out])
         return out.cpu()
 
@@ -108,6 +109,25 @@ def test_a_position_with_no_angles():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 5), (3, 1), (1, 1)])
+def test_indices_are_broadcast_to_the_residual(shape):
+    layer = LAYERS["lookup-added"]
+    tensors = layer.rows(5, torch.float32) | layer.constants(torch.float32)
+    tensors["indices"] = torch.randint(50, shape)
+    model = model_of([(layer.operator, tensors, {}, torch.float32)])
+    feed = {f"x{i}": t.numpy() for i, t in enumerate(tensors.values())}
+    (found,) = open_session(model, "cuda", library=True).run(None, feed)
+    assert torch.equal(torch.from_numpy(found), layer.result(**tensors))
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_reads_zeros():
+    _, run = runner(LAYERS["lookup"], torch.float16, "cuda")
+    found = run({"indices": torch.tensor([[-51, -50, 49, 50, 2**62, -(2**63)]])})
+    assert found[0].any(1).tolist() == [False, True, True, False, False, False]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("count", "kernel"), [(64, "few"), (65, "many")])
 def test_the_rows_choose_the_kernel(count, kernel):
     _, run = runner(LAYERS["down"], torch.float16, "cuda")
@@ -129,6 +149,10 @@ def test_the_rows_choose_the_kernel(count, kernel):
         ("ragged", {"norm": torch.ones(3, 200)}, "norm has shape"),
         ("ragged", {"residual": torch.ones(1, 2, 136)}, "residual has shape"),
         ("gated", {"up": torch.ones(1032, 8)}, "a weight has shape"),
+        ("lookup", {"table": torch.ones(50, 12)}, "a positive multiple of 8"),
+        ("lookup", {"indices": torch.ones(1, 1)}, "indices is float32"),
+        ("lookup-added", {"residual": torch.ones(3, 1, 8)}, "residual has shape"),
+        ("lookup-int8", {"scales": torch.ones(50, 6)}, "scales has shape"),
         ("int8", {"weight_scales": torch.ones(6, 144)}, r"scales has shape \[6, 144\]"),
         ("int8", {"weight": torch.ones(200, 136, dtype=torch.int8)}, "a multiple of 16 bytes"),
         ("int4", {"weight_zeros": torch.ones(7, 160, dtype=torch.uint8)}, "zeros has shape"),

@@ -16,6 +16,7 @@ from onnx_ops.ops.linear import (
     STACKED_LINEAR,
     Activation,
 )
+from onnx_ops.ops.lookup import INT8_LOOKUP, LOOKUP
 from onnx_ops.ops.norm import NORM
 from onnx_ops.ops.quantised_linear import with_bits
 from onnx_ops.ops.rotate import ROTATE
@@ -199,7 +200,45 @@ class Rotate:
         return torch.cat([*turned, v], -2).flatten(-2)
 
 
+@dataclass(frozen=True)
+class Lookup:
+    width: int
+    in_8_bits: bool = False
+    residual_batch: int = 0
+    zero_row: bool = False
+
+    @property
+    def operator(self):
+        return INT8_LOOKUP if self.in_8_bits else LOOKUP
+
+    @property
+    def attributes(self):
+        return {"zero_row": int(self.zero_row)}
+
+    def constants(self, dtype):
+        if not self.in_8_bits:
+            return {"table": torch.randn(50, self.width).to(dtype)}
+        table = torch.randint(-128, 128, (50, self.width), dtype=torch.int8)
+        return {"table": table, "scales": (torch.rand(50, -(-self.width // 32)) / 50).to(dtype)}
+
+    def rows(self, count, dtype):
+        kind = torch.int32 if self.zero_row else torch.int64
+        tensors = {"indices": torch.randint(-50, 50 + self.zero_row, (1, count), dtype=kind)}
+        if self.residual_batch:
+            tensors["residual"] = torch.randn(self.residual_batch, count, self.width).to(dtype)
+        return tensors
+
+    def result(self, table, indices, scales=None, residual=0):
+        if scales is not None:
+            table = table * scales.repeat_interleave(32, 1)[:, : self.width]
+        return functional.pad(table, (0, 0, int(self.zero_row), 0))[indices] + residual
+
+
 LAYERS = {
+    "lookup": Lookup(8),
+    "lookup-added": Lookup(776, residual_batch=3),
+    "lookup-padded": Lookup(72, zero_row=True),
+    "lookup-int8": Lookup(200, in_8_bits=True, residual_batch=1),
     "smallest": Linear(8, (8,)),
     "ragged": Linear(200, (136,), "layer", True, Activation.GELU, True),
     "qkv": Linear(768, (776,), "layer", True),

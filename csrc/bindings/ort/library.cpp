@@ -3,6 +3,7 @@
 
 #include "bindings/ort/ops/cached_attention.h"
 #include "bindings/ort/ops/linear.h"
+#include "bindings/ort/ops/lookup.h"
 #include "bindings/ort/ops/next_token.h"
 
 namespace ts::ort {
@@ -24,6 +25,8 @@ const Operator* const kOperators[] = {&kSoftmax,
                                       &kNextToken,
                                       &kControlledNextToken,
                                       &kNorm,
+                                      &kLookup,
+                                      &kInt8Lookup,
                                       &kRotate};
 
 template <class Body>

@@ -16,9 +16,10 @@ void Attributes::require(const char* name, const char* kind, OrtStatus* status) 
 }
 
 void Attributes::refuse_unread(const std::string& node) const {
-  for (const char* name : {"scale", "default_scale", "softcap", "window_left", "window_right",
-                           "top_left", "heads", "perm", "invariant", "activation", "epsilon",
-                           "centred", "interleaved", "q_heads", "k_heads", "overlaps"}) {
+  for (const char* name :
+       {"scale", "default_scale", "softcap", "window_left", "window_right", "top_left", "heads",
+        "perm", "invariant", "activation", "epsilon", "centred", "interleaved", "q_heads",
+        "k_heads", "overlaps", "zero_row"}) {
     float value;
     if (!read_.count(name) && !is_missing(api_.KernelInfoGetAttribute_float(info_, name, &value)))
       fail(TS_BAD_VALUE, node, " has no attribute '", name, "'; remove it from the node");

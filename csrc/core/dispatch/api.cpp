@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/ops/attention.h"
 #include "core/ops/linear.h"
+#include "core/ops/lookup.h"
 #include "core/ops/next_token.h"
 #include "core/ops/rotate.h"
 #include "core/ops/softmax.h"
@@ -89,6 +90,10 @@ TsStatus ts_norm(const TsNorm* call, const TsContext* context) {
 }
 
 TsStatus ts_linear(const TsLinear* call, const TsContext* context) {
+  return ts::check_and_run(call, context);
+}
+
+TsStatus ts_lookup(const TsLookup* call, const TsContext* context) {
   return ts::check_and_run(call, context);
 }
 

@@ -22,6 +22,7 @@ void run(const TsSoftmaxBackward& call, const TsContext& context);
 void run(const TsNextToken& call, const TsContext& context);
 void run(const TsNorm& call, const TsContext& context);
 void run(const TsLinear& call, const TsContext& context);
+void run(const TsLookup& call, const TsContext& context);
 void run(const TsRotate& call, const TsContext& context);
 void run(const TsRotaryAttention& call, const TsContext& context);
 void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context);

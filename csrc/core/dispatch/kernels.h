@@ -33,7 +33,8 @@ namespace ts {
   X(kCudaRotate, "cuda_rotate")                                                \
   X(kCudaLinearSm90, "cuda_linear_sm90")                                       \
   X(kCudaWidenWeights, "cuda_widen_weights")                                   \
-  X(kCudaWidenPages, "cuda_widen_pages")
+  X(kCudaWidenPages, "cuda_widen_pages")                                       \
+  X(kCudaLookup, "cuda_lookup")
 
 #define TS_ENUMERATOR(enumerator, name) enumerator,
 enum class Kernel { TS_KERNELS(TS_ENUMERATOR) kCount };

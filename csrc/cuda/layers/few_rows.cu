@@ -57,8 +57,10 @@ class Split : Place {
   }
 
   TS_DEVICE void run() {
+    if (Panel::kSlices > 1) look_ahead();
 #pragma unroll 1
     for (int step = 0; step < min(kStages, steps); ++step) fetch_weights(step);
+    if (Panel::kSlices == 1) look_ahead();
     const Out bias = load_bias(matrix), up_bias = p_.gated ? load_bias(1) : Out(0.f);
     if (is_normed()) {
       normalise_rows();
@@ -106,7 +108,22 @@ class Split : Place {
 
   TS_DEVICE bool is_normed() const { return kRows == 8 && p_.norm_threads; }
 
-  TS_DEVICE void fetch_weights(int stage) { weights_.fetch(panel_at(stage), p_.gated ? 1 : 2); }
+  TS_DEVICE void fetch_weights(int stage) {
+    weights_.fetch(panel_at(stage), p_.gated ? 1 : 2, policy_);
+  }
+
+  // Whole rows of the weights, which the tiles take in turn.
+  TS_DEVICE void look_ahead() const {
+    if (Panel::kIsHead || first_row > 0 || (panel() && !p_.gated)) return;
+    const Weight& weight = p_.weights[p_.gated ? panel() : matrix];
+    const int tiles = ceil_div(weight.columns, kPanelColumns),
+              end = min(depth_of(min(p_.end_ahead, steps)), p_.width);
+#pragma unroll 1
+    for (int row = depth_of(p_.first_ahead) + first_column / kPanelColumns +
+                   threadIdx.x % kTileThreads * tiles;
+         row < end; row += kTileThreads * tiles)
+      Panel::prefetch_row(weight, row);
+  }
 
   // A thread copies 16 bytes of every few rows, at one step after another.
   struct Cursor {
@@ -239,6 +256,7 @@ class Split : Place {
   const LinearPlan& p_;
   char* const shared_;
   Panel weights_;
+  const uint64_t policy_ = eviction_policy(p_.streams);
   Cursor x_;
   float sums_[kRows / 8][4] = {};
 };
@@ -263,6 +281,7 @@ void launch_with(const TsLinear& call, const Launcher& launch) {
   const auto kernel = rows <= 8    ? few_rows<T, 8, Panel>
                       : rows <= 16 ? few_rows<T, 16, Panel>
                       : rows <= 32 ? few_rows<T, 32, Panel>
+                      : rows <= 48 ? few_rows<T, lesser(kMost, 48), Panel>
                                    : few_rows<T, kMost, Panel>;
   launch(kernel, grid, kLinearThreads, p.shared_bytes, p);
 }

@@ -49,7 +49,9 @@ struct LinearPlan {
   int stages, norm_threads;
   int slices;  // of the rows, in a step
   int shared_bytes;
-  float* sums = nullptr;  // where splits meet if they form no cluster
+  int first_ahead = 0, end_ahead = 0;  // the steps of a split that go to the L2 cache at the start
+  bool streams;                        // KNOB
+  float* sums = nullptr;               // where splits meet if they form no cluster
   unsigned* counters = nullptr;
 
   LinearPlan(const TsLinear& c, const PanelSizes& panel, const Launcher& launch)
@@ -98,6 +100,18 @@ struct LinearPlan {
     const int x_bytes = (norm_threads ? own_steps : stages) * slices * slice_bytes();
     shared_bytes =
         greater<int>(stages * 2 * panel.bytes + x_bytes, sums_per_block() * sizeof(float));
+
+    int64_t bytes = 0;
+    for (const TsTensor& weight : c.weights)
+      bytes += present(weight) ? numel(weight) * size_of(weight.dtype) : 0;
+    streams = knob("KNOB_STREAM", 0);
+    if (has_clusters && !c.head) {
+      const int64_t room =
+          int64_t{knob(is_quantised(c) ? "KNOB_QAHEAD" : "KNOB_AHEAD", is_quantised(c) ? 24 : 0)}
+          << 20;
+      first_ahead = is_quantised(c) && knob("KNOB_QALL", 1) ? 0 : stages;
+      end_ahead = int(lesser<int64_t>(own_steps, first_ahead + own_steps * room / bytes));
+    }
 
     if (splits() > 1 && !has_clusters) {
       sums = launch.allocate_array<float>(blocks() * sums_per_block());

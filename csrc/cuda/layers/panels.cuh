@@ -16,6 +16,8 @@ struct Stored {
   const char* data;
   int64_t pitch;  // in bytes
 
+  TS_INLINE const char* row(int64_t index) const { return data + index * pitch; }
+
   static Stored of(const TsTensor& t) {
     return {static_cast<const char*>(t.data), t.strides[0] * size_of(t.dtype)};
   }
@@ -52,12 +54,12 @@ class Boxes {
 
   // Then moves so many boxes down, or else to the right.
   template <bool kRight>
-  TS_DEVICE void fetch(uint32_t box, int boxes, const Stored& matrix) {
+  TS_DEVICE void fetch(uint32_t box, int boxes, const Stored& matrix, uint64_t policy) {
 #pragma unroll
     for (int pass = 0; pass * kRowsPerPass < kRows; ++pass) {
       if (kRows < kRowsPerPass && row() >= kRows) break;
       copy_async<kCopy>(box + to_ + pass * kRowsPerPass * kRowBytes, from_ + pass * pitch_,
-                        pass * kRowsPerPass < rows_left_ && bytes_left_ > 0);
+                        pass * kRowsPerPass < rows_left_ && bytes_left_ > 0, policy);
     }
     if (kRight) {
       from_ += boxes * kRowBytes, bytes_left_ -= boxes * kRowBytes;
@@ -99,8 +101,12 @@ struct WholePanel {
       : weight_(weight), values_(weight.values, depth, width, column, weight.columns) {}
 
   // Then moves so many panels deeper.
-  TS_DEVICE void fetch(uint32_t panel, int panels) {
-    values_.template fetch<kHead>(panel, panels, weight_.values);
+  TS_DEVICE void fetch(uint32_t panel, int panels, uint64_t policy) {
+    values_.template fetch<kHead>(panel, panels, weight_.values, policy);
+  }
+
+  static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
+    prefetch(weight.values.row(row), weight.columns * sizeof(T));
   }
 
   // The panel's column of a thread's first pair of sums, or of its second.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/layers/panels.cuh"
+#include "cuda/primitives/small_integers.cuh"
 
 namespace ts::cuda {
 
@@ -31,10 +32,17 @@ struct QuantisedPanel {
         zeros_(weight.zeros, depth / TS_WEIGHT_BLOCK, ceil_div(width, TS_WEIGHT_BLOCK), column,
                weight.columns) {}
 
-  TS_DEVICE void fetch(uint32_t panel, int panels) {
-    values_.template fetch<kHead>(panel, panels, weight_.values);
-    scales_.template fetch<kHead>(panel + kScalesAt, panels, weight_.scales);
-    if (kBits == 4) zeros_.template fetch<false>(panel + kZerosAt, panels, weight_.zeros);
+  TS_DEVICE void fetch(uint32_t panel, int panels, uint64_t policy) {
+    values_.template fetch<kHead>(panel, panels, weight_.values, policy);
+    scales_.template fetch<kHead>(panel + kScalesAt, panels, weight_.scales, policy);
+    if (kBits == 4) zeros_.template fetch<false>(panel + kZerosAt, panels, weight_.zeros, policy);
+  }
+
+  static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
+    prefetch(weight.values.row(row), weight.columns / 8 * kBits);
+    if (row % TS_WEIGHT_BLOCK) return;
+    prefetch(weight.scales.row(row / TS_WEIGHT_BLOCK), weight.columns * sizeof(T));
+    if (kBits == 4) prefetch(weight.zeros.row(row / TS_WEIGHT_BLOCK), weight.columns / 2);
   }
 
   static TS_DEVICE int column(bool is_second) {
@@ -79,20 +87,6 @@ struct QuantisedPanel {
   using Zeros = PanelBoxes<kBlocks, 4, false>;
   using Half = std::conditional_t<kIsFloat32<T>, __half, T>;
 
-  // Two halves whose last place is worth 1, so that a small number can be put into their low bits.
-  static constexpr uint32_t kUnits = std::is_same_v<Half, __half> ? 0x64006400 : 0x43004300;
-
-  // The numbers at the bottom of a word's two halves. `zero` is as kUnits holds it.
-  static TS_DEVICE uint32_t pair_of(uint32_t word, uint32_t zero) {
-    if (kBits == 4) return subtract_pairs<Half>(bits_in(word, 0x000F000F, kUnits), zero);
-    if (std::is_same_v<Half, __half>)
-      return subtract_pairs<Half>(bits_in(word, 0x00FF00FF, kUnits | 0x00800080),
-                                  kUnits | 0x00800080);
-    // bfloat16 has room for seven bits. The sign bit doubles what is taken off.
-    return subtract_pairs<Half>(bits_in(word, 0x007F007F, kUnits),
-                                bits_in(word, 0x00800080, kUnits));
-  }
-
   // This warp's 16 columns of a block.
   static TS_DEVICE void load(uint32_t (&pairs)[2][4], uint32_t panel, int block) {
     const int warp = warp_in_panel(), depth = block * TS_WEIGHT_BLOCK;
@@ -113,13 +107,15 @@ struct QuantisedPanel {
     if (kBits == 4) {
       const uint32_t both =
           load_bits<8>(panel + kZerosAt + Zeros::offset(block, column(false) / 2)) * 0x10001;
-      zeros[0] = bits_in(both, 0x000F000F, kUnits),
-      zeros[1] = bits_in(both >> 4, 0x000F000F, kUnits);
+      for (int i = 0; i < 2; ++i) zeros[i] = raised_nibbles<Half>(both >> 4 * i);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int shift = (kBits == 4 ? warp % 2 * 8 : 0) + i % 2 * kBits;
-      pairs[i / 4][i % 4] = pair_of(words[i / 2] >> shift, zeros[i % 2]);
+      const uint32_t word = words[i / 2] >> shift;
+      pairs[i / 4][i % 4] = kBits == 8
+                                ? even_bytes<Half>(word)
+                                : subtract_pairs<Half>(raised_nibbles<Half>(word), zeros[i % 2]);
     }
   }
 

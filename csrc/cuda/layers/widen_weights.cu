@@ -24,13 +24,10 @@ __global__ __launch_bounds__(kThreads) void widen(const __grid_constant__ Matrix
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t first = index / m.pieces * kRows, piece = index % m.pieces;
   if (first >= m.rows) return;
-  const auto row_of = [](const Stored& s, int64_t row) { return s.data + row * s.pitch; };
   const auto word_of = [&](const Stored& s, int64_t row) {
-    return reinterpret_cast<const Word*>(row_of(s, row))[piece];
+    return reinterpret_cast<const Word*>(s.row(row))[piece];
   };
-  const auto scales_in = [&](int64_t row) {
-    return reinterpret_cast<const T*>(row_of(m.scales, row));
-  };
+  const auto scales_in = [&](int64_t row) { return reinterpret_cast<const T*>(m.scales.row(row)); };
   Word words[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r)

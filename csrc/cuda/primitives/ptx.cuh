@@ -140,6 +140,28 @@ TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   }
 }
 
+// For the L2 cache: whether lines are the first to go.
+TS_DEVICE uint64_t eviction_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+template <int kBytes>
+TS_DEVICE void copy_async(uint32_t to, const void* from, bool valid, uint64_t policy) {
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(valid ? 16 : 0), "l"(policy));
+  } else {
+    copy_async<kBytes>(to, from, valid);
+  }
+}
+
 // As copy_async, but unless `wanted` it writes nothing either.
 TS_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool valid) {
   asm volatile(

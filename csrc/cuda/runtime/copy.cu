@@ -1,4 +1,5 @@
-// Copies any tensor into any layout. One thread moves one element. Bound by memory.
+// Copies bytes, or any tensor into any layout. One thread moves one element. Bound by memory.
+#include "core/dispatch/devices.h"
 #include "core/tensor.h"
 #include "cuda/primitives/ptx.cuh"
 #include "cuda/runtime/launch.h"
@@ -32,7 +33,22 @@ __global__ void copy_elements(const __grid_constant__ TsTensor to,
   }
 }
 
+__global__ void copy_chunks(uint4* to, const uint4* from, unsigned count) {
+  const unsigned index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < count) to[index] = __ldcv(from + index);
+}
+
 }  // namespace
+
+// In a CUDA graph, a kernel follows a kernel some microseconds sooner than it follows a copy.
+void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context) {
+  const Launcher launch(context);
+  if (bytes <= 1 << 16 && bytes % 16 == 0 && is_aligned(to) && is_aligned(from)) {
+    return launch(copy_chunks, ceil_div(int(bytes / 16), kThreads), kThreads, 0,
+                  static_cast<uint4*>(to), static_cast<const uint4*>(from), unsigned(bytes / 16));
+  }
+  require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, launch.stream()), "copying");
+}
 
 void copy_tensor(const TsTensor& to, const TsTensor& from, const Launcher& launch) {
   launch(copy_elements, ceil_div(numel(to), kThreads), kThreads, 0, to, from, numel(to));

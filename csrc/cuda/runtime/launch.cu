@@ -142,13 +142,6 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
           "launching a kernel");
 }
 
-void copy_bytes(void* to, const void* from, size_t bytes, const TsContext& context) {
-  const CurrentDevice device(context.cuda_device);
-  require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
-                          static_cast<cudaStream_t>(context.cuda_stream)),
-          "copying");
-}
-
 void name_device(int index, char* name, size_t capacity) {
   const TsContext context{TS_CUDA, greater(index, 0), nullptr, nullptr, nullptr, nullptr};
   const Launcher loads_the_kernels(context);

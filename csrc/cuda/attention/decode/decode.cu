@@ -11,26 +11,24 @@
 #include "cuda/attention/decode/merge.cuh"
 #include "cuda/attention/decode/pages.cuh"
 #include "cuda/attention/decode/rotating.cuh"
+#include "cuda/attention/decode/rounded_tiles.cuh"
 #include "cuda/kernels.h"
 
 namespace ts::cuda {
 namespace {
 
-template <class T, int kDim>
+template <class T, int kDim, class V>
 struct Shape {
-  static constexpr int kPitch = TileOf<T, kDim>::kPitch;
-  static constexpr int kKeys = greater(16384 / kPitch, 32), kTileBytes = kKeys * kPitch;
-  static constexpr int kStages = kDim > 128 && !kIsFloat32<T> ? 3 : 2;
-  static constexpr int kResident = kPitch > 256 ? 2 : 3;
+  static constexpr int kPitch = V::kIsQuantised ? kDim : TileOf<T, kDim>::kPitch;
+  static constexpr int kKeys = clamp(16384 / kPitch, 32, 128), kTileBytes = kKeys * kPitch;
+  static constexpr int kStages = kPitch == 64 ? 4 : kDim > 128 && !kIsFloat32<T> ? 3 : 2;
+  static constexpr int kResident = kDim * sizeof(T) > 256 ? 2 : 3;
   static constexpr int kAhead = (kStages - 1) * kKeys;  // keys on their way
-  static constexpr int kRingBytes = kStages * 2 * kTileBytes;
-
-  // With 8-bit pages, two stages of those follow a single one of halves.
   using Rounded = RoundedTiles<kKeys, kDim>;
+  static constexpr int kRingBytes = kStages * (V::kIsQuantised ? sizeof(Rounded) : 2 * kTileBytes);
 
   // Queries of halves stay in registers. Those of float32 follow the ring.
   static int shared_bytes(const AttentionProblem& p) {
-    if (p.k_scales.data) return greater<int>(kRingBytes, 2 * kTileBytes + 2 * sizeof(Rounded));
     const int rows = round_up(int(lesser<int64_t>(p.shared_rows(), kItemRows)), 16);
     return kRingBytes + (kIsFloat32<T> ? rows * kPitch : 0);
   }
@@ -40,19 +38,20 @@ struct Shape {
 constexpr int kWarps = kTileThreads / 32;
 
 // Parts take the ring's place once the keys are done.
-template <class T, int kDim>
-constexpr int kMostParts = Shape<T, kDim>::kRingBytes / sizeof(Part<kDim>);
+template <class T, int kDim, class V>
+constexpr int kMostParts = Shape<T, kDim, V>::kRingBytes / sizeof(Part<kDim>);
 
 // A thread block's work on one piece of an item.
 template <class T, int kDim, class V>
 class Attending {
-  using S = Shape<T, kDim>;
+  using S = Shape<T, kDim, V>;
   static constexpr int kSlice = greater(S::kKeys / kWarps, kIsFloat32<T> ? 8 : 16);
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
-  using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim>, V::kPages>;
+  using Split = DecodeSplit<S::kKeys, kMostParts<T, kDim, V>, V::kPages>;
   using Rotated = RotatedRows<T, kDim>;
+  using Rounded = typename S::Rounded;
 
  public:
   TS_DEVICE Attending(const AttentionProblem& p, const DecodeRotation& rotation, const Split& split,
@@ -109,36 +108,37 @@ class Attending {
 
   // The new tokens are in them already.
   TS_DEVICE void attend_to_8_bit_pages() {
-    auto* const stages = reinterpret_cast<typename S::Rounded*>(shared_ + tile_at(1));
     const auto fetch = [&](int key, int stage) {
       if (key < split_.end_key) {
         pages_.advance(key);
-        stages[stage].fetch(p_, pages_, split_.kv_head, key, split_.end_key - key);
+        rounded(stage).fetch(p_, pages_, split_.kv_head, key, split_.end_key - key);
       }
       commit_copies();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < 2; ++stage) fetch(split_.first_key + stage * S::kKeys, stage);
+    for (int stage = 0; stage < S::kStages - 1; ++stage)
+      fetch(split_.first_key + stage * S::kKeys, stage);
     load_queries();
+    int stage = 0, free_stage = S::kStages - 1;
 #pragma unroll 1
-    for (int key = split_.first_key, stage = 0; key < split_.end_key; key += S::kKeys, stage ^= 1) {
-      wait_for_copies<1>();
+    for (int key = split_.first_key; key < split_.end_key; key += S::kKeys) {
+      wait_for_copies<S::kStages - 2>();
       __syncthreads();
-      stages[stage].template widen<T>(shared_);
-      __syncthreads();
-      fetch(key + 2 * S::kKeys, stage);
-      add_tile(key, 0, 1);
+      fetch(key + S::kAhead, free_stage);
+      add_tile(key, stage, 1);
+      free_stage = stage;
+      if (++stage == S::kStages) stage = 0;
     }
   }
 
   TS_DEVICE void finish(const DecodePlan& plan, const Partials<kDim>& partials) {
-    static_assert(kWarps * 16 <= kMostParts<T, kDim>);
+    static_assert(kWarps * 16 <= kMostParts<T, kDim, V>);
     auto* const parts = reinterpret_cast<Part<kDim>*>(shared_);
     const Owners owners = split_.owners();
     __syncthreads();
     spill(parts);
     __syncthreads();
-    join_all<kMostParts<T, kDim>>(
+    join_all<kMostParts<T, kDim, V>>(
         plan, partials, owners, parts, split_.rows, 1 << key_shift_, to_log2_,
         [&](int row, int column, const Columns& all) { write(row, column, all); });
   }
@@ -169,6 +169,8 @@ class Attending {
   TS_DEVICE bool has_new_keys(int key) const { return key + S::kKeys > old_keys_; }
   TS_DEVICE int key_group() const { return threadIdx.x / 32 & (1 << key_shift_) - 1; }
   TS_DEVICE int tile_at(int stage) const { return stage * 2 * S::kTileBytes; }
+
+  TS_DEVICE Rounded& rounded(int stage) const { return reinterpret_cast<Rounded*>(shared_)[stage]; }
 
   TS_DEVICE char* in(const View& view, SharedRow row) const {
     return view.at(split_.b(), row.head, split_.first_query() + row.query);
@@ -243,6 +245,15 @@ class Attending {
       visible_[r] = p_.band.keys_of<int>(rows_[r].query, split_.queries(), max(split_.keys(), 0));
       if (kIsFloat32<T>) continue;
       if (rotates()) continue;
+      if constexpr (V::kIsQuantised) {
+#pragma unroll
+        for (int i = 0; i < kDim / 16; ++i) {
+          const uint2 two =
+              16 * i < p_.dim ? Rounded::query_of(in(p_.q, rows_[r]) + 32 * i) : uint2{};
+          q_[i][r] = two.x, q_[i][2 + r] = two.y;
+        }
+        continue;
+      }
       const char* const from = in(p_.q, rows_[r]) + 2 * Weights::column(0);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i)
@@ -351,12 +362,15 @@ class Attending {
     for (int slice = key_group() * kSlice; slice < min(S::kKeys, split_.end_key - tile_key);
          slice += kSlice << key_shift_) {
       const int key = tile_key + slice;
-      const uint32_t k = shared_address(shared_) + tile_at(stage) + slice * Layout::kPitch;
+      [[maybe_unused]] const uint32_t k =
+          shared_address(shared_) + tile_at(stage) + slice * Layout::kPitch;
       if (slice >= kSlice << key_shift_) kept = read_padding(key);
       const uint32_t unpadded = __ballot_sync(kFullWarp, kept) & ~0u >> 32 - kSlice;
       if (unpadded == 0) continue;
       Weights scores;
-      if constexpr (kIsFloat32<T>) {
+      if constexpr (V::kIsQuantised) {
+        rounded(stage).score(scores, q_, slice);
+      } else if constexpr (kIsFloat32<T>) {
         scores.template add_dots<kDim>(q_tile() + warp_row_ * Layout::kPitch, k);
       } else {
         scores.template add_dots<kDim>(
@@ -373,8 +387,13 @@ class Attending {
         for (int i = 0; i < Weights::kColumns; ++i)
           scores(r, i) = bits >> Weights::column_step(i) & 1 ? scores(r, i) : -kInf;
       }
-      warp_.template to_weights</*kSumsRounded=*/!kIsFloat32<T>>(scores, to_log2_);
-      warp_.values.template add_weighted<kDim>(scores, k + S::kTileBytes);
+      warp_.template to_weights</*kSumsRounded=*/!kIsFloat32<T> && !V::kIsQuantised>(scores,
+                                                                                     to_log2_);
+      if constexpr (V::kIsQuantised) {
+        rounded(stage).add_weighted(warp_.values, unit_, scores, slice);
+      } else {
+        warp_.values.template add_weighted<kDim>(scores, k + S::kTileBytes);
+      }
     }
   }
 
@@ -388,7 +407,11 @@ class Attending {
       if (row >= split_.rows) continue;
       Part<kDim>& to = parts[(row << key_shift_) + key_group()];
       if (lane_id() % 4 == 0) to.total = total;
-      warp_.values.spill_row(r, to.values);
+      if constexpr (V::kIsQuantised) {
+        Rounded::spill_row(warp_.values, unit_, r, to.values);
+      } else {
+        warp_.values.spill_row(r, to.values);
+      }
     }
   }
 
@@ -416,18 +439,19 @@ class Attending {
   TilePages<S::kKeys, Split> pages_;
   const char *next_k_ = nullptr, *next_v_ = nullptr;
   bool awaits_tokens_ = false;
+  float unit_ = Rounded::kLeastUnit;
   Warp warp_;
 };
 #endif
 
 template <class T, int kDim, class V>
-__global__ __launch_bounds__(kTileThreads, Shape<T, kDim>::kResident) void decode(
+__global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void decode(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ DecodePlan plan,
     const __grid_constant__ LookAhead look_ahead, const __grid_constant__ Partials<kDim> partials,
     const __grid_constant__ DecodeRotation rotation) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  using Split = DecodeSplit<Shape<T, kDim>::kKeys, kMostParts<T, kDim>, V::kPages>;
+  using Split = DecodeSplit<Shape<T, kDim, V>::kKeys, kMostParts<T, kDim, V>, V::kPages>;
   const bool awaits_tokens = !V::kIsBare && plan.awaits_tokens;
   if (awaits_tokens) allow_next_launch();
   for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); });
@@ -451,7 +475,7 @@ void attention_decode(AttentionProblem p, const TsRotation& rotation, Beside bes
   const DecodeRotation turning{{rotation, p.dim}, p.new_k};
   if (turning.positions) p.new_k = scratch_heads(p, p.kv_heads, launch);
   const auto run = [&](auto element, auto dim, auto variant) {
-    using S = Shape<decltype(element), dim()>;
+    using S = Shape<decltype(element), dim(), decltype(variant)>;
     const int shared_bytes = S::shared_bytes(p);
     const Gpu& gpu = launch.gpu();
     const int resident = clamp(gpu.shared_bytes / (shared_bytes + 1024), 1, S::kResident);
@@ -467,10 +491,11 @@ void attention_decode(AttentionProblem p, const TsRotation& rotation, Beside bes
                          Compiled<Paged<Flexible>, 64, 128, 256>>(p, run);
   } else {
     const bool is_bare = beside == Beside::kNothing && !turning.positions;
-    with_half_variant<Compiled<Bare<Contiguous<Plain>>, 64, 128, 256>,
-                      Compiled<Contiguous<Plain>, 64, 128, 256>,
-                      Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>,
-                      Compiled<Quantised<Flexible>, 64, 128, 256>>(p, run, is_bare);
+    with_half_variant<
+        Compiled<Bare<Contiguous<Plain>>, 64, 128, 256>, Compiled<Contiguous<Plain>, 64, 128, 256>,
+        Compiled<Paged<Plain>, 64, 128, 256>, Compiled<Flexible, 64, 128, 256>,
+        Compiled<Quantised<Plain>, 64, 128>, Compiled<Quantised<Flexible>, 64, 128, 256>>(p, run,
+                                                                                          is_bare);
   }
 }
 

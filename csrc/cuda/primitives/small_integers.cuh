@@ -1,0 +1,29 @@
+// Turns 8-bit and 4-bit numbers into pairs of halves, exactly, with no conversion instruction.
+#pragma once
+
+#include "cuda/primitives/ptx.cuh"
+
+namespace ts::cuda {
+
+// Two halves whose last place is worth 1, so that a small number can be put into their low bits.
+template <class Half>
+constexpr uint32_t kUnits = std::is_same_v<Half, __half> ? 0x64006400 : 0x43004300;
+
+// The 4-bit numbers at the bottom of a word's two halves, each plus what kUnits is worth.
+template <class Half>
+TS_DEVICE uint32_t raised_nibbles(uint32_t word) {
+  return bits_in(word, 0x000F000F, kUnits<Half>);
+}
+
+// A word's first and third byte, which are signed.
+template <class Half>
+TS_DEVICE uint32_t even_bytes(uint32_t word) {
+  constexpr uint32_t kSigns = 0x00800080, kZeros = kUnits<Half> | kSigns;
+  if (std::is_same_v<Half, __half>)
+    return subtract_pairs<Half>(bits_in(word, 0x00FF00FF, kZeros), kZeros);
+  // bfloat16 has room for seven bits. The sign bit doubles what is taken off.
+  return subtract_pairs<Half>(bits_in(word, 0x007F007F, kUnits<Half>),
+                              bits_in(word, kSigns, kUnits<Half>));
+}
+
+}  // namespace ts::cuda
