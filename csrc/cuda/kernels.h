@@ -43,7 +43,7 @@ void norm(const TsNorm& call, const Launcher& launch);
 void lookup(const TsLookup& call, const Launcher& launch);
 void rotate(const TsRotate& call, const Launcher& launch);
 void linear_few_rows(const TsLinear& call, const Launcher& launch);
-// Like sm90::linear, for a call with no norm or scales left.
+// For a call with no norm or scales left. sm90::linear takes no residual either.
 void linear_many_rows(const TsLinear& call, const Launcher& launch);
 // The same call, with its norm already applied to `x`, in scratch memory.
 TsLinear after_norm(TsLinear call, const Launcher& launch);

@@ -26,7 +26,7 @@ def fuse_lookups(model: ir.Model, shapes: Shapes) -> None:
         nodes: list[ir.Node] = []
         g, found = IrGraph(nodes, model.opset_imports[""]), _found(result, shapes)
         for rows, residual in both_orders(result, "Add"):
-            fits = is_private(rows) and _can_add(rows, residual, result, shapes)
+            fits = is_private(rows) and _can_add(rows, residual, shapes)
             if fits and not found and (found := _found(rows, shapes)):
                 found["residual"] = residual
                 taken.add(rows)
@@ -56,15 +56,12 @@ def _emit(g: IrGraph, found: Found, shapes: Shapes) -> ir.Value:
     return operator.emit(g, found, attributes, fused=True)[0]
 
 
-def _can_add(rows: ir.Value, residual: ir.Value, total: ir.Value, shapes: Shapes) -> bool:
-    """The residual must have the sum's shape. Rows of a batch of tokens may be broadcast."""
-    own, other = shapes.of(rows), shapes.of(residual)
-    is_declared = (
-        total.shape and not total.shape.has_unknown_dim() and residual.shape == total.shape
-    )
-    if len(own) == 3 and (is_declared or same(other, shapes.of(total))):
-        return same(own[2:], other[2:]) and rows is not residual
-    return bool(own) and same(own, other) and rows is not residual
+def _can_add(rows: ir.Value, residual: ir.Value, shapes: Shapes) -> bool:
+    """Rows may be broadcast to a residual that has one for every token."""
+    own, other, declared = shapes.of(rows), shapes.of(residual), list(residual.shape or ())
+    inputs = [list(value.shape or ()) for value in rows.graph.inputs] if rows.graph else []
+    is_whole = len(own) == 3 and declared[:-1] in inputs and same(own[2:], other[2:])
+    return rows is not residual and bool(own) and (is_whole or same(own, other))
 
 
 def _gathered(value: ir.Value | None, axis: int, shapes: Shapes) -> list[Value]:

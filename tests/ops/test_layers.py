@@ -11,8 +11,8 @@ from support.layers import LAYERS, Linear, model_of
 from support.paths import open_session, run_bound
 
 ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 48, 49, 64, 65, 128, 129, 700)
-FOR_HOPPER = ["ragged", "relu", "gated", "gated-biased", "gated-joint", "stacked", "stacked-ragged"]
-FOR_HOPPER += ["int4", "int8-gated", "int4-joint"]
+FOR_HOPPER = ["gelu", "relu", "gated", "gated-biased", "gated-joint", "stacked", "stacked-ragged"]
+FOR_HOPPER += ["int4-stacked", "int8-gated", "int4-joint"]
 
 
 def is_hopper():

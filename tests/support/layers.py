@@ -241,6 +241,7 @@ LAYERS = {
     "lookup-int8": Lookup(200, in_8_bits=True, residual_batch=1),
     "smallest": Linear(8, (8,)),
     "ragged": Linear(200, (136,), "layer", True, Activation.GELU, True),
+    "gelu": Linear(200, (136,), "layer", True, Activation.GELU),
     "qkv": Linear(768, (776,), "layer", True),
     "down": Linear(3080, (192,), bias=True, residual=True),
     "relu": Linear(72, (520,), "centred", activation=Activation.RELU),

@@ -30,23 +30,16 @@ TS_DEVICE float activate(float x, int activation) {
   }
 }
 
-// activation(product) * factor + added, with one branch for the whole piece.
-template <class T>
-TS_DEVICE Piece<T> activated(const Piece<T>& product, int activation, bool has_factor,
-                             const Piece<T>& factor, const Piece<T>& added) {
-  float values[kRowPiece];
-  const auto all = [&](int kind) {
-#pragma unroll
-    for (int i = 0; i < kRowPiece; ++i) values[i] = activate(product[i], kind);
-  };
+// Calls body(activation) with a constant, so that many elements share one branch.
+template <class Body>
+TS_DEVICE void with_activation(int activation, Body body) {
   switch (activation) {
-    case TS_RELU: all(TS_RELU); break;
-    case TS_GELU: all(TS_GELU); break;
-    case TS_GELU_TANH: all(TS_GELU_TANH); break;
-    case TS_SILU: all(TS_SILU); break;
-    default: all(TS_IDENTITY);
+    case TS_RELU: return body(TS_RELU);
+    case TS_GELU: return body(TS_GELU);
+    case TS_GELU_TANH: return body(TS_GELU_TANH);
+    case TS_SILU: return body(TS_SILU);
+    default: return body(TS_IDENTITY);
   }
-  return Piece<T>::of([&](int i) { return values[i] * (has_factor ? factor[i] : 1.f) + added[i]; });
 }
 
 }  // namespace ts::cuda

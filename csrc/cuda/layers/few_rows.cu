@@ -52,7 +52,7 @@ class Split : Place {
         p_(p),
         shared_(shared),
         weights_(p.weights[p.gated ? panel() : matrix], depth_of(0, first_slice()), p.width,
-                 first_column) {
+                 first_column, p.gated ? 1 : 2) {
     aim_at_rows();
   }
 
@@ -65,7 +65,7 @@ class Split : Place {
     if (is_normed()) {
       normalise_rows();
     } else {
-      await_last_launch();
+      await();
     }
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) {
@@ -87,6 +87,7 @@ class Split : Place {
       if (++stage == kStages) stage = 0;
     }
 
+    if (p_.late == 2) allow_next_launch();
     if (!share_sums()) return;
     finish(bias, up_bias, residual);
     if (is_cluster()) sync_cluster();  // nobody may leave while another still reads its sums
@@ -104,6 +105,11 @@ class Split : Place {
   // Slices of the rows follow the ring of weights. Normalised rows stay there whole.
   TS_DEVICE int slice_at(int index) const {
     return p_.stages * kStageBytes + index * p_.slice_bytes();
+  }
+
+  TS_DEVICE void await() const {
+    await_last_launch();
+    if (p_.late == 1) allow_next_launch();
   }
 
   TS_DEVICE bool is_normed() const { return kRows == 8 && p_.norm_threads; }
@@ -161,7 +167,7 @@ class Split : Place {
   TS_DEVICE void normalise_rows() const {
     RowNorm<T> norm(p_.norm, p_.norm_threads);
     const int row = threadIdx.x / p_.norm_threads;
-    await_last_launch();
+    await();
     const auto normed = norm.apply(norm.load(x_row(row), row < rows));
 #pragma unroll
     for (int i = 0; i < kNormPieces; ++i) {
@@ -267,7 +273,7 @@ __global__ __launch_bounds__(kLinearThreads, kRows* Panel::kSlices > 32 ? 2 : 3)
     const __grid_constant__ LinearPlan p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  allow_next_launch();
+  if (!p.late) allow_next_launch();
   Split<T, kRows, Panel>(p, shared).run();
 #endif
 }

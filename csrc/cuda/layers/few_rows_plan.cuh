@@ -17,7 +17,7 @@ constexpr int kLinearThreads = 256;
 constexpr int kSumsPitch = kPanelColumns + 4;
 constexpr int kMostSplits = 8;
 // So many of the multiprocessors are enough to keep the memory busy.
-constexpr int kLeastPercent = 60;
+constexpr int kLeastPercent = 90;
 constexpr int kLongSteps = 8;
 
 // What the plan must know of a kind of panel. A stage holds two: one of the gate and one of its
@@ -50,8 +50,9 @@ struct LinearPlan {
   int slices;  // of the rows, in a step
   int shared_bytes;
   int first_ahead = 0, end_ahead = 0;  // the steps of a split that go to the L2 cache at the start
-  bool streams;                        // KNOB
-  float* sums = nullptr;               // where splits meet if they form no cluster
+  int late;
+  bool streams;           // KNOB
+  float* sums = nullptr;  // where splits meet if they form no cluster
   unsigned* counters = nullptr;
 
   LinearPlan(const TsLinear& c, const PanelSizes& panel, const Launcher& launch)
@@ -104,11 +105,9 @@ struct LinearPlan {
     int64_t bytes = 0;
     for (const TsTensor& weight : c.weights)
       bytes += present(weight) ? numel(weight) * size_of(weight.dtype) : 0;
-    streams = knob("KNOB_STREAM", 0);
+    streams = knob("KNOB_STREAM", 1), late = knob("KNOB_LATE", 0);
     if (has_clusters && !c.head) {
-      const int64_t room =
-          int64_t{knob(is_quantised(c) ? "KNOB_QAHEAD" : "KNOB_AHEAD", is_quantised(c) ? 24 : 0)}
-          << 20;
+      const int64_t room = int64_t{knob(is_quantised(c) ? "KNOB_QAHEAD" : "KNOB_AHEAD", 0)} << 20;
       first_ahead = is_quantised(c) && knob("KNOB_QALL", 1) ? 0 : stages;
       end_ahead = int(lesser<int64_t>(own_steps, first_ahead + own_steps * room / bytes));
     }

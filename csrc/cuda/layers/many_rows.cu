@@ -18,7 +18,11 @@ __global__ __launch_bounds__(kThreads) void finish(T* out, const T* up, const T*
   if (at >= count) return;
   const auto product = Piece<T>::load(out + at), factor = Piece<T>::load(up + at, up),
              added = Piece<T>::load(residual + at, residual);
-  activated(product, activation, up, factor, added).store(out + at);
+  with_activation(activation, [&](int kind) {
+    Piece<T>::of([&](int i) {
+      return activate(product[i], kind) * (up ? factor[i] : 1.f) + added[i];
+    }).store(out + at);
+  });
 }
 
 }  // namespace

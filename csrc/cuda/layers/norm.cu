@@ -6,6 +6,8 @@
 namespace ts::cuda {
 namespace {
 
+constexpr int kRowsAhead = 3;  // of each thread block, on their way to the L2 cache
+
 template <class T>
 __global__ __launch_bounds__(kMostNormThreads) void normalise(const __grid_constant__ NormProblem p,
                                                               const T* x, const T* residual, T* out,
@@ -18,6 +20,11 @@ __global__ __launch_bounds__(kMostNormThreads) void normalise(const __grid_const
   for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
     const auto current = next, added = norm.load(residual + row * p.width, residual);
     next = norm.load(x + (row + gridDim.x) * p.width, row + gridDim.x < rows);
+    if (const int64_t later = row + kRowsAhead * gridDim.x; later < rows && threadIdx.x == 0) {
+      prefetch(reinterpret_cast<const char*>(x + later * p.width), p.width * sizeof(T));
+      if (residual)
+        prefetch(reinterpret_cast<const char*>(residual + later * p.width), p.width * sizeof(T));
+    }
     const auto result = norm.apply(current, added);
 #pragma unroll
     for (int i = 0; i < kNormPieces; ++i) {

@@ -31,10 +31,21 @@ struct Weight {
 #if __CUDA_ARCH__ >= 800
 TS_DEVICE int warp_in_panel() { return threadIdx.x % kTileThreads / 32; }
 
-// Copies one box of a matrix after another into shared memory, kCopy bytes a thread at a time. What
-// lies outside the matrix becomes zeros.
-template <int kRows, int kRowBytes, int kCopy = 16>
+// A thread's part in copying one box of a matrix after another into shared memory.
+struct Copier {
+  static constexpr uint32_t kIdle = ~0u;
+  const char* from;
+  int64_t next_pass, next_box;
+  int rows_left, bytes_left;
+  uint32_t to;  // within a panel, or kIdle
+};
+
+// Boxes of kDepth by 64 elements of kBits bits, which move kCopy bytes a thread at a time. A head
+// is stored transposed. What lies outside the matrix becomes zeros.
+template <int kDepth, int kBits, bool kHead, int kCopy = 16>
 class Boxes {
+  static constexpr int kRows = kHead ? kPanelColumns : kDepth,
+                       kRowBytes = (kHead ? kDepth : kPanelColumns) * kBits / 8;
   static constexpr int kAcross = kRowBytes / kCopy, kRowsPerPass = kTileThreads / kAcross;
 
  public:
@@ -44,47 +55,33 @@ class Boxes {
     return row * kRowBytes + (kRows < 8 ? byte : byte ^ 16 * (row / kRowsPerLine % kChunks));
   }
 
-  TS_DEVICE Boxes(const Stored& matrix, int first_row, int rows, int first_byte, int bytes) {
-    const int byte = threadIdx.x % kAcross * kCopy;
-    from_ = matrix.data + (first_row + row()) * matrix.pitch + first_byte + byte;
-    pitch_ = matrix.pitch * kRowsPerPass;
-    rows_left_ = rows - first_row - row(), bytes_left_ = bytes - first_byte - byte;
-    to_ = offset(row(), byte);
+  // From this depth and column on, every `stride`th box goes to `place` in a panel.
+  static TS_DEVICE Copier aim(const Stored& matrix, int depth, int width, int column, int columns,
+                              int stride, uint32_t place = 0,
+                              unsigned thread = threadIdx.x % kTileThreads) {
+    const auto bytes_of = [](int elements) { return elements / 2 * kBits / 4; };
+    const int own_row = thread / kAcross, own_byte = thread % kAcross * kCopy;
+    const int row = (kHead ? column : depth) + own_row,
+              byte = bytes_of(kHead ? depth : column) + own_byte;
+    const int bytes_left = bytes_of(kHead ? width : columns) - byte;
+    return {matrix.row(row) + byte,
+            matrix.pitch * kRowsPerPass,
+            stride * (kHead ? kRowBytes : kRows * matrix.pitch),
+            kHead || bytes_left > 0 ? (kHead ? columns : width) - row : 0,
+            bytes_left,
+            own_row < kRows ? place + offset(own_row, own_byte) : Copier::kIdle};
   }
 
-  // Then moves so many boxes down, or else to the right.
-  template <bool kRight>
-  TS_DEVICE void fetch(uint32_t box, int boxes, const Stored& matrix, uint64_t policy) {
+  static TS_DEVICE void fetch(Copier& c, uint32_t panel, int stride, uint64_t policy) {
 #pragma unroll
     for (int pass = 0; pass * kRowsPerPass < kRows; ++pass) {
-      if (kRows < kRowsPerPass && row() >= kRows) break;
-      copy_async<kCopy>(box + to_ + pass * kRowsPerPass * kRowBytes, from_ + pass * pitch_,
-                        pass * kRowsPerPass < rows_left_ && bytes_left_ > 0, policy);
+      if (kRows < kRowsPerPass && c.to == Copier::kIdle) break;
+      copy_async<kCopy>(panel + c.to + pass * kRowsPerPass * kRowBytes, c.from + pass * c.next_pass,
+                        pass * kRowsPerPass < c.rows_left && (!kHead || c.bytes_left > 0), policy);
     }
-    if (kRight) {
-      from_ += boxes * kRowBytes, bytes_left_ -= boxes * kRowBytes;
-    } else {
-      from_ += boxes * kRows * matrix.pitch, rows_left_ -= boxes * kRows;
-    }
+    c.from += c.next_box;
+    (kHead ? c.bytes_left : c.rows_left) -= stride * (kHead ? kRowBytes : kRows);
   }
-
- private:
-  static TS_DEVICE int row() { return threadIdx.x % kTileThreads / kAcross; }
-
-  const char* from_;
-  int64_t pitch_;  // from one pass to the next
-  int rows_left_, bytes_left_;
-  uint32_t to_;
-};
-
-// Of kDepth by 64 elements of kBits bits. A head is stored transposed.
-template <int kDepth, int kBits, bool kHead, int kCopy = 16>
-struct PanelBoxes
-    : Boxes<kHead ? kPanelColumns : kDepth, (kHead ? kDepth : kPanelColumns) * kBits / 8, kCopy> {
-  TS_DEVICE PanelBoxes(const Stored& matrix, int depth, int width, int column, int columns)
-      : PanelBoxes::Boxes(matrix, kHead ? column : depth, kHead ? columns : width,
-                          (kHead ? depth : column) / 2 * kBits / 4,
-                          (kHead ? width : columns) / 2 * kBits / 4) {}
 };
 #endif
 
@@ -97,12 +94,12 @@ struct WholePanel {
   static TS_INLINE constexpr int stages_for(int rows) { return rows <= 8 ? 4 : 3; }
 
 #if __CUDA_ARCH__ >= 800
-  TS_DEVICE WholePanel(const Weight& weight, int depth, int width, int column)
-      : weight_(weight), values_(weight.values, depth, width, column, weight.columns) {}
+  // It fetches every `stride`th panel from this depth on.
+  TS_DEVICE WholePanel(const Weight& weight, int depth, int width, int column, int stride)
+      : values_(Values::aim(weight.values, depth, width, column, weight.columns, stride)) {}
 
-  // Then moves so many panels deeper.
-  TS_DEVICE void fetch(uint32_t panel, int panels, uint64_t policy) {
-    values_.template fetch<kHead>(panel, panels, weight_.values, policy);
+  TS_DEVICE void fetch(uint32_t panel, int stride, uint64_t policy) {
+    Values::fetch(values_, panel, stride, policy);
   }
 
   static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
@@ -142,7 +139,7 @@ struct WholePanel {
   }
 
  private:
-  using Values = PanelBoxes<kSliceBytes / sizeof(T), 8 * sizeof(T), kHead>;
+  using Values = Boxes<kSliceBytes / sizeof(T), 8 * sizeof(T), kHead>;
 
   // This warp's 16 columns over 32 bytes of the depth, as a left operand.
   static TS_DEVICE void load(uint32_t (&to)[4], uint32_t panel, int block) {
@@ -175,8 +172,7 @@ struct WholePanel {
     for (int i = 0; i < 4; ++i) sums[i] += run[i];
   }
 
-  const Weight& weight_;
-  Values values_;
+  Copier values_;
 #endif
 };
 

@@ -24,18 +24,22 @@ struct QuantisedPanel {
   }
 
 #if __CUDA_ARCH__ >= 800
-  TS_DEVICE QuantisedPanel(const Weight& weight, int depth, int width, int column)
-      : weight_(weight),
-        values_(weight.values, depth, width, column, weight.columns),
-        scales_(weight.scales, depth / TS_WEIGHT_BLOCK, ceil_div(width, TS_WEIGHT_BLOCK), column,
-                weight.columns),
-        zeros_(weight.zeros, depth / TS_WEIGHT_BLOCK, ceil_div(width, TS_WEIGHT_BLOCK), column,
-               weight.columns) {}
+  TS_DEVICE QuantisedPanel(const Weight& weight, int depth, int width, int column, int stride)
+      : values_(Values::aim(weight.values, depth, width, column, weight.columns, stride)) {
+    const int block = depth / TS_WEIGHT_BLOCK, blocks = ceil_div(width, TS_WEIGHT_BLOCK);
+    // Each is a copy for few threads, so the last warp takes the zeros.
+    if (kBits == 4 && warp_in_panel() == 3) {
+      scales_ = Zeros::aim(weight.zeros, block, blocks, column, weight.columns, stride, kZerosAt,
+                           lane_id());
+    } else {
+      scales_ =
+          Scales::aim(weight.scales, block, blocks, column, weight.columns, stride, kScalesAt);
+    }
+  }
 
-  TS_DEVICE void fetch(uint32_t panel, int panels, uint64_t policy) {
-    values_.template fetch<kHead>(panel, panels, weight_.values, policy);
-    scales_.template fetch<kHead>(panel + kScalesAt, panels, weight_.scales, policy);
-    if (kBits == 4) zeros_.template fetch<false>(panel + kZerosAt, panels, weight_.zeros, policy);
+  TS_DEVICE void fetch(uint32_t panel, int stride, uint64_t policy) {
+    Values::fetch(values_, panel, stride, policy);
+    Scales::fetch(scales_, panel, stride, policy);
   }
 
   static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
@@ -54,25 +58,33 @@ struct QuantisedPanel {
 
   template <int kEights, class PlaceOf>
   static TS_DEVICE void multiply(float (&sums)[kEights][4], uint32_t panel, PlaceOf place_of) {
+    constexpr int kBlockBytes = TS_WEIGHT_BLOCK * sizeof(T);
+    // Loads stay in their order, so each block's are asked for while the last one is multiplied.
+    const auto load_rows = [&](uint32_t (&to)[4], int block, int n) {
+      if (kIsFloat32<T>) return;
+      load_matrices(to, place_of(8 * n + lane_id() % 8, block * kBlockBytes + lane_id() / 8 * 16));
+    };
+    Block loaded[2] = {load(panel, 0)};
+    uint32_t right[2][4];
+    load_rows(right[0], 0, 0);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
+      if (block + 1 < kBlocks) loaded[~block & 1] = load(panel, block + 1);
       uint32_t pairs[2][4];  // two left operands, 16 deep
-      load(pairs, panel, block);
-      const float2 scales = scales_of(panel, block);
-      constexpr int kBlockBytes = TS_WEIGHT_BLOCK * sizeof(T);
+      widen(pairs, loaded[block % 2]);
+      const float2 scales = scales_of(loaded[block % 2], block);
 #pragma unroll
       for (int n = 0; n < kEights; ++n) {
+        const int turn = block * kEights + n, next = turn + 1;
+        if (next < kBlocks * kEights) load_rows(right[next % 2], next / kEights, next % kEights);
         float run[4] = {};
         if constexpr (kIsFloat32<T>) {
           add_float32(run, pairs, [&](int byte) {
             return place_of(8 * n + lane_id() / 4, block * kBlockBytes + byte);
           });
         } else {
-          uint32_t right[4];
-          load_matrices(right,
-                        place_of(8 * n + lane_id() % 8, block * kBlockBytes + lane_id() / 8 * 16));
-          multiply_add<T>(run, pairs[0], right[0], right[1]);
-          multiply_add<T>(run, pairs[1], right[2], right[3]);
+          multiply_add<T>(run, pairs[0], right[turn % 2][0], right[turn % 2][1]);
+          multiply_add<T>(run, pairs[1], right[turn % 2][2], right[turn % 2][3]);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i)
@@ -82,15 +94,20 @@ struct QuantisedPanel {
   }
 
  private:
-  using Values = PanelBoxes<kDepth, kBits, kHead>;
-  using Scales = PanelBoxes<kBlocks, 8 * sizeof(T), kHead, kHead ? 4 : 16>;
-  using Zeros = PanelBoxes<kBlocks, 4, false>;
+  using Values = Boxes<kDepth, kBits, kHead>;
+  using Scales = Boxes<kBlocks, 8 * sizeof(T), kHead, kHead ? 4 : 16>;
+  using Zeros = Boxes<kBlocks, 4, false>;
   using Half = std::conditional_t<kIsFloat32<T>, __half, T>;
 
-  // This warp's 16 columns of a block.
-  static TS_DEVICE void load(uint32_t (&pairs)[2][4], uint32_t panel, int block) {
-    const int warp = warp_in_panel(), depth = block * TS_WEIGHT_BLOCK;
-    uint32_t words[4], zeros[2] = {};  // each word is from the next eight depths
+  // This warp's 16 columns of a block, as they are stored.
+  struct Block {
+    uint32_t words[4];  // each is from the next eight depths
+    uint32_t scales[2], zeros;
+  };
+
+  static TS_DEVICE Block load(uint32_t panel, int block) {
+    const int depth = block * TS_WEIGHT_BLOCK;
+    Block b{};
     if constexpr (kHead) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -98,40 +115,43 @@ struct QuantisedPanel {
           return load_bits<16>(
               panel + Values::offset(column(is_second), depth + 8 * i + lane_id() % 4 * 2));
         };
-        words[i] = __byte_perm(two_depths(false), two_depths(true), 0x5140);
+        b.words[i] = __byte_perm(two_depths(false), two_depths(true), 0x5140);
       }
     } else {
-      load_matrices_transposed(words,
-                               panel + Values::offset(depth + lane_id(), warp * kBits / 8 * 16));
+      const uint32_t lane = Values::offset(lane_id(), warp_in_panel() * kBits / 8 * 16);
+      load_matrices_transposed(b.words, panel + lane + depth * kPanelColumns * kBits / 8);
     }
-    if (kBits == 4) {
-      const uint32_t both =
-          load_bits<8>(panel + kZerosAt + Zeros::offset(block, column(false) / 2)) * 0x10001;
-      for (int i = 0; i < 2; ++i) zeros[i] = raised_nibbles<Half>(both >> 4 * i);
+    if (kBits == 4)
+      b.zeros = load_bits<8>(panel + kZerosAt + Zeros::offset(block, column(false) / 2));
+#pragma unroll
+    for (int i = 0; i < (kHead || kIsFloat32<T> ? 2 : 1); ++i) {
+      const int byte = (kHead ? block : column(i)) * sizeof(T);
+      b.scales[i] =
+          load_word(panel + kScalesAt + Scales::offset(kHead ? column(i) : block, byte / 4 * 4));
     }
+    return b;
+  }
+
+  static TS_DEVICE void widen(uint32_t (&pairs)[2][4], const Block& b) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int shift = (kBits == 4 ? warp % 2 * 8 : 0) + i % 2 * kBits;
-      const uint32_t word = words[i / 2] >> shift;
-      pairs[i / 4][i % 4] = kBits == 8
-                                ? even_bytes<Half>(word)
-                                : subtract_pairs<Half>(raised_nibbles<Half>(word), zeros[i % 2]);
+      if constexpr (kBits == 8) {
+        pairs[i / 4][i % 4] = even_bytes<Half>(b.words[i / 2] >> i % 2 * 8);
+      } else {
+        const uint32_t word = b.words[i / 2] >> warp_in_panel() % 2 * 8;
+        pairs[i / 4][i % 4] = subtract_pairs<Half>(raised_nibbles<Half>(word, i % 2),
+                                                   raised_nibbles<Half>(b.zeros * 0x10001, i % 2));
+      }
     }
   }
 
-  static TS_DEVICE float2 scales_of(uint32_t panel, int block) {
-    const auto word_of = [&](bool is_second) {
-      const int byte = (kHead ? block : column(is_second)) * sizeof(T);
-      return load_word(panel + kScalesAt +
-                       Scales::offset(kHead ? column(is_second) : block, byte / 4 * 4));
-    };
+  static TS_DEVICE float2 scales_of(const Block& b, int block) {
     if constexpr (kIsFloat32<T>) {
-      return {__uint_as_float(word_of(false)), __uint_as_float(word_of(true))};
+      return {__uint_as_float(b.scales[0]), __uint_as_float(b.scales[1])};
     } else if constexpr (kHead) {
-      return {unpack<T>(word_of(false), block % 2), unpack<T>(word_of(true), block % 2)};
+      return {unpack<T>(b.scales[0], block % 2), unpack<T>(b.scales[1], block % 2)};
     } else {
-      const uint32_t both = word_of(false);
-      return {unpack<T>(both, false), unpack<T>(both, true)};
+      return {unpack<T>(b.scales[0], false), unpack<T>(b.scales[0], true)};
     }
   }
 
@@ -158,10 +178,7 @@ struct QuantisedPanel {
     for (int i = 0; i < 4; ++i) run[i] += small[i];
   }
 
-  const Weight& weight_;
-  Values values_;
-  Scales scales_;
-  Zeros zeros_;
+  Copier values_, scales_;
 #endif
 };
 

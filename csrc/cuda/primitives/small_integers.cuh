@@ -9,10 +9,12 @@ namespace ts::cuda {
 template <class Half>
 constexpr uint32_t kUnits = std::is_same_v<Half, __half> ? 0x64006400 : 0x43004300;
 
-// The 4-bit numbers at the bottom of a word's two halves, each plus what kUnits is worth.
+// The low or high 4 bits of a word's first and third byte, each plus the same power of two.
 template <class Half>
-TS_DEVICE uint32_t raised_nibbles(uint32_t word) {
-  return bits_in(word, 0x000F000F, kUnits<Half>);
+TS_DEVICE uint32_t raised_nibbles(uint32_t word, bool is_high) {
+  // In a float16 of 64, the high bits are worth 1 where they are.
+  if (is_high && std::is_same_v<Half, __half>) return bits_in(word, 0x00F000F0, 0x54005400);
+  return bits_in(word >> 4 * is_high, 0x000F000F, kUnits<Half>);
 }
 
 // A word's first and third byte, which are signed.

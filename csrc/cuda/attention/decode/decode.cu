@@ -78,15 +78,12 @@ class Attending {
       next_v_ = slot(values(), first) + 16 * chunk();
     }
     const int64_t position = rotates() ? position_of(Rotated::first_row()) : 0;
-    if (kIsFloat32<T> && !rotates() && split_.first_key < split_.end_key) {
-      await_tokens();
-      fetch_queries();
-    }
 #pragma unroll 1
     for (int stage = 0; stage < S::kStages - 1; ++stage)
       fetch(split_.first_key + stage * S::kKeys, stage, true);
     if (rotates()) rotate(position);
     await_tokens();
+    if (kIsFloat32<T> && !rotates() && split_.first_key < split_.end_key) fetch_queries();
     load_queries();
     // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
     Padding upcoming = read_tile_padding(split_.first_key + S::kAhead);
@@ -236,6 +233,8 @@ class Attending {
       copy_async(q_tile() + Layout::offset(r, chunk()), in(p_.q, split_.row(r)) + 16 * chunk(),
                  r < split_.rows && column() < p_.dim);
     }
+    static_assert(S::kStages == 2 || !kIsFloat32<T>, "the first tile's wait must cover these");
+    commit_copies();
   }
 
   TS_DEVICE void load_queries() {

@@ -1,5 +1,5 @@
-// A linear layer of halves for many rows on Hopper, with its bias, activation, gate and residual as
-// the epilogue. Bound by the tensor cores.
+// A linear layer of halves for many rows on Hopper, with its bias, activation and gate as the
+// epilogue. Bound by the tensor cores.
 //
 // A tile is 192 rows by two panels of 64 columns: one of the gate and one of its partner, or else
 // two neighbours. The weights are wgmma's left operand, as the model stores them. A thread block
@@ -33,16 +33,15 @@ struct Shared {
 };
 
 struct Matrix {
-  Operand weight;
+  Operand weight, out;
   int columns, first_column, first_panel;
 };
 
 struct Product {
   Operand x;
   Matrix matrices[3];
-  const void *bias, *residual;
-  void* out;
-  int rows, columns, steps;
+  const void* bias;
+  int rows, steps;
   int row_tiles, pairs;  // a pair of tiles is a cluster's work
   Divisor band_pairs;
   int activation;
@@ -129,14 +128,19 @@ class Consumer {
       if (pair > first_pair()) sync_group(kTurnBarrier + index_, 2 * kTileThreads);
       multiply(/*is_last=*/pair + clusters() >= p_.pairs);
       at_.skip(p_.steps);
+      finish(biases);
 #pragma unroll
       for (int row = 0; row < kRows; row += kPartRows) {
+        if (thread() == 0) wait_for_boxes();
         sync_group(kOwnBarrier + index_, kTileThreads);
-        spill(row, biases);
+        spill(0, row);
+        if (!p_.gated) spill(1, row);
+        publish_writes();
         sync_group(kOwnBarrier + index_, kTileThreads);
-        finish(tile, tile.first_row + row);
+        if (thread() == 0) store(tile, tile.first_row + row);
       }
     }
+    if (thread() == 0) wait_for_stores();
   }
 
  private:
@@ -184,49 +188,44 @@ class Consumer {
     release(last_stage);
   }
 
-  // The sums from this row of the tile on, with their biases, rounded and turned back into rows.
-  TS_DEVICE void spill(int first_row, const uint32_t (&biases)[2]) {
+  TS_DEVICE void finish(const uint32_t (&biases)[2]) {
+#pragma unroll
+    for (int panel = 0; panel < 2; ++panel) {
+      const float both[] = {unpack<T>(biases[panel], false), unpack<T>(biases[panel], true)};
+      sums_[panel].for_each([&](float& sum, int r, int) { sum += both[r]; });
+      with_activation(panel && p_.gated ? TS_IDENTITY : p_.activation, [&](int kind) {
+        sums_[panel].for_each([&](float& sum, int, int) { sum = activate(sum, kind); });
+      });
+    }
+    if (p_.gated) sums_[0].for_each([&](float& gate, int r, int i) { gate *= sums_[1](r, i); });
+  }
+
+  // The results from this row of the tile on, rounded and turned back into rows.
+  TS_DEVICE void spill(int panel, int first_row) {
     const uint32_t lane = Tile<kBox>::offset(lane_id() % 8 + lane_id() / 16 * 8,
                                              thread() / 32 * 2 + lane_id() / 8 % 2);
 #pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
+    for (int row = 0; row < kPartRows; row += 16) {
+      uint32_t pairs[4];
 #pragma unroll
-      for (int row = 0; row < kPartRows; row += 16) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* const two =
-              sums_[panel].blocks[0][(first_row + row) / 8 + i / 2] + i % 2 * 2;
-          const float bias = unpack<T>(biases[panel], i % 2);
-          pairs[i] = pack<T>(two[0] + bias, two[1] + bias);
-        }
-        store_matrices_transposed(
-            shared_address(shared_.parts[index_][panel]) + lane + row * kPitch, pairs);
+      for (int i = 0; i < 4; ++i) {
+        const float* const two = sums_[panel].blocks[0][(first_row + row) / 8 + i / 2] + i % 2 * 2;
+        pairs[i] = pack<T>(two[0], two[1]);
       }
+      store_matrices_transposed(part(panel) + lane + row * kPitch, pairs);
     }
   }
 
-  // Eight threads take a row of a panel.
-  TS_DEVICE void finish(const OwnTile& tile, int first_row) const {
-    const auto part = [&](int panel, int row, bool exists) {
-      const char* const at = shared_.parts[index_][panel] + Tile<kBox>::offset(row, thread() % 8);
-      return Piece<T>::load(reinterpret_cast<const T*>(at), exists);
-    };
+  TS_DEVICE void store(const OwnTile& tile, int row) const {
 #pragma unroll 1
     for (int i = 0; i < (p_.gated ? 1 : 2); ++i) {
       const OwnTile::Panel panel = tile.panel(p_, i);
-      const int column = panel.column + thread() % 8 * kRowPiece;
-      const int rows = column < panel.matrix.columns ? min(p_.rows - first_row, kPartRows) : 0;
-      int64_t at =
-          int64_t{first_row + thread() / 8} * p_.columns + panel.matrix.first_column + column;
-#pragma unroll 1
-      for (int row = thread() / 8; row < rows; row += 16, at += int64_t{16} * p_.columns) {
-        const auto added = Piece<T>::load(static_cast<const T*>(p_.residual) + at, p_.residual);
-        activated(part(i, row, true), p_.activation, p_.gated, part(1, row, p_.gated), added)
-            .store(static_cast<T*>(p_.out) + at);
-      }
+      if (row < p_.rows && panel.column < panel.matrix.columns)
+        store_box(panel.matrix.out.map(), panel.column, row, part(i));
     }
   }
+
+  TS_DEVICE uint32_t part(int panel) const { return shared_address(shared_.parts[index_][panel]); }
 
   const Product& p_;
   Shared& shared_;
@@ -268,7 +267,7 @@ Operand operand_of(const void* data, int64_t rows, int64_t columns, int64_t pitc
 void linear(const TsLinear& c, const Launcher& launch) {
   Product p{};
   const int64_t width = width_of(c.x);
-  p.rows = rows_of(c.x), p.columns = width_of(c.out), p.steps = ceil_div(width, kBox);
+  p.rows = rows_of(c.x), p.steps = ceil_div(width, kBox);
   p.x = operand_of(c.x.data, p.rows, width, width, kRows / 2);
   int panels = 0;
   for (int i = 0, first_column = 0; i < 3; first_column += p.matrices[i++].columns) {
@@ -276,10 +275,12 @@ void linear(const TsLinear& c, const Launcher& launch) {
     p.matrices[i].first_panel = INT32_MAX;
     if (!present(weight)) continue;
     p.matrices[i] = {operand_of(weight.data, width, weight.shape[1], weight.strides[0], kBox),
+                     operand_of(static_cast<uint16_t*>(c.out.data) + (c.gated ? 0 : first_column),
+                                p.rows, weight.shape[1], width_of(c.out), kPartRows),
                      int(weight.shape[1]), first_column, panels};
     panels += ceil_div(p.matrices[i].columns, kBox);
   }
-  p.bias = c.bias.data, p.residual = c.residual.data, p.out = c.out.data;
+  p.bias = c.bias.data;
   p.activation = c.activation, p.gated = c.gated;
   p.row_tiles = ceil_div(p.rows, kRows);
   p.pairs = p.row_tiles * ceil_div(panels, 4);

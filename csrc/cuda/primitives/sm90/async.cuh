@@ -107,4 +107,20 @@ TS_DEVICE void copy_box_to_pair(uint32_t to, Barrier& barrier, const CUtensorMap
       : "memory");
 }
 
+// Lets the TMA see what this thread has written to shared memory.
+TS_DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts storing one box of a matrix. What lies outside the matrix is left out.
+TS_DEVICE void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(0), "r"(from)
+      : "memory");
+}
+
+// Until this thread's stores have read their boxes, or until they are done.
+TS_DEVICE void wait_for_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+TS_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 }  // namespace ts::cuda::sm90
