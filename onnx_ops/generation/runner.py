@@ -22,7 +22,7 @@ from onnx_ops.runtime.cuda_graph import capture
 from onnx_ops.runtime.devices import Device
 from onnx_ops.runtime.memory import Block, CudaMemory, Memory
 
-_MOST_REPLAYED = 2048  # in a longer step the GPU is slower than the launches, and padding costs
+_MOST_REPLAYED = 2048  # in a longer step the GPU is slower than the launches
 
 
 def padded(tokens: int) -> int:
@@ -91,7 +91,8 @@ class PagedRunner:
         if frame.graph:
             frame.graph.launch()
             return
-        if self._cuda_graph and self._stream and frame.has_run:  # so the libraries are set up
+        replays = self._cuda_graph and frame.arrays["input_ids"].size <= _MOST_REPLAYED
+        if replays and self._stream and frame.has_run:  # so the libraries are set up
             for each in reversed(self._turns):
                 self._bind(each)
                 each.graph = capture(self._stream, self._session, self._binding, each.upload)
@@ -150,7 +151,7 @@ class PagedRunner:
         rows = len(step)
         if rows > self._rows or longest > self._width * self._page_size:
             self._make_room(rows, longest)
-        if replays := self._cuda_graph and tokens <= _MOST_REPLAYED:
+        if self._cuda_graph:
             tokens = padded(tokens)
             rows = min(tokens, self._rows)
         if (frames := self._frames.get((tokens, rows))) is None:
@@ -160,12 +161,11 @@ class PagedRunner:
             self._most_tokens = max(self._most_tokens, tokens)
             sizes = tokens, rows, self._width, self._pools
             frames = [Frame(self._memory, self._device, *sizes, picks=self._picks)]
-            if replays and tokens == rows:
+            if self._cuda_graph and tokens == rows:
                 frames.append(Frame(self._memory, self._device, *sizes, picks=True))
                 frames[0].pass_tokens_to(frames[1])
                 frames[1].pass_tokens_to(frames[0])
-            if replays or not self._cuda_graph:
-                self._frames[tokens, rows] = frames
+            self._frames[tokens, rows] = frames
         return frames
 
     def _make_room(self, rows: int, longest: int) -> None:

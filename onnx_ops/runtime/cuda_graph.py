@@ -61,11 +61,7 @@ class Graph:
         require(driver.cuStreamBeginCapture_v2(stream.handle, _RELAXED))
         try:
             try:
-                import os
-
-                stream.copy(*upload) if os.getenv("KNOB_MEMCPY") else native.upload(
-                    stream.index, stream.handle.value, *upload
-                )  # KNOB
+                native.upload(stream.index, stream.handle.value, *upload)
                 session.run_with_iobinding(binding, options)
                 if download:
                     stream.copy(*download)

@@ -74,8 +74,8 @@ def test_fallbacks(name):
 def test_whole_results(name, dtype):
     """For `scripts/sanitize` to watch: only our kernels run."""
     _, run = runner(LAYERS[name], dtype, "cuda")
-    is_half = dtype != torch.float32
-    for count in (1, 3, 17, 64, *[13001] * (is_half and is_hopper() and name in FOR_HOPPER[-3:])):
+    is_wide = name in ("unsplit", "int4-unsplit", "int8-wide") and dtype != torch.float32
+    for count in (1, 3, 17, 64, *([200] if is_wide and is_hopper() else [])):
         assert run(LAYERS[name].rows(count, dtype)).isfinite().all()
 
 

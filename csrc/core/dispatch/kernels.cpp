@@ -1,7 +1,6 @@
 #include "core/dispatch/kernels.h"
 
 #include <atomic>
-#include <cstdlib>  // KNOB
 
 #include "core/ops/linear.h"
 
@@ -41,8 +40,7 @@ bool pays_to_split(const AttentionProblem& p) {
 
 // The decode kernel takes any paged batch, and is the quicker if that has a token per sequence.
 bool is_decode_step(const AttentionProblem& p) {
-  if (p.is_paged())
-    return p.queries <= greater<int64_t>(getenv("KNOB_DQ") ? 64 : kDecodeQueries, p.lengths.count);
+  if (p.is_paged()) return p.queries <= greater<int64_t>(kDecodeQueries, p.lengths.count);
   return !p.packed && !p.dropout.seed && p.queries <= kDecodeQueries;
 }
 
@@ -50,9 +48,7 @@ bool is_decode_step(const AttentionProblem& p) {
 bool beats_cublas(const TsLinear& c, const Gpu& gpu) {
   const int64_t tiles =
       ceil_div(rows_of(c.x), kProductRows) * ceil_div(all_columns_of(c), kProductColumns);
-  const char* knob = getenv("KNOB_GEMM");  // KNOB
-  const bool saves = c.activation != TS_IDENTITY || matrices_of(c) > 1 || (knob && *knob == '2');
-  if (knob && *knob == '0') return false;  // KNOB
+  const bool saves = c.activation != TS_IDENTITY || matrices_of(c) > 1;
   return gpu.is_hopper && is_half(c.x.dtype) && !c.head && !present(c.residual) && saves &&
          tiles >= gpu.multiprocessors / 2 && tiles < kShortLength;
 }

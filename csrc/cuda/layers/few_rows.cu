@@ -11,7 +11,7 @@
 #include "cuda/kernels.h"
 #include "cuda/layers/activation.cuh"
 #include "cuda/layers/few_rows_plan.cuh"
-#include "cuda/layers/quantised_panels.cuh"
+#include "cuda/layers/one_row_panels.cuh"
 
 namespace ts::cuda {
 namespace {
@@ -56,30 +56,43 @@ class Split : Place {
     aim_at_rows();
   }
 
+  // Little is left to work out once the rows have come: a lone warp takes four cycles an
+  // instruction.
   TS_DEVICE void run() {
-    if (Panel::kSlices > 1) look_ahead();
+    const int first_steps = min(kStages, steps);
 #pragma unroll 1
-    for (int step = 0; step < min(kStages, steps); ++step) fetch_weights(step);
-    if (Panel::kSlices == 1) look_ahead();
+    for (int step = 0; step < first_steps; ++step) {
+      fetch_weights(step);
+      if (is_normed()) commit_copies();
+    }
     const Out bias = load_bias(matrix), up_bias = p_.gated ? load_bias(1) : Out(0.f);
-    if (is_normed()) {
-      normalise_rows();
-    } else {
-      await();
-    }
+    const int64_t place = computed_now(int64_t{first_row + own_first_row()} * p_.columns +
+                                       p_.weights[matrix].first_column + own_column());
+    const int own_rows = computed_now(has_column() ? rows - own_first_row() : 0);
+    if (!is_normed()) {
+      await_rows();
 #pragma unroll 1
-    for (int step = 0; step < kStages; ++step) {
-      if (step < steps) fetch_rows(step);
-      commit_copies();
+      for (int step = 0; step < first_steps; ++step) fetch_rows(step), commit_copies();
+    } else if (p_.width <= p_.norm_threads * kRowPiece) {
+      normalise_rows<1>();
+    } else {
+      normalise_rows<2>();
     }
-    const Out residual = load_residual(own_first_row());
+#pragma unroll
+    for (int step = 1; step < kStages; ++step) {
+      if (step >= first_steps) commit_copies();
+    }
+    const Out residual = load_residual(place, own_rows > 0);
 
 #pragma unroll 1
     for (int step = 0, stage = 0, free_stage = 0; step < steps; ++step) {
       wait_for_copies<kStages - 2>();
       __syncthreads();
       if (step > 0) {
-        if (step + kStages - 1 < steps) fetch_weights(free_stage), fetch_rows(free_stage);
+        if (step + kStages - 1 < steps) {
+          fetch_weights(free_stage);
+          if (!is_normed()) fetch_rows(free_stage);
+        }
         commit_copies();
       }
       multiply(stage, is_normed() ? step : stage);
@@ -87,9 +100,8 @@ class Split : Place {
       if (++stage == kStages) stage = 0;
     }
 
-    if (p_.late == 2) allow_next_launch();
     if (!share_sums()) return;
-    finish(bias, up_bias, residual);
+    finish(place, own_rows, bias, up_bias, residual);
     if (is_cluster()) sync_cluster();  // nobody may leave while another still reads its sums
   }
 
@@ -107,28 +119,15 @@ class Split : Place {
     return p_.stages * kStageBytes + index * p_.slice_bytes();
   }
 
-  TS_DEVICE void await() const {
+  TS_DEVICE void await_rows() const {
     await_last_launch();
-    if (p_.late == 1) allow_next_launch();
+    if (p_.yields_late) allow_next_launch();
   }
 
   TS_DEVICE bool is_normed() const { return kRows == 8 && p_.norm_threads; }
 
   TS_DEVICE void fetch_weights(int stage) {
     weights_.fetch(panel_at(stage), p_.gated ? 1 : 2, policy_);
-  }
-
-  // Whole rows of the weights, which the tiles take in turn.
-  TS_DEVICE void look_ahead() const {
-    if (Panel::kIsHead || first_row > 0 || (panel() && !p_.gated)) return;
-    const Weight& weight = p_.weights[p_.gated ? panel() : matrix];
-    const int tiles = ceil_div(weight.columns, kPanelColumns),
-              end = min(depth_of(min(p_.end_ahead, steps)), p_.width);
-#pragma unroll 1
-    for (int row = depth_of(p_.first_ahead) + first_column / kPanelColumns +
-                   threadIdx.x % kTileThreads * tiles;
-         row < end; row += kTileThreads * tiles)
-      Panel::prefetch_row(weight, row);
   }
 
   // A thread copies 16 bytes of every few rows, at one step after another.
@@ -164,22 +163,29 @@ class Split : Place {
   }
 
   // Every thread block finds the statistics of the whole rows for itself.
+  template <int kPieces>
   TS_DEVICE void normalise_rows() const {
-    RowNorm<T> norm(p_.norm, p_.norm_threads);
-    const int row = threadIdx.x / p_.norm_threads;
-    await();
-    const auto normed = norm.apply(norm.load(x_row(row), row < rows));
+    const int row = threadIdx.x >> __ffs(p_.norm_threads) - 1;
+    RowNorm<T, kPieces> norm(p_.norm, p_.norm_threads, threadIdx.x & p_.norm_threads - 1);
+    const T* const from = computed_now(x_row(row) + norm.column(0));
+    uint32_t to[kPieces];  // 0 for a piece of another split
 #pragma unroll
-    for (int i = 0; i < kNormPieces; ++i) {
-      const int column = norm.column(i) - depth_of(0);
-      if (row >= rows || column < 0 || norm.column(i) >= depth_of(steps)) continue;
+    for (int i = 0; i < kPieces; ++i) {
+      const unsigned column = norm.column(i) - depth_of(0);
+      const uint32_t at = shared_address(shared_) + slice_at(column / kDepth) +
+                          Slice::offset(row, column % kDepth / kChunk);
+      to[i] = computed_now(row < rows && column < depth_of(steps) - depth_of(0) ? at : 0);
+    }
+    await_rows();
+    const auto x = norm.load(from, row < rows);
+    norm.measure(x);
 #pragma unroll
-      for (int part = 0; part < kRowPiece / kChunk; ++part) {
-        const uint32_t* const words = normed.pieces[i].words + 4 * part;
-        *reinterpret_cast<uint4*>(shared_ + slice_at(column / kDepth) +
-                                  Slice::offset(row, column % kDepth / kChunk + part)) = {
-            words[0], words[1], words[2], words[3]};
-      }
+    for (int i = 0; i < kPieces; ++i) {
+      if (!to[i]) continue;
+      const auto piece = Piece<T>::of([&](int j) { return norm.normed(x, i, j); });
+#pragma unroll
+      for (int part = 0; part < kRowPiece / kChunk; ++part)
+        store_words(to[i] ^ 16 * part, piece.words + 4 * part);
     }
   }
 
@@ -194,28 +200,34 @@ class Split : Place {
 
   TS_DEVICE bool is_cluster() const { return p_.has_clusters && p_.split_shift; }
 
-  // A split's sums, as [panel][row][column]. In shared memory they take the ring's place.
-  TS_DEVICE float* sums_of(int owner) const {
-    if (p_.sums) return p_.sums + (blockIdx.x - rank + owner) * p_.sums_per_block();
-    float* const mine = reinterpret_cast<float*>(shared_);
-    return owner == rank ? mine : const_cast<float*>(in_block(mine, owner));
+  // A split's sums are [panel][row][column]. In shared memory they take the ring's place.
+  TS_DEVICE float* sums_in_scratch(int owner) const {
+    return p_.sums + (blockIdx.x - rank + owner) * p_.sums_per_block();
   }
 
-  // Whether this thread block has rows to finish.
-  TS_DEVICE bool share_sums() const {
-    __syncthreads();
-    float* const to = sums_of(rank) + panel() * p_.tile_rows * kSumsPitch;
+  TS_DEVICE void spill(float* to) const {
+    to += panel() * p_.tile_rows * kSumsPitch;
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
       const int row = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
       if (row < rows) to[row * kSumsPitch + Panel::column(i / 2 % 2)] = sums_[i / 4][i % 4];
     }
-    if (is_cluster()) return sync_cluster(), true;
+  }
+
+  // Whether this thread block has rows to finish.
+  TS_DEVICE bool share_sums() {
+    Panel::settle(sums_);
+    if (p_.sums) {
+      spill(sums_in_scratch(rank));
+      __syncthreads();
+      const unsigned last = p_.splits() - 1;
+      unsigned* const counter = p_.counters + (blockIdx.x >> p_.split_shift);
+      return __syncthreads_or(threadIdx.x == 0 && count_in(counter, last) == last);
+    }
     __syncthreads();
-    if (!p_.sums) return true;
-    const unsigned last = p_.splits() - 1;
-    unsigned* const counter = p_.counters + (blockIdx.x >> p_.split_shift);
-    return __syncthreads_or(threadIdx.x == 0 && count_in(counter, last) == last);
+    spill(reinterpret_cast<float*>(shared_));
+    is_cluster() ? sync_cluster() : __syncthreads();
+    return true;
   }
 
   // A thread finishes one column. The thread blocks of a cluster take turns at the rows.
@@ -224,45 +236,57 @@ class Split : Place {
   }
   TS_DEVICE int own_column() const { return first_column + threadIdx.x % kPanelColumns; }
   TS_DEVICE bool has_column() const { return own_column() < p_.weights[matrix].columns; }
-  TS_DEVICE int64_t place_of(int row) const {
-    return int64_t{first_row + row} * p_.columns + p_.weights[matrix].first_column + own_column();
-  }
 
   TS_DEVICE Out load_bias(int index) const {
     if (!p_.bias || !has_column()) return Out(0.f);
     return reinterpret_cast<const Out*>(p_.bias)[p_.weights[index].first_column + own_column()];
   }
 
-  TS_DEVICE Out load_residual(int row) const {
-    if (!p_.residual || row >= rows || !has_column()) return Out(0.f);
-    return reinterpret_cast<const Out*>(p_.residual)[place_of(row)];
+  TS_DEVICE Out load_residual(int64_t place, bool exists) const {
+    return p_.residual && exists ? reinterpret_cast<const Out*>(p_.residual)[place] : Out(0.f);
   }
 
-  TS_DEVICE void finish(float bias, float up_bias, Out residual) const {
+  // Of each panel, over so many splits in their order. read(owner, index) gives one's sum.
+  template <int kSplits, class Read>
+  TS_DEVICE float2 totals(int index, Read read) const {
+    if constexpr (kSplits > 1) {
+      if (p_.splits() < kSplits) return totals<kSplits / 2>(index, read);
+    }
+    float2 parts[kSplits], all{};
+#pragma unroll
+    for (int i = 0; i < kSplits; ++i)
+      parts[i] = {read(i, index), read(i, index + p_.tile_rows * kSumsPitch)};
+#pragma unroll
+    for (const float2& part : parts) all.x += part.x, all.y += part.y;
+    return all;
+  }
+
+  // `place` is that of this thread's first result, and `rows_left` count from there.
+  TS_DEVICE void finish(int64_t place, int rows_left, float bias, float up_bias,
+                        Out residual) const {
     const int turn = kRowsPerTurn << (is_cluster() ? p_.split_shift : 0);
+    int index = own_first_row() * kSumsPitch + threadIdx.x % kPanelColumns;
 #pragma unroll 1
-    for (int row = own_first_row(); row < rows && has_column(); row += turn) {
-      const Out next_residual = load_residual(row + turn);
-      float parts[kMostSplits][2] = {}, first = 0, second = 0;
-#pragma unroll
-      for (int owner = 0; owner < kMostSplits; ++owner) {
-        if (owner >= p_.splits()) break;
-        const float* const at = sums_of(owner) + row * kSumsPitch + threadIdx.x % kPanelColumns;
-        parts[owner][0] = at[0], parts[owner][1] = at[p_.tile_rows * kSumsPitch];
-      }
-#pragma unroll
-      for (const auto& part : parts) first += part[0], second += part[1];
+    for (; rows_left > 0; rows_left -= turn, index += turn * kSumsPitch) {
+      const int64_t next = place + int64_t{turn} * p_.columns;
+      const Out next_residual = load_residual(next, rows_left > turn);
+      const auto in_scratch = [&](int owner, int i) { return sums_in_scratch(owner)[i]; };
+      const auto in_cluster = [&](int owner, int i) {
+        return load_float_in(shared_address(shared_) + 4 * i, owner);
+      };
+      const auto [first, second] =
+          p_.sums ? totals<kMostSplits>(index, in_scratch) : totals<kMostSplits>(index, in_cluster);
       const float activated = activate((p_.gated ? first : first + second) + bias, p_.activation);
       const float result = __fmul_rn(activated, p_.gated ? second + up_bias : 1.f);
-      reinterpret_cast<Out*>(p_.out)[place_of(row)] = Out(result + float(residual));
-      residual = next_residual;
+      reinterpret_cast<Out*>(p_.out)[place] = Out(result + float(residual));
+      residual = next_residual, place = next;
     }
   }
 
   const LinearPlan& p_;
   char* const shared_;
   Panel weights_;
-  const uint64_t policy_ = eviction_policy(p_.streams);
+  const uint64_t policy_ = eviction_policy(/*is_read_once=*/p_.row_blocks == 1);
   Cursor x_;
   float sums_[kRows / 8][4] = {};
 };
@@ -273,22 +297,23 @@ __global__ __launch_bounds__(kLinearThreads, kRows* Panel::kSlices > 32 ? 2 : 3)
     const __grid_constant__ LinearPlan p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  if (!p.late) allow_next_launch();
+  if (!p.yields_late) allow_next_launch();
   Split<T, kRows, Panel>(p, shared).run();
 #endif
 }
 
-template <class T, class Panel>
+template <class T, class Panel, class OneRow = Panel>
 void launch_with(const TsLinear& call, const Launcher& launch) {
   constexpr int kMost = Panel::kMostRows;
   const int64_t rows = rows_of(call.x);
   const LinearPlan p(call, {Panel::kBytes, Panel::kSlices, kMost, Panel::stages_for(rows)}, launch);
   const Grid grid(p.blocks(), p.has_clusters ? p.splits() : 1, launch.may_overlap(call.overlaps));
-  const auto kernel = rows <= 8    ? few_rows<T, 8, Panel>
-                      : rows <= 16 ? few_rows<T, 16, Panel>
-                      : rows <= 32 ? few_rows<T, 32, Panel>
-                      : rows <= 48 ? few_rows<T, lesser(kMost, 48), Panel>
-                                   : few_rows<T, kMost, Panel>;
+  const auto kernel = rows == 1 && !call.invariant ? few_rows<T, 8, OneRow>
+                      : rows <= 8                  ? few_rows<T, 8, Panel>
+                      : rows <= 16                 ? few_rows<T, 16, Panel>
+                      : rows <= 32                 ? few_rows<T, 32, Panel>
+                      : rows <= 48                 ? few_rows<T, lesser(kMost, 48), Panel>
+                                                   : few_rows<T, kMost, Panel>;
   launch(kernel, grid, kLinearThreads, p.shared_bytes, p);
 }
 
@@ -300,12 +325,13 @@ void linear_few_rows(const TsLinear& call, const Launcher& launch) {
   const TsLinear c = normalises ? call : after_norm(call, launch);
   with_element_type(c.x.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto run =
-        !is_quantised(c)
-            ? (c.head ? launch_with<T, WholePanel<T, true>> : launch_with<T, WholePanel<T, false>>)
-        : c.head        ? launch_with<T, QuantisedPanel<T, 8, true>>
-        : has_4_bits(c) ? launch_with<T, QuantisedPanel<T, 4, false>>
-                        : launch_with<T, QuantisedPanel<T, 8, false>>;
+    auto run = c.head ? launch_with<T, WholePanel<T, true>>
+                      : launch_with<T, WholePanel<T, false>, OneRowOf<T, 0>>;
+    if (is_quantised(c)) {
+      run = c.head          ? launch_with<T, QuantisedPanel<T, 8, true>>
+            : has_4_bits(c) ? launch_with<T, QuantisedPanel<T, 4, false>, OneRowOf<T, 4>>
+                            : launch_with<T, QuantisedPanel<T, 8, false>, OneRowOf<T, 8>>;
+    }
     run(c, launch);
   });
 }

@@ -8,16 +8,12 @@
 
 namespace ts::cuda {
 
-inline int knob(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}  // KNOB
 constexpr int kLinearThreads = 256;
 // A row of sums is padded, so that a warp's accumulators reach it without bank conflicts.
 constexpr int kSumsPitch = kPanelColumns + 4;
 constexpr int kMostSplits = 8;
-// So many of the multiprocessors are enough to keep the memory busy.
-constexpr int kLeastPercent = 90;
+// The splits of a launch, as a percentage of the multiprocessors, that keep the memory busy.
+constexpr int kLeastPercent = 90, kLeastQuantisedPercent = 60;
 constexpr int kLongSteps = 8;
 
 // What the plan must know of a kind of panel. A stage holds two: one of the gate and one of its
@@ -46,12 +42,12 @@ struct LinearPlan {
   int steps;            // of a whole tile; a step is one stage
   int split_shift = 0;  // 2^split_shift thread blocks share a tile's steps
   bool has_clusters;
+  // Whether the next launch starts only once this one has its rows. Otherwise a multiprocessor may
+  // get three thread blocks of one launch, which the arithmetic of float32 notices.
+  bool yields_late;
   int stages, norm_threads;
   int slices;  // of the rows, in a step
   int shared_bytes;
-  int first_ahead = 0, end_ahead = 0;  // the steps of a split that go to the L2 cache at the start
-  int late;
-  bool streams;           // KNOB
   float* sums = nullptr;  // where splits meet if they form no cluster
   unsigned* counters = nullptr;
 
@@ -69,6 +65,7 @@ struct LinearPlan {
         tile_rows(lesser(rows, panel.most_rows)),
         row_blocks(ceil_div(rows, panel.most_rows)),
         has_clusters(launch.gpu().is_hopper),
+        yields_late(c.x.dtype == TS_FLOAT32),
         norm_threads(norm.scale ? cuda::norm_threads(rows, width) : 0),
         slices((gated ? 1 : 2) * panel.slices) {
     for (int i = 0, first_column = 0; i < 3; first_column += weights[i++].columns) {
@@ -86,14 +83,10 @@ struct LinearPlan {
     // Only clusters can split any number of row blocks.
     const int most = has_clusters || !c.invariant ? lesser(steps, kMostSplits) : 1;
     const int64_t items = int64_t{tiles} * (c.invariant ? 1 : row_blocks);
-    while (2 * splits() <= most &&
-           100 * items * splits() <
-               knob(is_quantised(c) ? "KNOB_QLEAST" : "KNOB_LEAST", kLeastPercent) *
-                   multiprocessors)
-      ++split_shift;
-    // With more rows, a long split keeps up with the memory only if another runs beside it.
-    const bool is_long =
-        rows > 8 && steps >= knob("KNOB_LONG", kLongSteps) * splits() && !c.invariant;
+    const int least = is_quantised(c) ? kLeastQuantisedPercent : kLeastPercent;
+    while (2 * splits() <= most && 100 * items * splits() < least * multiprocessors) ++split_shift;
+    // A long split keeps up with the memory only if another runs beside it.
+    const bool is_long = steps >= kLongSteps * splits() && !c.invariant;
     if (is_long && 2 * splits() <= most && items * splits() <= multiprocessors) ++split_shift;
 
     const int own_steps = ceil_div(steps, splits());
@@ -101,16 +94,6 @@ struct LinearPlan {
     const int x_bytes = (norm_threads ? own_steps : stages) * slices * slice_bytes();
     shared_bytes =
         greater<int>(stages * 2 * panel.bytes + x_bytes, sums_per_block() * sizeof(float));
-
-    int64_t bytes = 0;
-    for (const TsTensor& weight : c.weights)
-      bytes += present(weight) ? numel(weight) * size_of(weight.dtype) : 0;
-    streams = knob("KNOB_STREAM", 1), late = knob("KNOB_LATE", 0);
-    if (has_clusters && !c.head) {
-      const int64_t room = int64_t{knob(is_quantised(c) ? "KNOB_QAHEAD" : "KNOB_AHEAD", 0)} << 20;
-      first_ahead = is_quantised(c) && knob("KNOB_QALL", 1) ? 0 : stages;
-      end_ahead = int(lesser<int64_t>(own_steps, first_ahead + own_steps * room / bytes));
-    }
 
     if (splits() > 1 && !has_clusters) {
       sums = launch.allocate_array<float>(blocks() * sums_per_block());

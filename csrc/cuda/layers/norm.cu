@@ -8,27 +8,29 @@ namespace {
 
 constexpr int kRowsAhead = 3;  // of each thread block, on their way to the L2 cache
 
-template <class T>
+template <class T, int kPieces, bool kAdds>
 __global__ __launch_bounds__(kMostNormThreads) void normalise(const __grid_constant__ NormProblem p,
                                                               const T* x, const T* residual, T* out,
                                                               int64_t rows) {
   allow_next_launch();
-  RowNorm<T> norm(p, blockDim.x);
+  RowNorm<T, kPieces> norm(p, blockDim.x, threadIdx.x);
+  const int64_t stride = int64_t{gridDim.x} * p.width, end = rows * p.width;
+  int64_t at = computed_now(int64_t{blockIdx.x} * p.width + norm.column(0));
   await_last_launch();
-  auto next = norm.load(x + int64_t{blockIdx.x} * p.width);
+  auto next = norm.load(x + at);
 #pragma unroll 1
-  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
-    const auto current = next, added = norm.load(residual + row * p.width, residual);
-    next = norm.load(x + (row + gridDim.x) * p.width, row + gridDim.x < rows);
-    if (const int64_t later = row + kRowsAhead * gridDim.x; later < rows && threadIdx.x == 0) {
-      prefetch(reinterpret_cast<const char*>(x + later * p.width), p.width * sizeof(T));
-      if (residual)
-        prefetch(reinterpret_cast<const char*>(residual + later * p.width), p.width * sizeof(T));
-    }
-    const auto result = norm.apply(current, added);
+  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x, at += stride) {
+    const auto current = next, added = norm.load(residual + at, kAdds);
+    next = norm.load(x + at + stride, at + stride < end);
+    if (threadIdx.x == 0 && at + kRowsAhead * stride < end)
+      prefetch(reinterpret_cast<const char*>(x + at + kRowsAhead * stride), p.width * sizeof(T));
+    norm.measure(current);
 #pragma unroll
-    for (int i = 0; i < kNormPieces; ++i) {
-      if (norm.has(i)) result.pieces[i].store(out + row * p.width + norm.column(i));
+    for (int i = 0; i < kPieces; ++i) {
+      const auto result = Piece<T>::of([&](int j) {
+        return kAdds ? norm.normed(current, i, j) + added.pieces[i][j] : norm.normed(current, i, j);
+      });
+      if (norm.has(i)) result.store(out + at + i * blockDim.x * kRowPiece);
     }
   }
 }
@@ -37,12 +39,19 @@ __global__ __launch_bounds__(kMostNormThreads) void normalise(const __grid_const
 
 void norm(const TsNorm& c, const Launcher& launch) {
   const NormProblem p(c.norm, width_of(c.x));
-  const int threads = round_up(ceil_div(p.width, kNormElements), 32);
+  const auto threads_for = [&](int pieces) {
+    return round_up(ceil_div(p.width, pieces * kRowPiece), 32);
+  };
+  const bool takes_three =
+      is_half(c.x.dtype) && !present(c.residual) && threads_for(3) < threads_for(2);
+  const int threads = threads_for(takes_three ? 3 : 2);
   const int64_t rows = rows_of(c.x), resident = launch.gpu().multiprocessors * (512 / threads);
   count_launch(Kernel::kCudaNorm);
   with_element_type(c.x.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(normalise<T>, {lesser(rows, resident), 1, launch.may_overlap(c.overlaps)}, threads, 0, p,
+    const auto kernel = present(c.residual) ? normalise<T, 2, true> : takes_three ? normalise < T,
+               kIsFloat32<T> ? 2 : 3, false > : normalise<T, 2, false>;
+    launch(kernel, {lesser(rows, resident), 1, launch.may_overlap(c.overlaps)}, threads, 0, p,
            static_cast<const T*>(c.x.data), static_cast<const T*>(c.residual.data),
            static_cast<T*>(c.out.data), rows);
   });

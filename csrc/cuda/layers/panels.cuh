@@ -102,10 +102,6 @@ struct WholePanel {
     Values::fetch(values_, panel, stride, policy);
   }
 
-  static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
-    prefetch(weight.values.row(row), weight.columns * sizeof(T));
-  }
-
   // The panel's column of a thread's first pair of sums, or of its second.
   static TS_DEVICE int column(bool is_second) {
     return 16 * warp_in_panel() + lane_id() / 4 + 8 * is_second;
@@ -138,7 +134,11 @@ struct WholePanel {
     }
   }
 
- private:
+  // Leaves the finished sums as the tensor cores do.
+  template <class Sums>
+  static TS_DEVICE void settle(Sums&) {}
+
+ protected:
   using Values = Boxes<kSliceBytes / sizeof(T), 8 * sizeof(T), kHead>;
 
   // This warp's 16 columns over 32 bytes of the depth, as a left operand.

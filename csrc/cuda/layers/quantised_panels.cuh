@@ -42,13 +42,6 @@ struct QuantisedPanel {
     Scales::fetch(scales_, panel, stride, policy);
   }
 
-  static TS_DEVICE void prefetch_row(const Weight& weight, int row) {
-    prefetch(weight.values.row(row), weight.columns / 8 * kBits);
-    if (row % TS_WEIGHT_BLOCK) return;
-    prefetch(weight.scales.row(row / TS_WEIGHT_BLOCK), weight.columns * sizeof(T));
-    if (kBits == 4) prefetch(weight.zeros.row(row / TS_WEIGHT_BLOCK), weight.columns / 2);
-  }
-
   static TS_DEVICE int column(bool is_second) {
     const int warp = warp_in_panel(), group = lane_id() / 4;
     if (kHead) return 16 * warp + group + 8 * is_second;
@@ -93,7 +86,10 @@ struct QuantisedPanel {
     }
   }
 
- private:
+  template <class Sums>
+  static TS_DEVICE void settle(Sums&) {}
+
+ protected:
   using Values = Boxes<kDepth, kBits, kHead>;
   using Scales = Boxes<kBlocks, 8 * sizeof(T), kHead, kHead ? 4 : 16>;
   using Zeros = Boxes<kBlocks, 4, false>;
@@ -105,9 +101,8 @@ struct QuantisedPanel {
     uint32_t scales[2], zeros;
   };
 
-  static TS_DEVICE Block load(uint32_t panel, int block) {
+  static TS_DEVICE void load_values(uint32_t (&words)[4], uint32_t panel, int block) {
     const int depth = block * TS_WEIGHT_BLOCK;
-    Block b{};
     if constexpr (kHead) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -115,20 +110,31 @@ struct QuantisedPanel {
           return load_bits<16>(
               panel + Values::offset(column(is_second), depth + 8 * i + lane_id() % 4 * 2));
         };
-        b.words[i] = __byte_perm(two_depths(false), two_depths(true), 0x5140);
+        words[i] = __byte_perm(two_depths(false), two_depths(true), 0x5140);
       }
     } else {
       const uint32_t lane = Values::offset(lane_id(), warp_in_panel() * kBits / 8 * 16);
-      load_matrices_transposed(b.words, panel + lane + depth * kPanelColumns * kBits / 8);
+      load_matrices_transposed(words, panel + lane + depth * kPanelColumns * kBits / 8);
     }
-    if (kBits == 4)
-      b.zeros = load_bits<8>(panel + kZerosAt + Zeros::offset(block, column(false) / 2));
-#pragma unroll
-    for (int i = 0; i < (kHead || kIsFloat32<T> ? 2 : 1); ++i) {
-      const int byte = (kHead ? block : column(i)) * sizeof(T);
-      b.scales[i] =
-          load_word(panel + kScalesAt + Scales::offset(kHead ? column(i) : block, byte / 4 * 4));
-    }
+  }
+
+  static TS_DEVICE uint32_t load_zeros(uint32_t panel, int block) {
+    return load_bits<8>(panel + kZerosAt + Zeros::offset(block, column(false) / 2));
+  }
+
+  // The word that holds a column's scale.
+  static TS_DEVICE uint32_t load_scales(uint32_t panel, int block, bool is_second) {
+    const int byte = (kHead ? block : column(is_second)) * sizeof(T);
+    return load_word(panel + kScalesAt +
+                     Scales::offset(kHead ? column(is_second) : block, byte / 4 * 4));
+  }
+
+  static TS_DEVICE Block load(uint32_t panel, int block) {
+    Block b{};
+    load_values(b.words, panel, block);
+    if (kBits == 4) b.zeros = load_zeros(panel, block);
+    b.scales[0] = load_scales(panel, block, false);
+    if (kHead || kIsFloat32<T>) b.scales[1] = load_scales(panel, block, true);
     return b;
   }
 

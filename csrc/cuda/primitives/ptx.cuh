@@ -203,6 +203,44 @@ TS_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t row) {
                : "r"(row));
 }
 
+TS_DEVICE void load_words(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address));
+}
+
+TS_DEVICE void store_words(uint32_t address, const uint32_t* four) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(four[0]),
+               "r"(four[1]), "r"(four[2]), "r"(four[3])
+               : "memory");
+}
+
+// From that place in a thread block of the cluster. Before sm_90 there is only this one.
+TS_DEVICE float load_float_in(uint32_t address, [[maybe_unused]] int rank) {
+  float value;
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.f32 %0, [at]; }"
+      : "=f"(value)
+      : "r"(address), "r"(rank)
+      : "memory");
+#else
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+#endif
+  return value;
+}
+
+// Has a value worked out here, while there is time, and not where it is first needed.
+template <class Value>
+TS_DEVICE Value computed_now(Value value) {
+  if constexpr (sizeof value == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 TS_DEVICE uint32_t load_word(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));

@@ -17,12 +17,17 @@ TS_DEVICE uint32_t raised_nibbles(uint32_t word, bool is_high) {
   return bits_in(word >> 4 * is_high, 0x000F000F, kUnits<Half>);
 }
 
-// A word's first and third byte, which are signed.
+// A word's first and third byte, which are signed, each plus the same number. As float16.
+TS_DEVICE uint32_t raised_bytes(uint32_t word) {
+  return bits_in(word, 0x00FF00FF, kUnits<__half> | 0x00800080);
+}
+
+// The same bytes, as they are.
 template <class Half>
 TS_DEVICE uint32_t even_bytes(uint32_t word) {
-  constexpr uint32_t kSigns = 0x00800080, kZeros = kUnits<Half> | kSigns;
+  constexpr uint32_t kSigns = 0x00800080;
   if (std::is_same_v<Half, __half>)
-    return subtract_pairs<Half>(bits_in(word, 0x00FF00FF, kZeros), kZeros);
+    return subtract_pairs<Half>(raised_bytes(word), kUnits<Half> | kSigns);
   // bfloat16 has room for seven bits. The sign bit doubles what is taken off.
   return subtract_pairs<Half>(bits_in(word, 0x007F007F, kUnits<Half>),
                               bits_in(word, kSigns, kUnits<Half>));
