@@ -33,6 +33,7 @@ from support.problems import (
     PagedAttention,
     Softmax,
 )
+from te_softmax.folders import proof
 
 EXTRAS = {"mask": (2, 1, 1, 9), "bias": (4, 3, 9)}
 BAND = {"scale": 0.7, "window": (4, 1), "align": "top_left"}
@@ -113,18 +114,24 @@ def write_embedder(folder, model):
     (folder / "vectors.json").write_text(json.dumps(expected) + "\n")
 
 
-def write_tuned(folder, model):
+def write_tuned(folder, model, weights=None):
     """With the logits after a prompt, whose caches hold just that."""
     folder.mkdir()
+    ids, is_decoder = torch.randint(128, (2, 5)), model.can_generate()
+    inputs = {"input_ids": ids, "attention_mask": ids >= 0 if is_decoder else 0 * ids + 1}
+    logits = model(ids).logits.detach()
     with tempfile.TemporaryDirectory() as source:
-        manifest = Manifest.read(te_softmax.export_pretrained(model, source))
+        manifest = Manifest.read(te_softmax.export_pretrained(model, source, weights=weights))
         main(["tune", source, str(folder / "tuned.onnx")])
-    ids = torch.randint(128, (2, 5))
-    inputs = {"input_ids": ids, "position_ids": torch.arange(5).repeat(2, 1)}
-    inputs |= {"attention_mask": ids >= 0, "lengths": 0 * ids[:, 0]}
-    for name, (heads, size) in manifest.cache_shapes("past").items():
-        inputs[name] = torch.zeros(2, heads, 5, size)
-    np.savez(folder / "tuned.npz", **inputs, logits=model(ids).logits[:, -1].detach())
+        if is_decoder:
+            logits = logits[:, -1]
+            inputs |= {"position_ids": torch.arange(5).repeat(2, 1), "lengths": 0 * ids[:, 0]}
+            for name, (heads, size) in manifest.cache_shapes("past").items():
+                inputs[name] = torch.zeros(2, heads, 5, size)
+        if weights:  # no source gives these, so they come from the export's standard operators
+            run = proof.run_with(Path(source))
+            logits = run({name: t.numpy() for name, t in inputs.items()})["logits"]
+    np.savez(folder / "tuned.npz", **inputs, logits=logits)
 
 
 def write_all_tuned(root):
@@ -134,6 +141,11 @@ def write_all_tuned(root):
     write_tuned(root / "tuned-phi3", family("phi3", **small))
     sizes = {"n_embd": 32, "n_head": 1, "n_inner": 16, "rotary_dim": 16, "n_positions": 16}
     write_tuned(root / "tuned-gptj", family("gptj", **sizes))
+    small |= {"num_hidden_layers": 1, "vocab_size": 128}
+    write_tuned(root / "tuned-modernbert", family("modernbert", **small | {"layer_types": None}))
+    small |= {"hidden_size": 64, "intermediate_size": 32, "tie_word_embeddings": True}
+    for weights in ("int8", "int4"):
+        write_tuned(root / f"tuned-{weights}", family("llama", **small), weights)
 
 
 if __name__ == "__main__":

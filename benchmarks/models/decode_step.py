@@ -29,10 +29,11 @@ MAKERS |= {f"gpt2-{k}.onnx": functools.partial(export_peer, t) for k, t in HALVE
 
 
 def measure(model: Any, folder: Path, exported: Path, size: int) -> dict[str, float]:
-    step, generator = Step(model, size), onnx_ops.Generator(folder, **IN_STEP)
+    step = Step(model, size)
+    generator, sampling = (onnx_ops.Generator(folder, **IN_STEP) for _ in range(2))
     calls = {
         "ours": step.ours(generator),
-        "ours-sampling": step.ours(generator, temperature=0.8, top_p=0.95),
+        "ours-sampling": step.ours(sampling, temperature=0.8, top_p=0.95),
         "ours-no-graph": step.ours(onnx_ops.Generator(folder, **IN_STEP, cuda_graph=False)),
     }
     tensors = step.last, step.past, step.logits

@@ -48,7 +48,7 @@ def main() -> None:
     report = Report(__doc__, torch.cuda.get_device_name())
     with zoo.made(MAKERS) as paths:
         model = zoo.decoder("llama")
-        generator = onnx_ops.Generator(paths["llama"], **IN_STEP)
+        generator, sampling = (onnx_ops.Generator(paths["llama"], **IN_STEP) for _ in range(2))
         invariant = onnx_ops.Generator(paths["llama"], **IN_STEP, invariant=True)
         for size in (1, 32):
             step = Step(model, size)
@@ -56,7 +56,7 @@ def main() -> None:
             calls = {"ours": step.ours(generator), "ours-invariant": step.ours(invariant)}
             calls |= step.checked({"opset-23": peer})
             if size == 1:
-                calls["ours-sampling"] = step.ours(generator, temperature=0.8, top_p=0.95)
+                calls["ours-sampling"] = step.ours(sampling, temperature=0.8, top_p=0.95)
                 calls["torch-compile"] = compiled(model, step)
                 if built := paths.get("genai-fp16"):
                     calls["genai"] = genai.steps(built, step)

@@ -26,7 +26,7 @@ _MOST_REPLAYED = 2048  # in a longer step the GPU is slower than the launches
 
 
 def padded(tokens: int) -> int:
-    """The tokens of the CUDA graph that runs these: 19 graphs serve every step of up to 1024."""
+    """The tokens of the CUDA graph that runs these: 18 graphs serve every step of up to 1024."""
     power = _power_of_two(tokens)
     return power if tokens <= 32 else round_up(tokens, min(power // 4, 128))
 

@@ -39,10 +39,10 @@ def test_decoders(file, fused, device):
 
 
 @each("*/*/quantised.json")
-def test_quantised_decoders(file, fused):
+def test_quantised_decoders(file, fused, device):
     expected, options = json.loads(file.read_text()), ort.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    generator = onnx_ops.Generator(file.parent, device="cpu", fused=fused, options=options)
+    generator = onnx_ops.Generator(file.parent, device=device, fused=fused, options=options)
     results = generator.generate(expected["prompts"], max_new_tokens=8)
     assert [result.token_ids for result in results] == expected["token_ids"]
 
