@@ -144,6 +144,7 @@ def write_all_tuned(root):
     small |= {"num_hidden_layers": 1, "vocab_size": 128}
     write_tuned(root / "tuned-modernbert", family("modernbert", **small | {"layer_types": None}))
     small |= {"hidden_size": 64, "intermediate_size": 32, "tie_word_embeddings": True}
+    small |= {"num_key_value_heads": 2}
     for weights in ("int8", "int4"):
         write_tuned(root / f"tuned-{weights}", family("llama", **small), weights)
 
