@@ -35,6 +35,16 @@ class _Replay:
         self.graph: Graph | None = None
 
 
+def _reads_on_the_gpu(session: ort.InferenceSession, model: ir.Model) -> bool:
+    """An input of a node on the CPU is copied as it is bound, so a graph would never renew it."""
+    if not hasattr(session, "get_input_memory_infos"):  # before ONNX Runtime 1.23
+        return False
+    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    on_the_cpu = {value.name for value, place in places if place.name == "Cpu"}
+    readers = (node for x in model.graph.inputs if x.name in on_the_cpu for node in x.consumers())
+    return all(node.op_type == "Shape" for node in readers)
+
+
 class CudaRunner:
     """Thread-safe. `open_session` takes the CUDA provider's options, once `model` has changed."""
 
@@ -54,6 +64,7 @@ class CudaRunner:
         self.session = open_session({"user_compute_stream": str(self._stream.handle.value)})
         self._inputs = [value.name for value in self.session.get_inputs()]
         self._output = self.session.get_outputs()[0].name
+        self._is_all_on_gpu = _reads_on_the_gpu(self.session, model)
         self._lock = threading.Lock()
         self._replays = OrderedDict[Shapes, _Replay | None]()  # None until a shape comes again
         self._size = 0  # of a row's result
@@ -61,7 +72,7 @@ class CudaRunner:
 
     def run(self, feeds: Feeds) -> npt.NDArray[np.float32]:
         rows, width = feeds["input_ids"].shape
-        is_short = self._cuda_graph and rows * width <= SHORT
+        is_short = self._cuda_graph and self._is_all_on_gpu and rows * width <= SHORT
         given = {**feeds, host_part.LEAST_TOKENS: np.array(rows * width * is_short)}
         found = self._host.run(self._host_outputs, {x: given[x] for x in self._host_inputs})
         given.update(zip(self._host_outputs, found, strict=True))
@@ -102,9 +113,11 @@ class CudaRunner:
         return self._uploaded.address, self._pinned.address, places[-1]
 
     def _run_now(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> npt.NDArray[Any]:
+        self._stream.copy(*self._upload(places))
+        if not self._is_all_on_gpu:
+            self._stream.wait()
         binding = self._bound(arrays, places)
         binding.bind_output(self._output)
-        self._stream.copy(*self._upload(places))
         self.session.run_with_iobinding(binding)
         (result,) = binding.copy_outputs_to_cpu()
         self._size = result.shape[1]

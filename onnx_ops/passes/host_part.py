@@ -11,6 +11,9 @@ from onnx_ops.graph.patterns import ancestors, inputs_of, insert_named, producer
 from onnx_ops.passes.shapes import Shapes
 
 LEAST_TOKENS = "least_tokens"
+# From which input on an operator takes sizes
+_SIZES_FROM = dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "Split", "Pad"], 1)
+_SIZES_FROM |= dict.fromkeys(["ConstantOfShape", "Range"], 0)
 
 
 def split(model: ir.Model) -> ir.Model:
@@ -53,17 +56,22 @@ def _handed_over(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
                 kind.update(node.outputs)
     integers = {v for v in varying - weighted if v and _is_integer(v, shapes)}
 
-    found, seen = dict[ir.Value, None](), set[ir.Node]()
-    pending = [value.producer() for value in graph.outputs]
+    found, seen = dict[ir.Value, None](), set[tuple[ir.Node, bool]]()
+    pending = [(value.producer(), False) for value in graph.outputs]
     while pending:
-        if (reader := pending.pop()) is None or reader in seen:
+        reader, gives_size = pending.pop()
+        if reader is None or (reader, gives_size) in seen:
             continue
-        seen.add(reader)
-        for value in filter(None, reader.inputs):
-            if value in integers and (shapes.contents(value) is None or reader.op_type == "Cast"):
+        seen.add((reader, gives_size))
+        first_size = (
+            0 if gives_size and reader.op_type != "Shape" else _SIZES_FROM.get(reader.op_type)
+        )
+        for index, value in enumerate(reader.inputs):
+            is_size = first_size is not None and index >= first_size
+            if value in integers and not is_size:
                 found[value] = None
-            else:
-                pending.append(value.producer())
+            elif value is not None:
+                pending.append((value.producer(), is_size))
     return list(found)
 
 

@@ -218,7 +218,7 @@ class Row {
     __syncthreads();
     for_each([&](int token, float logit) {
       const Item item = order(token, logit);
-      if (item.amount == 0 || item.rank >> last_shift != prefix) return;
+      if (item.rank >> last_shift != prefix || item.amount == 0) return;
       const uint32_t bin = (item.rank >> shift) % kBins, part = item.amount;
       const uint32_t carry = (item.amount >> 32) + (atomicAdd(low + bin, part) + part < part);
       if (carry) atomicAdd(high + bin, carry);
@@ -242,7 +242,7 @@ class Row {
     const int bins = kBins / cluster_;
     for (int bin = threadIdx.x; bin < bins; bin += kThreads) {
       Total all{};
-#pragma unroll 4
+#pragma unroll 8
       for (int other = 0; other < cluster_; ++other) {
         const Total one = total_in(*in_block(&histogram, other), rank() * bins + bin);
         all = {all.amount + one.amount, max(all.latest, one.latest)};

@@ -23,7 +23,6 @@ struct Shape {
   static constexpr int kKeys = clamp(16384 / kPitch, 32, 128), kTileBytes = kKeys * kPitch;
   static constexpr int kStages = kPitch == 64 ? 4 : kDim > 128 && !kIsFloat32<T> ? 3 : 2;
   static constexpr int kResident = kDim * sizeof(T) > 256 ? 2 : 3;
-  static constexpr int kAhead = (kStages - 1) * kKeys;  // keys on their way
   using Rounded = RoundedTiles<kKeys, kDim>;
   static constexpr int kRingBytes = kStages * (V::kIsQuantised ? sizeof(Rounded) : 2 * kTileBytes);
 
@@ -46,6 +45,7 @@ template <class T, int kDim, class V>
 class Attending {
   using S = Shape<T, kDim, V>;
   static constexpr int kSlice = greater(S::kKeys / kWarps, kIsFloat32<T> ? 8 : 16);
+  static constexpr int kAhead = (S::kStages - 1) * S::kKeys;  // keys on their way
   using Layout = TileOf<T, kDim>;
   using Warp = WarpAttention<T, kDim, 1, kSlice>;
   using Weights = typename Warp::Weights;
@@ -86,7 +86,7 @@ class Attending {
     if (kIsFloat32<T> && !rotates() && split_.first_key < split_.end_key) fetch_queries();
     load_queries();
     // The padding mask is read a turn before a tile would be fetched, so no fetch waits for it.
-    Padding upcoming = read_tile_padding(split_.first_key + S::kAhead);
+    Padding upcoming = read_tile_padding(split_.first_key + kAhead);
     int stage = 0, free_stage = S::kStages - 1;
 #pragma unroll 1
     for (int key = split_.first_key; key < split_.end_key; key += S::kKeys) {
@@ -94,8 +94,8 @@ class Attending {
       wait_for_copies<S::kStages - 2>();
       __syncthreads();
       const bool wanted = __any_sync(kFullWarp, upcoming.any());
-      upcoming = read_tile_padding(key + S::kAhead + S::kKeys);
-      fetch(key + S::kAhead, free_stage, wanted);
+      upcoming = read_tile_padding(key + kAhead + S::kKeys);
+      fetch(key + kAhead, free_stage, wanted);
       add_tile(key, stage, kept);
       if (has_new_keys(key) && split_.first_row == 0) append(key, stage);
       free_stage = stage;
@@ -121,7 +121,7 @@ class Attending {
     for (int key = split_.first_key; key < split_.end_key; key += S::kKeys) {
       wait_for_copies<S::kStages - 2>();
       __syncthreads();
-      fetch(key + S::kAhead, free_stage);
+      fetch(key + kAhead, free_stage);
       add_tile(key, stage, 1);
       free_stage = stage;
       if (++stage == S::kStages) stage = 0;
@@ -225,7 +225,7 @@ class Attending {
     __syncthreads();
   }
 
-  TS_DEVICE bool is_early(int key) const { return key < split_.first_key + S::kAhead; }
+  TS_DEVICE bool is_early(int key) const { return key < split_.first_key + kAhead; }
 
   TS_DEVICE void fetch_queries() const {
 #pragma unroll 1
