@@ -8,6 +8,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_ops.graph.patterns import ancestors, inputs_of, number, producer
+from onnx_ops.passes import widening
 from onnx_ops.runtime.sessions import open_small_model
 
 Floats = npt.NDArray[np.float32]
@@ -62,13 +63,22 @@ class Angles:
         )
         graph.append(widen := ir.node("Cast", list(graph.outputs), {"to": ir.DataType.FLOAT}))
         graph.outputs[0] = widen.outputs[0]
-        session = open_small_model(ir.Model(graph, ir_version=self._model.ir_version))
+        part = ir.Model(graph, ir_version=self._model.ir_version)
+        if any(_moves_bfloat16(node) for node in graph):
+            widening.widen(part)
+        session = open_small_model(part)
         rows, few = (
             session.run(None, {source.name: np.arange(count).reshape(shape)})[0].reshape(count, -1)
             for count in (self._count, min(self._count, 2))
         )
         # Some angles depend on the sequence's length.
         return rows if np.allclose(rows[:2], few, rtol=0, atol=1e-3) else None
+
+
+def _moves_bfloat16(node: ir.Node) -> bool:
+    """As after `model.to(torch.bfloat16)`. The CPU provider has few such operators."""
+    tensors = map(ir.convenience.get_const_tensor, filter(None, node.inputs))
+    return any(t is not None and t.dtype == ir.DataType.BFLOAT16 for t in tensors)
 
 
 def _before_packing(

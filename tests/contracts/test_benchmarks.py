@@ -26,15 +26,12 @@ def run(*arguments):
 def test_plot_shows_the_recorded_times(tmp_path):
     folder = shutil.copytree(BENCHMARKS / "results", tmp_path / "results")
     (folder / "speed.svg").unlink()
-    rows = [
-        f"step {dtype} batch 7,{what},{us},a GPU"
-        for dtype in ("fp16", "bf16")
-        for what, us in (("ours", 100), ("hand-built-gqa", 77))
-    ]
+    times = {"ours": 100, "hand-built-gqa": 777}
+    rows = [f"step fp16 batch 1,{what},{us},a GPU" for what, us in times.items()]
     (folder / "decode_step.csv").write_text("\n".join(["case,what,microseconds,machine", *rows]))
     assert run("plot", "--results", folder).returncode == 0
     drawing = (folder / "speed.svg").read_text()
-    assert ">batch 7<" in drawing and drawing.count(">0.77<") == 2
+    assert ">GPT-2 step, over a hand-built graph<" in drawing and drawing.count(">7.77<") == 1
 
 
 def test_refusals(tmp_path):

@@ -262,7 +262,7 @@ def test_a_few_graphs_serve_every_size_and_thread(exported):
     def ask():
         assert [token_ids(generator.generate(p, max_new_tokens=5)) for p in batches] == wanted
 
-    ask(), ask()
+    ask(), ask(), ask()  # sizes grow, then each comes once, and then it is captured
     before = onnx_ops.kernel_launches()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(ask).result()

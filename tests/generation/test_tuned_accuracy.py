@@ -61,7 +61,7 @@ def test_quantised_models_mean_what_their_files_do(name, weights, cache_dtype, t
     ids, generator = torch.randint(10, 100, (PROMPT + STEPS,)).tolist(), onnx_ops.Generator(folder)
     assert generator.provider == "CUDAExecutionProvider" and generator.unfused == {}
     options = ort.SessionOptions()  # its quantised kernels would round their inputs too
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     standard = onnx_ops.Generator(folder, device="cpu", fused=False, options=options)
     wanted = logits_along(standard, ids)
     assert (logits_along(generator, ids) - wanted).norm() < 0.01 * wanted.norm()

@@ -21,6 +21,7 @@ from onnx_ops.graph import files
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.passes import decode_step, layers, tuning
+from onnx_ops.passes.angles import Angles
 from support.families import DECODERS, family
 from support.models import greedy, tiny, tiny_gpt2
 from support.paths import export, open_session, run_bound
@@ -235,6 +236,19 @@ def test_bfloat16_norms_that_onnx_runtime_would_fuse_in_vain(name, powers, tmp_p
     )
     assert sum(node.op_type == "Pow" for node in model.graph) == powers
     assert tuning.tune(model, 16) == {}
+
+
+def test_angles_from_frequencies_in_bfloat16():
+    """As `model.to(torch.bfloat16)` leaves them. The CPU provider cannot expand that type."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+    g (int64[b, t] position_ids) => (float[b, t, 2] cos) <bfloat16[2] half = {16128, 16128}> {
+      last = Constant<value_ints = [2]>() column = Unsqueeze(position_ids, last)
+      sizes = Shape(column) spread = Expand(half, sizes) wide = Cast<to = 1>(spread)
+      places = Cast<to = 1>(column) angles = Mul(places, wide) cos = Cos(angles)
+    }""")
+    model = ir.from_proto(model)
+    table = Angles(model, 9).table(tuple(model.graph.outputs), False)
+    np.testing.assert_allclose(table.rows[:, 0], np.cos(np.arange(9) / 2), atol=1e-6)
 
 
 def test_attention_that_the_export_has_stacked_overlaps_too(exported):

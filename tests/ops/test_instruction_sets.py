@@ -26,6 +26,8 @@ ON_SM_80 = {
     "test_large_inputs.py": "torch-cuda",
     "test_layers.py": "not fp16 and not bad",
     "test_pages.py": "not fp16",
+    "test_quantised_pages.py": "every_path and not fp16",
+    "test_stacked_attention.py": "not fp16",
     "test_variants.py": "not fp16",
 }
 PARTS = 10

@@ -1,22 +1,16 @@
 """The nodes of a tuned model are as accurate as plain PyTorch, as kernels and as fallbacks."""
 
-import os
-
 import pytest
 import torch
 
 import onnx_ops
 from support import reference
 from support.layers import LAYERS, Linear, model_of
-from support.paths import open_session, run_bound
+from support.paths import open_session, run_bound, runs_hopper_kernels
 
 ROWS = (1, 2, 3, 8, 9, 17, 32, 33, 48, 49, 64, 65, 128, 129, 700)
 FOR_HOPPER = ["gelu", "relu", "gated", "gated-biased", "gated-joint", "stacked", "stacked-ragged"]
 FOR_HOPPER += ["int4-stacked", "int8-gated", "int4-joint"]
-
-
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0) and not os.getenv("TE_SOFTMAX_CUDA_ISA")
 
 
 def runner(layer, dtype, device, **changes):
@@ -61,7 +55,7 @@ def test_kernels(name, dtype):
 def test_products_that_fill_the_gpu(name, half):
     before = onnx_ops.kernel_launches()["cuda_linear_sm90"]
     check(LAYERS[name], half, "cuda", (13001, 13440))
-    assert onnx_ops.kernel_launches()["cuda_linear_sm90"] - before == 2 * is_hopper()
+    assert onnx_ops.kernel_launches()["cuda_linear_sm90"] - before == 2 * runs_hopper_kernels()
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -75,7 +69,7 @@ def test_whole_results(name, dtype):
     """For `scripts/sanitize` to watch: only our kernels run."""
     _, run = runner(LAYERS[name], dtype, "cuda")
     is_wide = name in ("unsplit", "int4-unsplit", "int8-wide") and dtype != torch.float32
-    for count in (1, 3, 17, 64, *([200] if is_wide and is_hopper() else [])):
+    for count in (1, 3, 17, 64, *([200] if is_wide and runs_hopper_kernels() else [])):
         assert run(LAYERS[name].rows(count, dtype)).isfinite().all()
 
 
