@@ -18,6 +18,10 @@ endif()
 
 if(TE_SOFTMAX_CUDA_ARCH STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90a-real 80-virtual)
+elseif(TE_SOFTMAX_CUDA_ARCH STREQUAL "all")
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90a-real 80-virtual)
+  # From the compute_80 PTX, so this is the code that their driver would make at first use.
+  set(blackwell sm_100 sm_120)
 elseif(TE_SOFTMAX_CUDA_ARCH MATCHES "^(sm_)?9\\.?0a?$")
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 elseif(TE_SOFTMAX_CUDA_ARCH MATCHES "^(sm_)?([0-9]+)\\.?([0-9]a?)$")
@@ -25,7 +29,7 @@ elseif(TE_SOFTMAX_CUDA_ARCH MATCHES "^(sm_)?([0-9]+)\\.?([0-9]a?)$")
   set(CMAKE_CUDA_ARCHITECTURES ${arch}-real ${arch}-virtual)
 else()
   message(FATAL_ERROR
-    "TE_SOFTMAX_CUDA_ARCH is '${TE_SOFTMAX_CUDA_ARCH}'; expected one architecture, such as 80 or 90a")
+    "TE_SOFTMAX_CUDA_ARCH is '${TE_SOFTMAX_CUDA_ARCH}'; expected all, or one architecture, such as 80 or 90a")
 endif()
 
 enable_language(CUDA)

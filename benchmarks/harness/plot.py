@@ -97,7 +97,8 @@ def main() -> None:
     # With these, and no date, equal times give an equal file.
     matplotlib.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "speed"})
     figure = Figure(figsize=(9.5, 7), layout="constrained")
-    top, rest = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=(1, 2)))
+    grid = figure.add_gridspec(2, height_ratios=(1, 2))
+    top, rest = (figure.add_subfigure(grid[row]) for row in range(2))
     draw_models(top.subplots(), folder)
     for axes, (title, name, *series) in zip(rest.subplots(2, 2).flat, PANELS, strict=True):
         times, machine = read(folder / f"{name}.csv")
