@@ -9,7 +9,7 @@ from onnx_ops.artifact.staging import staged_file
 from onnx_ops.cli import checkpoints
 from onnx_ops.cli.common import DEVICE_HELP, MODEL_HELP, Answer, add_checkpoint_arguments, path
 from onnx_ops.cli.prompts import read_texts
-from onnx_ops.cli.terminal import progress
+from onnx_ops.cli.terminal import progress, tally
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +66,9 @@ def _encode(texts: list[str], args: argparse.Namespace) -> tuple[str, Any, Answe
             f"{args.model} holds a classifier; pass --logits, or --query for a reranker"
         )
     options = {"prompt_name": args.prompt_name, "prompt": args.prompt, "progress": True}
-    answer: Answer = {"provider": encoder.provider}
+    answer: Answer = {"provider": encoder.provider, "unfused": encoder.unfused}
+    if encoder.unfused:
+        progress(f"Unfused between attention nodes: {tally(encoder.unfused)}")
     if not has_logits:
         return "vectors", encoder.embed(texts, **options), answer
     given = texts if args.query is None else [(args.query, text) for text in texts]

@@ -228,6 +228,15 @@ def test_the_command_keeps_a_row_for_each_line(folder, tmp_path, run, monkeypatc
     assert ".npy" in run("embed", folder, *given, "--output", tmp_path / "texts", status=1).err
 
 
+def test_the_command_says_what_is_unfused(folder, run, monkeypatch):
+    given = "embed", folder, "--text", "One", "--device", "cpu"
+    assert json.loads(run(*given, "--json").out)["unfused"] == {}
+    monkeypatch.setattr(
+        onnx_ops.Encoder, "unfused", property(lambda _: {"Mul": 2}, lambda *_: None), False
+    )
+    assert "Unfused between attention nodes: 2 Mul" in run(*given).err
+
+
 def test_needs_no_torch(folder):
     program = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; "
     program += "from onnx_ops.cli.program import main; sys.exit(main())"
