@@ -94,9 +94,11 @@ class Generator:
         with cuda_driver.TURN:
             self.device = devices.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
-        self._may_hurry = prompt_chunk is _USUAL_CHUNK and on_gpu and fused
         self._may_hurry = (
-            self._may_hurry and cuda_driver.free_bytes(self.device.index) > _ROOMY_BYTES
+            prompt_chunk is _USUAL_CHUNK
+            and on_gpu
+            and fused
+            and cuda_driver.free_bytes(self.device.index) > _ROOMY_BYTES
         )
         if cuda_graph and not on_gpu:
             raise ValueError("cuda_graph=True needs device='cuda', but this runs on the CPU")

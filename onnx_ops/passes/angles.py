@@ -31,11 +31,13 @@ class Angles:
 
         None unless the values follow from the position alone, and each pair is equal.
         """
-        source = positions = self._positions
+        positions = self._positions
         if positions is None:
-            values, source, positions = _before_packing(values)
-        if source is None or positions is None:
-            return None
+            if (found := _before_packing(values)) is None:
+                return None
+            values, source, positions = found
+        else:
+            source = positions
         parts = [np.empty((self._count, 0), np.float32)]
         for value in values:
             if (rows := self._rows(source, value)) is None:
@@ -83,17 +85,17 @@ def _moves_bfloat16(node: ir.Node) -> bool:
 
 def _before_packing(
     values: tuple[ir.Value, ...],
-) -> tuple[tuple[ir.Value, ...], ir.Value | None, ir.Value | None]:
+) -> tuple[tuple[ir.Value, ...], ir.Value, ir.Value] | None:
     """An encoder counts its positions, and then looks each real token's angles up.
 
     Returns the angles before that, the count, and the index.
     """
     lookups = [producer(value, "Gather") for value in values]
     if not all(node and node.attributes.get_int("axis") == 1 for node in lookups):
-        return values, None, None
+        return None
     pairs = [inputs_of(value, "Gather", 2) for value in values]
     tables, indices = tuple(table for table, _ in pairs), {index for _, index in pairs}
     counts = [node for node in ancestors(tables) if node.op_type == "Range"]
     if len(indices) != 1 or len(counts) != 1 or [*map(number, counts[0].inputs[::2])] != [0, 1]:
-        return values, None, None
+        return None
     return tables, counts[0].outputs[0], indices.pop()

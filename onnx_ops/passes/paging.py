@@ -16,13 +16,13 @@ from onnx_ops.ops.attention import HEADS_FIRST
 from onnx_ops.ops.functions import add_functions
 from onnx_ops.ops.masks import UNBOUNDED
 from onnx_ops.ops.table import (
-    ALL_VARIANTS,
     CACHED_ATTENTION,
     DOMAIN,
     LOOKUP,
     PAGED_ATTENTION,
     QUANTISED_PAGED_ATTENTION,
     STACKED_CACHED_ATTENTION,
+    TUNED_ONLY,
     VARIANTS,
 )
 from onnx_ops.passes.caches import is_cached_attention
@@ -183,7 +183,7 @@ def _take_last_tokens(model: ir.Model, last_tokens: ir.Value) -> None:
             new: list[ir.Node] = []
             g = IrGraph(new, model.opset_imports[""])
             inputs = {"table": g.squeeze(hidden, 0), "indices": last_tokens}
-            if hidden.producer().op_type in ALL_VARIANTS.keys() - VARIANTS.keys():  # it is tuned
+            if hidden.producer().op_type in TUNED_ONLY:
                 rows = LOOKUP.emit(g, inputs, {"overlaps": 1}, fused=True)
             else:
                 rows = [g.op("Gather", *inputs.values())]

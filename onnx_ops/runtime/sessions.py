@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.graph import files
-from onnx_ops.ops.table import ALL_VARIANTS, VARIANTS
+from onnx_ops.ops.table import TUNED_ONLY
 from onnx_ops.runtime import cuda_provider, native
 from onnx_ops.runtime.devices import CPU_PROVIDER, Device, choose_device
 
@@ -52,7 +52,7 @@ def open_session(
     except Exception:
         if not isinstance(model, bytes) and not model.endswith(".ort"):
             types = {node.op_type for node in files.load(Path(model)).graph}  # or it is damaged
-            if fused and device.kind == "cpu" and types & (ALL_VARIANTS.keys() - VARIANTS.keys()):
+            if fused and device.kind == "cpu" and types & TUNED_ONLY:
                 raise ValueError(
                     f"{model} was tuned for CUDA, and our library has no CPU kernel for its "
                     "layers; open the export's own model.onnx, or pass fused=False"
