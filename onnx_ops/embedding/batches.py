@@ -11,9 +11,10 @@ import tokenizers
 
 Text = str | Sequence[str]  # or a pair
 Numbers = npt.NDArray[np.int64]
-Batch = tuple[Numbers, dict[str, Numbers]]  # which texts, and their tensors, padded on the right
+Batch = tuple[list[int], dict[str, Numbers]]  # which texts, and their tensors, padded on the right
 MOST_CHARACTERS = 1_000_000  # of one text; the rest is cut off unread
 _AT_ONCE, _SORTED_TOGETHER = 1024, 16384
+_TENSORS = "input_ids", "token_type_ids", "attention_mask"
 
 
 def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) -> Text:
@@ -35,8 +36,8 @@ def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) ->
     raise TypeError(f"text {index} is {text!r:.80}; expected {expected}")
 
 
-def _tokenized(tokenizer: tokenizers.Tokenizer, texts: Sequence[Text]) -> tuple[Numbers, Numbers]:
-    """The ids and their types, as two rows with the texts end to end, and each text's length."""
+def _tokenized(tokenizer: tokenizers.Tokenizer, texts: Sequence[Text]) -> tuple[Numbers, list[int]]:
+    """Ids, types and mask, as three rows with the texts end to end, and each text's length."""
     ids, types, lengths, start = array("q"), array("q"), [], 0
     while start < len(texts):
         # What is cut off a text stays in memory until its group is done.
@@ -50,7 +51,8 @@ def _tokenized(tokenizer: tokenizers.Tokenizer, texts: Sequence[Text]) -> tuple[
             types.fromlist(encoded.type_ids)
             lengths.append(len(encoded))
         start = end
-    return np.frombuffer(ids + types, np.int64).reshape(2, -1), np.array(lengths)
+    mask = array("q", [1]) * len(ids)
+    return np.frombuffer(ids + types + mask, np.int64).reshape(3, -1), lengths
 
 
 def batches(
@@ -63,17 +65,14 @@ def batches(
     """`width_for` gives a batch's width from its longest text's length."""
     for first in range(0, len(texts), _SORTED_TOGETHER):
         tokens, lengths = _tokenized(tokenizer, texts[first : first + _SORTED_TOGETHER])
-        starts, order = lengths.cumsum() - lengths, (-lengths).argsort(kind="stable")
-        while order.size:
-            width = width_for(max(int(lengths[order[0]]), 1))
-            count, columns = max(most_tokens // width, 1), np.arange(width)
-            chosen, order = order[:count], order[count:]
-            is_real = columns < lengths[chosen, None]
-            ids, types = np.zeros((2, len(chosen), width), np.int64)
-            ids[:] = pad_id
-            ids[is_real], types[is_real] = tokens[:, (starts[chosen, None] + columns)[is_real]]
-            mask = is_real.astype(np.int64)
-            yield (
-                first + chosen,
-                {"input_ids": ids, "attention_mask": mask, "token_type_ids": types},
-            )
+        starts = [0, *accumulate(lengths)]
+        order, done = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), 0
+        while done < len(order):
+            width = width_for(max(lengths[order[done]], 1))
+            chosen = order[done : done + max(most_tokens // width, 1)]
+            done += len(chosen)
+            padded = np.zeros((3, len(chosen), width), np.int64)
+            padded[0] = pad_id
+            for row, text in enumerate(chosen):
+                padded[:, row, : lengths[text]] = tokens[:, starts[text] : starts[text + 1]]
+            yield [first + text for text in chosen], dict(zip(_TENSORS, padded, strict=True))

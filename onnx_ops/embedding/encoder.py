@@ -23,11 +23,11 @@ from onnx_ops.embedding import batches, pooling
 from onnx_ops.embedding.batches import Batch, Text
 from onnx_ops.embedding.runner import CudaRunner, Feeds
 from onnx_ops.generation.checks import whole_or_none
-from onnx_ops.generation.workspace import round_up
 from onnx_ops.graph import files
 from onnx_ops.graph.in_place import ModelFile
 from onnx_ops.passes import tuning
 from onnx_ops.runtime import cuda_driver, devices, sessions
+from onnx_ops.runtime.memory import round_up
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _WIDTH_STEP, _QUIET_SECONDS = 8, 2
@@ -213,8 +213,10 @@ class Encoder:
         work = batches.batches(self.tokenizer, texts, self.batch_tokens, pad_id, self._width)
         for rows, tensors in work if len(texts) == 1 else _shown(work, len(texts), progress):
             weights = tensors["attention_mask"].astype(np.float32)
-            weights[:, :skipped] = 0
-            tensors["token_type_ids"] *= self._settings.get("token_types", True)
+            if skipped:
+                weights[:, :skipped] = 0
+            if not self._settings.get("token_types", True):
+                tensors["token_type_ids"][:] = 0
             found = self._run_batch({**tensors, pooling.WEIGHTS: weights})
             if not results.size:
                 results = np.empty((len(texts), found.shape[1]), np.float32)

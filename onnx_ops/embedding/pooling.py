@@ -33,7 +33,8 @@ class Pooling:
         self._g = IrGraph(self._nodes, _OPSET)
         self._states = ir.val(STATES, ir.DataType.FLOAT, ["batch", "tokens", None])
         self._mask = ir.val(WEIGHTS, ir.DataType.FLOAT, ["batch", "tokens"])
-        self._vectors = self._g.op("Concat", *map(self._pooled, modes), axis=1)
+        first, *others = map(self._pooled, modes)
+        self._vectors = self._g.op("Concat", first, *others, axis=1) if others else first
 
     def _pooled(self, mode: str) -> Value:
         g, mask = self._g, self._mask
@@ -49,8 +50,10 @@ class Pooling:
             ones = g.op("Max", mask, g.real(1.0))
             mask = g.op("Mul", mask, g.op("CumSum", ones, axis))
         total = g.op("Max", g.op("ReduceSum", mask, axes), g.real(1e-9))
-        sums = g.squeeze(g.op("MatMul", g.unsqueeze(mask, 1), self._states), 1)
-        return g.op("Div", sums, g.op("Sqrt", total) if mode == "mean_sqrt_len_tokens" else total)
+        if mode == "mean_sqrt_len_tokens":
+            total = g.op("Sqrt", total)
+        shares = g.unsqueeze(g.op("Div", mask, total), 1)
+        return g.squeeze(g.op("MatMul", shares, self._states), 1)
 
     def _weights(self, weights: Mapping[str, Any], layer: str) -> list[Value]:
         names = [name for name in (f"{layer}.weight", f"{layer}.bias") if name in weights]

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,11 @@ import numpy.typing as npt
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes import host_part
 from onnx_ops.runtime import cuda_driver, sessions
 from onnx_ops.runtime.cuda_graph import Copy, Graph, capture
 from onnx_ops.runtime.devices import Device
-from onnx_ops.runtime.memory import CudaMemory
+from onnx_ops.runtime.memory import CudaMemory, round_up
 
 Feeds = Mapping[str, npt.NDArray[Any]]
 Shapes = tuple[tuple[int, ...], ...]
@@ -68,7 +68,7 @@ class CudaRunner:
         self._lock = threading.Lock()
         self._replays = OrderedDict[Shapes, _Replay | None]()  # None until a shape comes again
         self._size = 0  # of a row's result
-        self._largest, self._staged = (0, 0), np.empty(0, np.uint8)
+        self._largest, self._staged = (0, 0), memoryview(bytearray())
 
     def run(self, feeds: Feeds) -> npt.NDArray[np.float32]:
         rows, width = feeds["input_ids"].shape
@@ -77,13 +77,12 @@ class CudaRunner:
         found = self._host.run(self._host_outputs, {x: given[x] for x in self._host_inputs})
         given.update(zip(self._host_outputs, found, strict=True))
         arrays = [given[name] for name in self._inputs]
+        places = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         with self._lock:
             cuda_driver.select(self._index)
-            self._make_room(rows, rows * width, sum(array.nbytes + _ALIGNMENT for array in arrays))
-            places = [0]
-            for array in arrays:
-                self._staged[places[-1] :][: array.nbytes] = array.reshape(-1).view(np.uint8)
-                places.append(places[-1] + round_up(array.nbytes, _ALIGNMENT))
+            self._make_room(rows, rows * width, places[-1])
+            for array, place in zip(arrays, places, strict=False):
+                self._staged[place : place + array.nbytes] = array.tobytes()
             replay = self._replay_for(rows, arrays, places) if is_short else None
             if replay is None or replay.graph is None:
                 return self._run_now(arrays, places)
@@ -93,14 +92,14 @@ class CudaRunner:
 
     def _make_room(self, rows: int, tokens: int, size: int) -> None:
         # A larger run may move a buffer that ONNX Runtime keeps, from under the older graphs.
-        if rows > self._largest[0] or tokens > self._largest[1] or size > self._staged.size:
+        if rows > self._largest[0] or tokens > self._largest[1] or size > len(self._staged):
             self._replays.clear()
             self._largest = max(rows, self._largest[0]), max(tokens, self._largest[1])
-        if size > self._staged.size:
+        if size > len(self._staged):
             with cuda_driver.TURN:
                 self._uploaded = self._memory.block(2 * size)
                 pinned = self._memory.shared_block(2 * size)
-            self._pinned, self._staged = pinned, pinned.bytes()
+            self._pinned, self._staged = pinned, pinned.bytes().data.cast("B")
 
     def _bound(self, arrays: list[npt.NDArray[Any]], places: list[int]) -> ort.IOBinding:
         binding = self.session.io_binding()

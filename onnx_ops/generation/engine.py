@@ -9,6 +9,7 @@ runs, and takes its tokens from there. So the GPU does not wait for Python.
 
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Generator
 from typing import Protocol
@@ -16,6 +17,7 @@ from typing import Protocol
 from onnx_ops.generation.request import Call, Request
 from onnx_ops.generation.sampling import Logits, bad_logit
 from onnx_ops.generation.scheduler import Scheduler, Step
+from onnx_ops.runtime.sessions import RUN_ERRORS
 
 # Each row's next token, or -1 where the host must pick it; and log-probabilities, by row
 Picks = tuple[list[int], dict[int, dict[int, float]]]
@@ -92,32 +94,39 @@ class Engine:
                     self._turn.notify_all()
 
     def _step(self) -> None:
-        """An error or an interrupt in here ends this thread's call. The others lose only time."""
-        scheduler, runner = self.scheduler, self.runner
+        """An interrupt in here ends this thread's call. The others lose only time."""
         if self._is_in_doubt:
             self._under_way = []
-            scheduler.restart()
-            runner.forget()
+            self.scheduler.restart()
+            self.runner.forget()
         self._is_in_doubt = True
-        if step := self._under_way or self._start():
-            repeater = runner.repeater
-            repeats = repeater and scheduler.repeat(step) and repeater.repeat(step)
-            self._under_way = step if repeats else []
-            tokens, logprobs = runner.finish()
-            for row, (request, _) in enumerate(step):
-                if request.computed == len(request.tokens) and not request.is_done:
-                    self._give(request, row, tokens[row], logprobs.get(row))
-                    request.call.tell(request, scheduler.steps)
-                    if repeats and tokens[row] >= 0:
-                        scheduler.pages.advance(request, 1)
-        self._is_in_doubt = False
+        step = self._under_way or self.scheduler.plan()
+        try:
+            if step:
+                self._run(step)
+        except RUN_ERRORS as error:
+            if not self.scheduler.fail(step, error):
+                message = f"a step failed, and its requests run again in smaller ones: {error}"
+                warnings.warn(message, stacklevel=1)
+        else:
+            self._is_in_doubt = False
 
-    def _start(self) -> Step:
-        if step := self.scheduler.plan():
-            self.runner.start(step)
-        for request, count in step:
-            self.scheduler.pages.advance(request, count)
-        return step
+    def _run(self, step: Step) -> None:
+        scheduler, runner = self.scheduler, self.runner
+        if not self._under_way:
+            runner.start(step)
+            for request, count in step:
+                scheduler.pages.advance(request, count)
+        repeater = runner.repeater
+        repeats = repeater and scheduler.repeat(step) and repeater.repeat(step)
+        self._under_way = step if repeats else []
+        tokens, logprobs = runner.finish()
+        for row, (request, _) in enumerate(step):
+            if request.computed == len(request.tokens) and not request.is_done:
+                self._give(request, row, tokens[row], logprobs.get(row))
+                request.call.tell(request, scheduler.steps)
+                if repeats and tokens[row] >= 0:
+                    scheduler.pages.advance(request, 1)
 
     def _give(
         self, request: Request, row: int, token: int, logprobs: dict[int, float] | None

@@ -8,12 +8,11 @@ import numpy.typing as npt
 import onnxruntime as ort
 
 from onnx_ops.generation.scheduler import Step
-from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes.decode_step import CONTROLS, DRAWS, LOGPROBS, NEXT_TOKEN
 from onnx_ops.passes.paging import LAST_TOKENS, OFFSETS, table_name
 from onnx_ops.runtime.cuda_graph import Copy, Graph
 from onnx_ops.runtime.devices import Device
-from onnx_ops.runtime.memory import Memory
+from onnx_ops.runtime.memory import Memory, round_up
 
 MOST_LOGPROBS = 20  # TS_MAX_LOGPROBS
 _ALIGNMENT = 16

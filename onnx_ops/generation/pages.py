@@ -29,6 +29,7 @@ class Pool:
         self, window: int | None, limit: int, kept: int, first: int, resize: Callable[[int], None]
     ) -> None:
         self.window, self.limit = window, limit
+        self.ceiling = limit  # or the size at which memory ran out
         self._kept, self._first, self._resize = kept, first, resize
         self.size = 0
         self.clear()
@@ -46,15 +47,15 @@ class Pool:
 
     def available(self, wanted: int) -> int:
         """How many of `wanted` pages can be taken. Grows if that helps."""
-        while self.size < self.limit and (
+        while self.size < self.ceiling and (
             self.size - self.held < wanted or (len(self._free) < wanted and self.size < self._kept)
         ):
-            self._grow(min(max(2 * self.size, self._first), self.limit))
+            self._grow(min(max(2 * self.size, self._first), self.ceiling))
         return min(wanted, self.size - self.held)
 
     def has_spare(self) -> bool:
         """Whether the next page is taken without growing."""
-        return bool(self._free or (self._unused and self.size >= min(self._kept, self.limit)))
+        return bool(self._free or (self._unused and self.size >= min(self._kept, self.ceiling)))
 
     def take(self) -> int:
         if self._free:
@@ -91,7 +92,7 @@ class Pool:
         try:
             self._resize(size)
         except MemoryError:
-            self.limit = self.size
+            self.ceiling = self.size
         else:
             self._free[:0] = reversed(range(self.size, size))
             self.size = size
@@ -117,6 +118,11 @@ class Pages:
         limits = [pool.limit for pool in self.pools if pool.limit < self._needed(pool, 2**62)]
         return min(limits) * self.page_size if limits else None
 
+    def let_grow(self) -> None:
+        """Memory that once ran out may be free again."""
+        for pool in self.pools:
+            pool.ceiling = pool.limit
+
     def are_outdated(self, request: Request, length: int) -> bool:
         """Whether a sequence of this length has other keys than the request's pages hold."""
         return self._shift_of(length) != request.shift
@@ -141,7 +147,7 @@ class Pages:
             for request in requests:
                 held = len(request.pages[number]) - self._first_seen(pool, request.computed)
                 lacking += max(self._needed(pool, len(request.tokens)) - held, 0)
-            if lacking > pool.limit - pool.held:
+            if lacking > pool.ceiling - pool.held:
                 return False
         return True
 

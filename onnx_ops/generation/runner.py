@@ -14,13 +14,12 @@ from onnx_ops.generation.frame import Frame
 from onnx_ops.generation.picker import Picker
 from onnx_ops.generation.sampling import Logits
 from onnx_ops.generation.scheduler import Step
-from onnx_ops.generation.workspace import round_up
 from onnx_ops.passes.decode_step import COUNTS, NEXT_TOKEN
 from onnx_ops.passes.paging import Windows
 from onnx_ops.runtime import cuda_driver
 from onnx_ops.runtime.cuda_graph import capture
 from onnx_ops.runtime.devices import Device
-from onnx_ops.runtime.memory import Block, CudaMemory, Memory
+from onnx_ops.runtime.memory import Block, CudaMemory, Memory, round_up
 
 _MOST_REPLAYED = 2048  # in a longer step the GPU is slower than the launches
 
@@ -126,7 +125,8 @@ class PagedRunner:
     def forget(self) -> None:
         if self._stream:
             self._stream.wait()
-        self._rows, self._bound = 0, None  # so that the next step makes its buffers again
+        # So that the next step makes its buffers again
+        self._rows, self._most_tokens, self._bound = 0, 0, None
 
     def _resize(self, names: list[str], pages: int) -> None:
         """One cache at a time, so that it takes little more than the new size."""

@@ -4,6 +4,9 @@ Every running request gets its next token, and prompts share what is left of the
 requests start as soon as there is a place and there are pages, and calls take turns at that. When
 pages run out, the youngest request is evicted and is computed again later. So the oldest always
 gets on, and none fails that could run alone.
+
+After a step that fails, steps are half as large for a while. That either gets round a lack of
+memory, or ends in a small step of the one request that is to blame.
 """
 
 from collections import deque
@@ -13,6 +16,8 @@ from onnx_ops.generation.request import Call, Request
 
 # A stream that nobody reads gets this many steps ahead. Then it rests, and yields to any other.
 LOOKAHEAD = 16
+SMALL_STEPS = 1024  # after a failure, so many steps stay small
+FEWEST_TOKENS = 64  # a step of one request and no more tokens is not halved
 
 Step = list[tuple[Request, int]]  # each request, and how many of its tokens run
 
@@ -27,10 +32,17 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.steps = 0
         self._queue: deque[Call] = deque()  # those with waiting requests
+        self._halved: tuple[int, int] | None = None  # the most requests and tokens, after a failure
+        self._failed_at = 0
 
     def limit(self, max_batch: int, prompt_chunk: int, idle_chunk: int = 0) -> None:
         """A step with nothing but prompts may have `idle_chunk` tokens, if that is more."""
         self._max_batch, self._prompt_chunk, self._idle_chunk = max_batch, prompt_chunk, idle_chunk
+
+    @property
+    def _is_full(self) -> bool:
+        most = min(self._max_batch, self._halved[0]) if self._halved else self._max_batch
+        return len(self.running) >= most
 
     def plan(self) -> Step:
         """The next step, with pages for all its tokens."""
@@ -46,6 +58,10 @@ class Scheduler:
                 self._evict(request)
             else:
                 ready.append(request)
+        if not self.running:
+            self.pages.let_grow()
+        if self.steps - self._failed_at > SMALL_STEPS:
+            self._halved = None
         while self.arrivals:
             self._queue.append(self.arrivals[0])
             self.arrivals.popleft()
@@ -66,8 +82,7 @@ class Scheduler:
 
     def repeat(self, step: Step) -> bool:
         """While a step runs: whether the next is one more token of each, and if so takes pages."""
-        is_full = len(step) >= self._max_batch
-        if len(step) < len(self.running) or self.arrivals or (self._queue and not is_full):
+        if len(step) < len(self.running) or self.arrivals or (self._queue and not self._is_full):
             return False
         for request, count in step:
             call, length = request.call, len(request.tokens)
@@ -79,6 +94,18 @@ class Scheduler:
             ):
                 return False
         self.steps += 1
+        return True
+
+    def fail(self, step: Step, error: Exception) -> bool:
+        """Halves the next steps, or else gives the step's request the error and returns True."""
+        tokens = sum(count for _, count in step)
+        if len(step) > 1 or tokens > FEWEST_TOKENS:
+            self._halved = max(len(step) // 2, 1), max(tokens // 2, FEWEST_TOKENS)
+            self._failed_at = self.steps
+            return False
+        ((request, _),), self._halved = step, None
+        request.fail(error)
+        request.call.tell(request, self.steps)
         return True
 
     def restart(self) -> None:
@@ -123,7 +150,7 @@ class Scheduler:
         return self._rests(request.call) and request not in ready
 
     def _start(self, request: Request, ready: list[Request]) -> bool:
-        if len(self.running) >= self._max_batch:
+        if self._is_full:
             return False
         self.pages.open(request)
         self.pages.reuse(request)
@@ -149,6 +176,7 @@ class Scheduler:
 
         room = max(self._prompt_chunk - others, (self._prompt_chunk + 1) // 2)
         room = room if others else max(room, self._idle_chunk)
+        room = min(room, self._halved[1]) if self._halved else room
         spare = room // 2  # with which short prompts may pass a long one
         chunks = {}
         for request, need in needs.items():

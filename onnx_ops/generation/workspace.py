@@ -9,12 +9,9 @@ import onnxruntime as ort
 
 from onnx_ops.runtime import cuda_driver
 from onnx_ops.runtime.devices import Device
+from onnx_ops.runtime.memory import round_up
 
 _ALIGNMENT = 256
-
-
-def round_up(count: int, multiple: int) -> int:
-    return (count + multiple - 1) // multiple * multiple
 
 
 class Workspace:

@@ -44,17 +44,25 @@ def split(model: ir.Model) -> ir.Model:
 
 
 def _handed_over(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
-    """The integers that follow from the inputs without a weight, where the rest reads them.
+    """What follows from the inputs without a weight, where the rest reads it.
 
-    Sizes are not among them, since ONNX Runtime keeps those on the host anyway.
+    That is integers, and all that comes of a floating-point input, such as the pooling mask. Sizes
+    are not among them, since ONNX Runtime keeps those on the host anyway.
     """
-    varying, weighted = set[ir.Value | None](graph.inputs), set[ir.Value | None]()
-    weighted.update(v for v in graph.initializers.values() if not _is_integer(v, shapes))
+    varying = set[ir.Value | None](graph.inputs)
+    real = set[ir.Value | None](v for v in graph.inputs if not _is_integer(v, shapes))
+    weighted = set[ir.Value | None](
+        v for v in graph.initializers.values() if not _is_integer(v, shapes)
+    )
     for node in graph:
-        for kind in (varying, weighted):
+        for kind in (varying, real, weighted):
             if kind.intersection(node.inputs):
                 kind.update(node.outputs)
-    integers = {v for v in varying - weighted if v and _is_integer(v, shapes)}
+    light = {
+        v
+        for v in varying - weighted
+        if v and (_is_integer(v, shapes) or (v in real and shapes.has_rank(v)))
+    }
 
     found, seen = dict[ir.Value, None](), set[tuple[ir.Node, bool]]()
     pending = [(value.producer(), False) for value in graph.outputs]
@@ -68,7 +76,7 @@ def _handed_over(graph: ir.Graph, shapes: Shapes) -> list[ir.Value]:
         )
         for index, value in enumerate(reader.inputs):
             is_size = first_size is not None and index >= first_size
-            if value in integers and not is_size:
+            if value in light and not is_size:
                 found[value] = None
             elif value is not None:
                 pending.append((value.producer(), is_size))

@@ -12,6 +12,10 @@ from onnx_ops.runtime import cuda_driver
 from onnx_ops.runtime.devices import Device
 
 
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
 class Block:
     def __init__(self, owner: object, address: int, size: int) -> None:
         self._owner, self.address, self.size = owner, address, size

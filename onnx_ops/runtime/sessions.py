@@ -8,12 +8,20 @@ from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import (
+    EPFail,
+    Fail,
+    InvalidArgument,
+    RuntimeException,
+)
 
 from onnx_ops.graph import files
 from onnx_ops.ops.table import TUNED_ONLY
 from onnx_ops.runtime import cuda_provider, native
 from onnx_ops.runtime.devices import CPU_PROVIDER, Device, choose_device
 
+# What a run or the driver fails with. ONNX Runtime's exceptions share no base class.
+RUN_ERRORS = (MemoryError, RuntimeError, EPFail, Fail, InvalidArgument, RuntimeException)
 _QUANTISED_KERNELS_SINCE = (1, 25)
 _OPEN: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 

@@ -32,7 +32,7 @@ class Model:
     def __init__(self, windows, memory):
         self.windows, self.memory, self.slots = windows, memory, [{} for _ in windows]
         self.tokens_run, self.largest_step, self.fails = 0, 0, lambda: False
-        self.repeater, self.repeats = self, 0
+        self.repeater, self.repeats, self.refuses = self, 0, lambda step: False
 
     def resize(self, pages):
         if pages > self.memory:
@@ -55,6 +55,8 @@ class Model:
         return True
 
     def run(self, step):
+        if self.refuses(step):
+            raise RuntimeError("the step failed")
         self.tokens_run += sum(count for *_, count in step)
         self.largest_step = max(self.largest_step, len(step))
         writes = []
@@ -203,6 +205,50 @@ def test_without_memory_only_the_request_that_cannot_run_alone_fails():
     assert isinstance(large.error, MemoryError)
     assert [new_tokens(r) for r in (small, other)] == [answer([n] * 9, 5) for n in (1, 0)]
     assert_every_page_is_back(engine)
+
+
+def test_the_pool_grows_again_once_memory_is_back():
+    engine = new_engine(memory=0)
+    assert isinstance(run(engine, [[2] * 30], 5)[0].error, MemoryError)
+    engine.runner.memory = 100
+    assert engine.scheduler.pages.most_tokens() == 100 * PAGE
+    assert new_tokens(run(engine, [[2] * 30], 5)[0]) == answer([2] * 30, 5)
+
+
+@pytest.mark.filterwarnings("ignore:a step failed")
+def test_only_the_requests_that_fail_their_steps_get_the_error(seed):
+    draw = random.Random(seed)
+    engine = new_engine(limit=1000, batch=draw.choice([1, 3, 32]), chunk=draw.choice([7, 500]))
+    engine.runner.repeater = draw.choice([None, engine.runner])
+    prompts = [draw.choices(range(VOCABULARY), k=draw.randint(1, 200)) for _ in range(12)]
+    calls = [start(engine, [prompt], 20) for prompt in prompts]
+    bad = {r: r.prompt_length + draw.randrange(19) for (r,), _ in draw.sample(calls, 3)}
+    most_rows, most_tokens = draw.choice([2, 99]), draw.choice([64, 9999])
+    engine.runner.refuses = lambda step: (
+        any(request.computed + count >= bad.get(request, 9999) for request, _, count in step)
+        or len(step) > most_rows
+        or sum(count for *_, count in step) > most_tokens
+    )
+    while waiting := [changes for (request,), changes in calls if not request.is_done]:
+        next(draw.choice(waiting))
+    for prompt, ((request,), _) in zip(prompts, calls, strict=True):
+        assert isinstance(request.error, RuntimeError) == (request in bad)
+        count = bad[request] - len(prompt) if request in bad else 20
+        assert count - 1 <= len(new_tokens(request)) <= count
+        assert new_tokens(request) == answer(prompt, len(new_tokens(request)))
+        assert request in bad or request.finish_reason(len(request.tokens))
+    assert_every_page_is_back(engine)
+
+
+def test_steps_grow_again_after_a_failure(monkeypatch):
+    monkeypatch.setattr("onnx_ops.generation.scheduler.SMALL_STEPS", 10)
+    engine, failures, prompts = new_engine(), [True], [[n % 3] for n in range(8)]
+    engine.runner.refuses = lambda _: failures and failures.pop()
+    with pytest.warns(UserWarning, match="run again in smaller ones: the step failed"):
+        assert not any(request.error for request in run(engine, prompts, 3))
+    assert engine.runner.largest_step == 4
+    run(engine, prompts, 20)
+    assert engine.runner.largest_step == 8
 
 
 def test_a_call_of_many_prompts_does_not_keep_another_waiting():
