@@ -48,7 +48,7 @@ void linear_many_rows(const TsLinear& call, const Launcher& launch);
 // The same call, with its norm already applied to `x`, in scratch memory.
 TsLinear after_norm(TsLinear call, const Launcher& launch);
 // The same call, with any quantised weights in the type of `x`, in scratch memory.
-TsLinear widen_weights(TsLinear call, const Launcher& launch);
+TsLinear widen_weights(const TsLinear& call, const Launcher& launch);
 
 void next_token(const TsNextToken& call, const Launcher& launch);
 

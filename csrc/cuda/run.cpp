@@ -6,17 +6,18 @@
 namespace ts::cuda {
 namespace {
 
-// Only the decode kernel reads 8-bit pages as they are, and only into halves.
+bool has_whole_chunks(const AttentionProblem& p) { return (p.dim | p.v_dim) % 16 == 0; }
+
+// Only the decode kernel reads 8-bit pages as they are, in chunks of 16, and only into halves.
 bool must_widen(Kernel kernel, const AttentionProblem& p) {
-  const bool reads_them =
-      kernel == Kernel::kCudaAttentionDecode && is_half(p.q.dtype) && (p.dim | p.v_dim) % 16 == 0;
-  return p.k_scales.data && !reads_them;
+  return p.k_scales.data &&
+         !(kernel == Kernel::kCudaAttentionDecode && is_half(p.q.dtype) && has_whole_chunks(p));
 }
 
 void attend(Kernel kernel, AttentionProblem p, const TsRotation& rotation, const Launcher& launch,
             Beside beside = Beside::kNothing) {
   const bool appends_itself = kernel == Kernel::kCudaAttentionDecode
-                                  ? !p.k_scales.data
+                                  ? !must_widen(kernel, p)
                                   : kernel == Kernel::kCudaAttentionGeneral && !p.is_paged() &&
                                         !present(rotation.positions);
   if (p.cached && !appends_itself) {
@@ -53,7 +54,7 @@ void attend(const TsAttention& call, const TsRotation& rotation, const TsContext
   if (kernel != Kernel::kCudaAttentionGeneral || present(rotation.positions)) {
     for (TsTensor* t : {&c.q, &c.k, &c.v}) staging.aligned_rows(*t, /*written=*/false);
     staging.aligned_rows(c.out, /*written=*/true);
-    if (!p.k_scales.data || (p.dim | p.v_dim) % 16 == 0) {
+    if (!p.k_scales.data || has_whole_chunks(p)) {
       for (TsTensor* t : {&c.k_cache, &c.v_cache}) staging.aligned_rows(*t, /*written=*/true);
     }
   }

@@ -258,6 +258,8 @@ void check_inputs(const TsAttention& c, TsDevice device) {
   check_per_head("sinks", c.sinks, c.q.shape[1]);
   check_per_head("alibi_slopes", c.alibi_slopes, c.q.shape[1]);
   checked_band(c.band);
+  if (present(c.lengths) && c.band.top_left)
+    fail(TS_BAD_VALUE, "top_left does not go with a cache, whose new tokens are the last");
   check_scale(c.scale);
   if (!(c.softcap >= 0) || std::isinf(c.softcap)) {
     fail(TS_BAD_VALUE, "softcap is ", c.softcap, "; expected a positive, finite number");

@@ -1,5 +1,6 @@
 // norm(x) + residual. A thread block keeps the weights in registers and takes one row after
-// another, with the next on its way. Bound by memory, or by latency for a few rows.
+// another, with the next on its way. The last rows come first: the launch that wrote them has left
+// them in the L2 cache. Bound by memory, or by latency for a few rows.
 #include "cuda/kernels.h"
 #include "cuda/layers/row_norm.cuh"
 
@@ -14,16 +15,16 @@ __global__ __launch_bounds__(kMostNormThreads) void normalise(const __grid_const
                                                               int64_t rows) {
   allow_next_launch();
   RowNorm<T, kPieces> norm(p, blockDim.x, threadIdx.x);
-  const int64_t stride = int64_t{gridDim.x} * p.width, end = rows * p.width;
-  int64_t at = computed_now(int64_t{blockIdx.x} * p.width + norm.column(0));
+  const int64_t stride = int64_t{gridDim.x} * p.width;
+  int64_t at = computed_now((rows - 1 - blockIdx.x) * p.width + norm.column(0));
   await_last_launch();
   auto next = norm.load(x + at);
 #pragma unroll 1
-  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x, at += stride) {
+  for (int64_t row = rows - 1 - blockIdx.x; row >= 0; row -= gridDim.x, at -= stride) {
     const auto current = next, added = norm.load(residual + at, kAdds);
-    next = norm.load(x + at + stride, at + stride < end);
-    if (threadIdx.x == 0 && at + kRowsAhead * stride < end)
-      prefetch(reinterpret_cast<const char*>(x + at + kRowsAhead * stride), p.width * sizeof(T));
+    next = norm.load(x + at - stride, row >= gridDim.x);
+    if (threadIdx.x == 0 && at >= kRowsAhead * stride)
+      prefetch(reinterpret_cast<const char*>(x + at - kRowsAhead * stride), p.width * sizeof(T));
     norm.measure(current);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
@@ -49,8 +50,10 @@ void norm(const TsNorm& c, const Launcher& launch) {
   count_launch(Kernel::kCudaNorm);
   with_element_type(c.x.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto kernel = present(c.residual) ? normalise<T, 2, true> : takes_three ? normalise < T,
-               kIsFloat32<T> ? 2 : 3, false > : normalise<T, 2, false>;
+    auto kernel = present(c.residual) ? normalise<T, 2, true> : normalise<T, 2, false>;
+    if constexpr (!kIsFloat32<T>) {
+      if (takes_three) kernel = normalise<T, 3, false>;
+    }
     launch(kernel, {lesser(rows, resident), 1, launch.may_overlap(c.overlaps)}, threads, 0, p,
            static_cast<const T*>(c.x.data), static_cast<const T*>(c.residual.data),
            static_cast<T*>(c.out.data), rows);

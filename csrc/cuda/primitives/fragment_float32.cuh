@@ -103,7 +103,7 @@ struct Fragment<float, kBlocks, kWidth> : Accumulators<kBlocks, kWidth> {
 #pragma unroll
           for (int odd = 0; odd < 2; ++odd) {
             uint32_t floats[4];
-            load_chunk(floats, tile + Layout::offset(2 * (lane_id() % 4) + odd, lane_id() / 4) +
+            load_words(floats, tile + Layout::offset(2 * (lane_id() % 4) + odd, lane_id() / 4) +
                                    8 * (first + step) * Layout::kPitch + 128 * group);
 #pragma unroll
             for (int j = 0; j < 4; ++j)

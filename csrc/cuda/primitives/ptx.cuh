@@ -258,13 +258,6 @@ TS_DEVICE uint32_t load_bits(uint32_t address) {
   return bits;
 }
 
-// 16 bytes of shared memory.
-TS_DEVICE void load_chunk(uint32_t (&r)[4], uint32_t address) {
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address));
-}
-
 // The reverse of load_matrices, from sm_90 on.
 TS_DEVICE void store_matrices(uint32_t row, const uint32_t (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

@@ -15,6 +15,7 @@ namespace ts::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 16 << 20, kWorkspaceAlignment = 256;
+constexpr int kNotSupported = 15;                                      // cublasStatus_t
 constexpr int kCompute32F = 68;                                        // cublasComputeType_t
 constexpr int kTransposeA = 3, kEpilogue = 7, kBiasPointer = 8;        // attributes of a product
 constexpr int kMostWorkspace = 1, kReductions = 3, kAlignmentOfA = 5;  // preferences
@@ -139,9 +140,10 @@ void Cublas::multiply(const Product& p) const {
   const Handle handle = handle_of(launch_.gpu());
   Heuristic best{};
   int found = 0;
-  require_cublas(lt().MatmulAlgoGetHeuristic(handle, product.get(), weights.get(), x.get(),
-                                             added.get(), out.get(), wishes.get(), 1, &best,
-                                             &found));
+  const int status =
+      lt().MatmulAlgoGetHeuristic(handle, product.get(), weights.get(), x.get(), added.get(),
+                                  out.get(), wishes.get(), 1, &best, &found);
+  if (status != kNotSupported) require_cublas(status);
   if (!found) fail(TS_FAILED, "cuBLAS has no kernel for a product of these types on this GPU");
   const float one = 1, residual_factor = residual ? 1 : 0;
   require_cublas(lt().Matmul(handle, product.get(), &one, p.weights, weights.get(), p.x, x.get(),

@@ -45,6 +45,18 @@ const Gpu& properties_of(int device) {
   return known[device] = gpu;
 }
 
+// The limit holds for all threads that launch the kernel, so it only ever rises.
+void reserve_shared_memory(const void* kernel, int device, int bytes) {
+  static std::mutex mutex;
+  static auto& limits = *new std::map<std::pair<const void*, int>, int>;
+  const std::lock_guard lock(mutex);
+  int& limit = limits[{kernel, device}];
+  if (bytes <= limit) return;
+  require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+          "reserving shared memory");
+  limit = bytes;
+}
+
 }  // namespace
 
 void require(cudaError_t status, const char* doing) {
@@ -118,11 +130,8 @@ void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_byt
   if (grid.blocks > INT32_MAX)
     fail(TS_BAD_VALUE, "the input needs ", grid.blocks,
          " thread blocks, over CUDA's limit; split the batch");
-  // A block gets 48 KB unasked, of which our kernels declare at most 4 themselves.
-  if (shared_bytes > 44 * 1024) {
-    require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-            "reserving shared memory");
-  }
+  // A block gets 48 KB unasked. Our kernels with dynamic shared memory declare at most 4 besides.
+  if (shared_bytes > 44 * 1024) reserve_shared_memory(kernel, device_.index(), shared_bytes);
   cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (grid.cluster > 1) {

@@ -32,6 +32,9 @@ class CurrentDevice {
   bool changed_;
 };
 
+// What a thread block can have on every GPU from sm_80 on; sm_86 and sm_120 have no more.
+constexpr int kLeastSharedBytes = 99 * 1024;
+
 // The Hopper pipeline has the last counter, so that a decode launch may overlap it.
 constexpr int kCounters = 512;
 

@@ -33,19 +33,16 @@ struct Penalties {
   const int* counts;  // null for none
   float repetition, presence, frequency;
 
+  // Every pass must get the same bits, so the compiler may fuse nothing here.
   TS_DEVICE float apply(float logit, int count) const {
-    if (count) logit = logit < 0 ? logit * repetition : logit / repetition;
-    return count > 1 ? logit - (presence + frequency * (count >> 1)) : logit;
+    if (count) logit = logit < 0 ? __fmul_rn(logit, repetition) : logit / repetition;
+    return count > 1 ? __fsub_rn(logit, fmaf(frequency, count >> 1, presence)) : logit;
   }
 };
 
 struct Extremes {
   float most, least;  // `most` is inf if a logit is NaN; `least` ignores -inf
   int best;           // the first token with the most
-};
-
-struct Item {
-  uint64_t rank, amount;
 };
 
 // An order of the tokens, and what each adds to a running sum.
@@ -60,16 +57,22 @@ struct Order {
 
   TS_DEVICE int bits() const { return key == kByToken ? kTokenBits : kRankBits; }
 
-  TS_DEVICE Item operator()(int token, float logit) const {
+  TS_DEVICE uint64_t rank_of(int token, float logit) const {
+    return key == kByToken ? token : likeliest_first(token, logit);
+  }
+
+  TS_DEVICE uint64_t amount_of(int token, float logit) const {
+    const uint64_t weight = __float2ull_rn(fast_exp2((logit - most) * to_log2) * kOne);
+    const bool is_kept = likeliest_first(token, logit) <= last && weight >= lightest;
+    return counts ? 1 : is_kept ? weight : 0;
+  }
+
+  TS_DEVICE uint64_t likeliest_first(unsigned token, float logit) const {
     const float gap = most - logit;
     // A share of the whole range fills the bins evenly. The bits of a gap grow with it too.
     const uint32_t place =
         key == kByGap ? __float_as_uint(fabsf(gap)) : __float2uint_rz(gap * to_share);
-    const uint64_t rank = uint64_t{place} << kTokenBits | token;
-    const uint64_t weight = __float2ull_rn(fast_exp2(-gap * to_log2) * kOne);
-    return {key == kByToken ? token : rank, counts                               ? 1
-                                            : rank <= last && weight >= lightest ? weight
-                                                                                 : 0};
+    return uint64_t{place} << kTokenBits | token;
   }
 };
 
@@ -101,22 +104,14 @@ struct Bin {
 
 using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
-struct Total {
-  uint64_t amount;
-  uint32_t latest;
-};
-
 struct Histogram {
-  uint32_t low[kBins], high[kBins], latest[kBins];  // the halves of a bin's sum, and its last token
-  Total merged[kBins / 2];  // a cluster's totals, for the bins that this thread block sees to
+  // The halves of a bin's sum, and its last token
+  alignas(16) uint32_t low[kBins], high[kBins], latest[kBins];
   Scan::TempStorage scan;
-  Bin found;
+  uint64_t total;  // over the cluster, of the bins that this thread block sees to
+  Bin found[2];    // searches take turns at these, so one barrier each is enough
 };
 __shared__ Histogram histogram;
-
-TS_DEVICE Total total_in(const Histogram& counted, int bin) {
-  return {uint64_t{counted.high[bin]} << 32 | counted.low[bin], counted.latest[bin]};
-}
 
 // Its methods are for the whole cluster, in which every thread gets the same results.
 class Row {
@@ -137,7 +132,7 @@ class Row {
 
   TS_DEVICE Extremes extremes() const {
     Extremes mine{-kInf, kInf, 0};
-    for_each<16>([&](int token, float logit) {
+    for_each([&](int token, float logit) {
       if (logit != logit) logit = kInf;
       if (logit > mine.most) mine.most = logit, mine.best = token;
       if (logit > -kInf) mine.least = fminf(mine.least, logit);
@@ -151,7 +146,6 @@ class Row {
   // Adds up the amounts in the order of rank. Ranks differ. A search that goes `again` over the
   // last one's order starts from its first histogram.
   TS_DEVICE Crossing cross(const Order& order, const Target& target, bool again) {
-    Bin& found = histogram.found;
     uint64_t prefix = 0, before = 0, passed = 0;
     const int top = greater(order.bits() - kDigitBits, 0);
 #pragma unroll 1
@@ -161,17 +155,14 @@ class Row {
       if (shift < top || !again) level = count(order, shift, last_shift, prefix);
       if (shift == top) first_ = level, passed = target.within(level.all);
       if (level.all == 0) return {};
-      __syncthreads();
-      for (int i = 0; i < kEach; ++i) {
-        const uint64_t start = before + level.starts[i], end = start + level.totals[i].amount;
-        if (start <= passed && passed < end) found = {level.totals[i].latest, start, end};
-      }
-      __syncthreads();
+      const Bin found = find(level, passed - before);
       // A bin soon holds a single item, at the latest after the last digit.
-      const Item one = order(found.token, (*this)[found.token]);
-      if (shift == 0 || one.amount == found.end - found.start) return {one.rank, found.end};
-      prefix = one.rank >> shift;
-      before = found.start;
+      const float logit = (*this)[found.token];
+      const uint64_t rank = order.rank_of(found.token, logit);
+      if (shift == 0 || order.amount_of(found.token, logit) == found.end - found.start)
+        return {rank, before + found.end};
+      prefix = rank >> shift;
+      before += found.start;
     }
   }
 
@@ -182,31 +173,58 @@ class Row {
   }
 
   // This thread block's tokens.
-  template <int kInFlight = 4, class Visit>
+  template <class Visit>
   TS_DEVICE void for_each(Visit visit) const {
 #pragma unroll 1
+    for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads)
+      for_some(first, [&](int, int token, float logit) { visit(token, logit); });
+  }
+
+  // Those that are wanted. Only the test is unrolled, which keeps the code short.
+  template <class Test, class Visit>
+  TS_DEVICE void for_each_if(Test is_wanted, Visit visit) const {
+#pragma unroll 1
     for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads) {
-      float logits[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) logits[i] = logits_[min(first + i * kThreads, end_ - 1)];
-      if (penalties_.counts) {
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i)
-          logits[i] =
-              penalties_.apply(logits[i], penalties_.counts[min(first + i * kThreads, end_ - 1)]);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kThreads < end_) visit(first + i * kThreads, logits[i]);
+      unsigned wanted = 0;
+      for_some(first,
+               [&](int i, int token, float logit) { wanted |= is_wanted(token, logit) << i; });
+#pragma unroll 1
+      for (; wanted; wanted &= wanted - 1) {
+        const int token = first + (__ffs(wanted) - 1) * kThreads;
+        visit(token, (*this)[token]);
       }
     }
   }
 
  private:
-  // This thread's bins of a histogram, with the sum before each and the sum of all bins.
+  static constexpr int kInFlight = 16;
+
+  template <class Visit>
+  TS_DEVICE void for_some(int first, Visit visit) const {
+    const int left = end_ - first;
+    float logits[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      logits[i] = i * kThreads < left ? (logits_ + first)[i * kThreads] : 0;
+    if (penalties_.counts) {
+      int counts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        counts[i] = i * kThreads < left ? (penalties_.counts + first)[i * kThreads] : 0;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) logits[i] = penalties_.apply(logits[i], counts[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i * kThreads < left) visit(i, first + i * kThreads, logits[i]);
+    }
+  }
+
+  // A histogram of the whole cluster. Each thread block sees to a run of its bins.
   struct Level {
-    Total totals[kEach];
-    uint64_t starts[kEach], all;
+    uint32_t latest[kEach];                  // of this thread's bins
+    uint64_t amounts[kEach], starts[kEach];  // a start is the sum before a bin
+    uint64_t block_start, all;               // lane l has the start of thread block l's run
   };
 
   // By the digit at `shift`, of the ranks that have this prefix from `last_shift` up.
@@ -216,46 +234,65 @@ class Row {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
       low[bin] = high[bin] = latest[bin] = 0;
     __syncthreads();
-    for_each([&](int token, float logit) {
-      const Item item = order(token, logit);
-      if (item.rank >> last_shift != prefix || item.amount == 0) return;
-      const uint32_t bin = (item.rank >> shift) % kBins, part = item.amount;
-      const uint32_t carry = (item.amount >> 32) + (atomicAdd(low + bin, part) + part < part);
+    const auto has_prefix = [&](int token, float logit) {
+      return order.rank_of(token, logit) >> last_shift == prefix;
+    };
+    for_each_if(has_prefix, [&](int token, float logit) {
+      const uint64_t amount = order.amount_of(token, logit);
+      if (amount == 0) return;
+      const uint32_t bin = (order.rank_of(token, logit) >> shift) % kBins, part = amount;
+      const uint32_t carry = (amount >> 32) + (atomicAdd(low + bin, part) + part < part);
       if (carry) atomicAdd(high + bin, carry);
       atomicMax(latest + bin, token);
     });
-    merge_histograms();
+    sync();
+    return merged();
+  }
+
+  // Reading another thread block's memory is slow, so each bin is read once. Neighbouring lanes
+  // fetch the same four bins, one from each thread block, and the first of them keeps their sums.
+  TS_DEVICE Level merged() const {
+    static_assert(kEach == 4);
+    const int other = threadIdx.x & cluster_ - 1;
+    const int quad = (rank() * kThreads + threadIdx.x) >> __ffs(cluster_) - 1;
+    const Histogram& theirs = *in_block(&histogram, other);
+    const auto load = [&](uint32_t (&to)[kEach], const uint32_t* bins) {
+      const uint4 four = reinterpret_cast<const uint4*>(bins)[quad];
+      memcpy(to, &four, sizeof to);
+    };
     Level level;
-    uint64_t amounts[kEach];
-    for (int i = 0; i < kEach; ++i) {
-      level.totals[i] = total_of(threadIdx.x * kEach + i);
-      amounts[i] = level.totals[i].amount;
+    uint32_t low[kEach], high[kEach];
+    load(low, theirs.low), load(high, theirs.high), load(level.latest, theirs.latest);
+    for (int i = 0; i < kEach; ++i) level.amounts[i] = uint64_t{high[i]} << 32 | low[i];
+#pragma unroll 1
+    for (int step = 1; step < cluster_; step *= 2) {
+      for (int i = 0; i < kEach; ++i) {
+        level.amounts[i] += __shfl_xor_sync(kFullWarp, level.amounts[i], step);
+        level.latest[i] = max(level.latest[i], __shfl_xor_sync(kFullWarp, level.latest[i], step));
+      }
     }
-    Scan(histogram.scan).ExclusiveSum(amounts, level.starts, level.all);
+    for (uint64_t& amount : level.amounts) amount = other ? 0 : amount;
+    uint64_t total;
+    Scan(histogram.scan).ExclusiveSum(level.amounts, level.starts, total);
+    if (threadIdx.x == 0) histogram.total = total;
+    sync();
+    total = lane_id() < cluster_ ? *in_block(&histogram.total, lane_id()) : 0;
+    level.block_start = sum_before_lane(total);
+    level.all = __shfl_sync(kFullWarp, level.block_start, 31);
+    const uint64_t before = __shfl_sync(kFullWarp, level.block_start, rank());
+    for (uint64_t& start : level.starts) start += before;
     return level;
   }
 
-  // Each thread block adds up some of the bins.
-  TS_DEVICE void merge_histograms() const {
-    sync();
-    if (cluster_ == 1) return;
-    const int bins = kBins / cluster_;
-    for (int bin = threadIdx.x; bin < bins; bin += kThreads) {
-      Total all{};
-#pragma unroll 8
-      for (int other = 0; other < cluster_; ++other) {
-        const Total one = total_in(*in_block(&histogram, other), rank() * bins + bin);
-        all = {all.amount + one.amount, max(all.latest, one.latest)};
-      }
-      histogram.merged[bin] = all;
+  // The bin in which the running sum exceeds `passed`, which is less than that of all.
+  TS_DEVICE Bin find(const Level& level, uint64_t passed) {
+    Bin& found = histogram.found[turn_ ^= 1];
+    for (int i = 0; i < kEach; ++i) {
+      const uint64_t start = level.starts[i], end = start + level.amounts[i];
+      if (start <= passed && passed < end) found = {level.latest[i], start, end};
     }
-    sync_cluster();
-  }
-
-  TS_DEVICE Total total_of(int bin) const {
-    if (cluster_ == 1) return total_in(histogram, bin);
-    const int bins = kBins / cluster_;
-    return in_block(&histogram, bin / bins)->merged[bin % bins];
+    sync();
+    return *in_block(&found, __popc(__ballot_sync(kFullWarp, level.block_start <= passed)) - 1);
   }
 
   template <class Value, class Join>
@@ -279,6 +316,7 @@ class Row {
   int cluster_, begin_, end_;
   Penalties penalties_;
   Level first_{};
+  int turn_ = 0;
 };
 
 // Asks for the end of the top k, the end of the nucleus and the draw, in turn.
@@ -324,9 +362,8 @@ TS_DEVICE void report(Row row, int picked, int likeliest, float* pairs) {
   if (likeliest == 0) return;
   const Order ranked{Order::kByGap, /*counts=*/true, most};
   const uint64_t last = row.cross(ranked, {uint64_t(likeliest) - 1, 0}, /*again=*/false).rank;
-  row.for_each([&](int token, float logit) {
-    if (ranked(token, logit).rank <= last) write(atomicAdd(&written, 1), token, logit);
-  });
+  row.for_each_if([&](int token, float logit) { return ranked.rank_of(token, logit) <= last; },
+                  [&](int token, float logit) { write(atomicAdd(&written, 1), token, logit); });
 }
 
 struct Picks {

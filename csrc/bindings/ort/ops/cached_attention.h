@@ -3,6 +3,8 @@
 // is in no file: a Generator makes it as it loads a model.
 #pragma once
 
+#include <utility>
+
 #include "bindings/ort/ops/attention.h"
 #include "bindings/ort/ops/rotate.h"
 
@@ -19,12 +21,13 @@ inline void unstack(const TsTensor& qkv, TsAttention& call) {
   unstack(qkv, call.k_cache.shape[1], call.k_cache.shape[3], call.v_cache.shape[3], call);
 }
 
-// A present that is not bound to its past starts as a copy of it.
-inline TsTensor present_of(Run& run, const TsTensor& past) {
-  const TsTensor present = run.next_output(past);
-  if (present.data != past.data)
-    Run::require(ts_copy(present.data, past.data, numel(past) * size_of(past.dtype), &run.context));
-  return present;
+// Puts its present in the place of one of the call's caches. A present that is not bound to its
+// past starts as a copy of it, which the call must not overlap.
+inline void use_present(Run& run, TsAttention& call, TsTensor& cache) {
+  const TsTensor past = std::exchange(cache, run.next_output(cache));
+  if (cache.data == past.data) return;
+  Run::require(ts_copy(cache.data, past.data, numel(past) * size_of(past.dtype), &run.context));
+  call.overlaps = 0;
 }
 
 inline TsRotaryAttention causal_attention_of(const Attributes& node, Tokens tokens) {
@@ -63,7 +66,7 @@ Compute prepare_cached_attention(const Attributes& node) {
         shaped(out.dtype, {out.shape[0], out.shape[1], out.shape[2] * out.shape[3]});
     out.data = run.next_output(kStacked ? merged : out).data;
     call.out = layout(out);
-    for (TsTensor* cache : {&call.k_cache, &call.v_cache}) *cache = present_of(run, *cache);
+    for (TsTensor* cache : {&call.k_cache, &call.v_cache}) use_present(run, call, *cache);
     kTokens == Tokens::kRotary ? run(ts_rotary_attention, whole) : attend(run, call);
   };
 }
@@ -87,9 +90,9 @@ Compute prepare_paged_attention(const Attributes& node) {
     finish_inputs<kTokens>(run, whole);
 
     add_packed_output(run, call, kStacked);
-    for (TsTensor* pages : {&call.k_cache, &call.v_cache}) *pages = present_of(run, *pages);
+    for (TsTensor* pages : {&call.k_cache, &call.v_cache}) use_present(run, call, *pages);
     if (kQuantised) {
-      for (TsTensor* scales : {&call.k_scales, &call.v_scales}) *scales = present_of(run, *scales);
+      for (TsTensor* scales : {&call.k_scales, &call.v_scales}) use_present(run, call, *scales);
     }
     kTokens == Tokens::kRotary ? run(ts_rotary_attention, whole) : attend(run, call);
   };

@@ -1,6 +1,7 @@
 // Appends new keys and values to their caches, before a kernel that does not do so itself: as they
 // are, rotated, or rounded to 8 bits. The first thread blocks check each sequence's pages. Bound by
 // memory.
+#include "cuda/attention/common/round_token.cuh"
 #include "cuda/kernels.h"
 #include "cuda/layers/rotation.cuh"
 
@@ -70,7 +71,6 @@ struct Copy {
   }
 };
 
-// Each row gets a scale of its own, which is NaN unless the row is finite.
 struct Round {
   using Token = NewToken<64>;  // a warp for the key, and one for the value
 
@@ -81,21 +81,7 @@ struct Round {
     if (!slot.exists) return;
     const KvCache cache = threadIdx.x / 32 % 2 ? p.values_of(slot.extent, own.head)
                                                : p.keys_of(slot.extent, own.head);
-    const auto element = [&](int i) {
-      return load_float(cache.new_token(slot.index) + i * cache.fresh.column, cache.fresh.dtype);
-    };
-    char* const to = cache.slot(slot.key);
-    float largest = 0;
-    for (int i = lane_id(); i < cache.size; i += 32)
-      largest = fmaxf(largest, fminf(fabsf(element(i)), kInf));  // the inner turns NaN into inf
-    largest = max_over_lanes(largest);
-    const float scale = largest < kInf ? __fdiv_rn(largest, kMostSteps) : kNaN;
-    if (lane_id() == 0) cache.scale(slot.key) = scale;
-    for (int i = lane_id(); i < cache.size; i += 32) {
-      const float steps = scale > 0 ? rintf(__fdiv_rn(element(i), scale)) : 0.f;
-      *reinterpret_cast<int8_t*>(to + i * cache.stored.column) =
-          int8_t(clamp(steps, -kMostSteps, kMostSteps));
-    }
+    round_token(cache, slot.index, slot.key);
   }
 };
 
@@ -130,6 +116,8 @@ template <class Append>
 __global__ __launch_bounds__(kThreads) void append_tokens(
     const __grid_constant__ AttentionProblem p, const __grid_constant__ Append append,
     int checking_blocks, int64_t* checked_lengths) {
+  await_last_launch();
+  allow_next_launch();
   if (blockIdx.x >= checking_blocks) return append(p, blockIdx.x - checking_blocks);
   const int64_t sequence = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   if (sequence < p.lengths.count) check_pages(p, sequence, checked_lengths);
@@ -144,8 +132,8 @@ AttentionProblem append_to_cache(const AttentionProblem& p, const TsRotation& ro
   auto* const lengths = launch.allocate_array<int64_t>(checked);
   const auto run = [&](auto append, int64_t blocks) {
     const int checking_blocks = ceil_div(checked, kWarps);
-    launch(append_tokens<decltype(append)>, checking_blocks + blocks, kThreads, 0, p, append,
-           checking_blocks, lengths);
+    const Grid grid(checking_blocks + blocks, 1, launch.may_overlap(true));
+    launch(append_tokens<decltype(append)>, grid, kThreads, 0, p, append, checking_blocks, lengths);
   };
   AttentionProblem result = p;
   result.is_appended = true;

@@ -6,6 +6,7 @@
 // With few rows, the four warps take different slices of each tile. New tokens are read from where
 // they came, and are rotated and appended on their way through. A paged batch may bring any number
 // for each sequence. Bound by memory, or by latency under some 20 MB.
+#include "cuda/attention/common/round_token.cuh"
 #include "cuda/attention/common/variants.cuh"
 #include "cuda/attention/common/warp_attention.cuh"
 #include "cuda/attention/decode/merge.cuh"
@@ -25,6 +26,8 @@ struct Shape {
   static constexpr int kResident = kDim * sizeof(T) > 256 ? 2 : 3;
   using Rounded = RoundedTiles<kKeys, kDim>;
   static constexpr int kRingBytes = kStages * (V::kIsQuantised ? sizeof(Rounded) : 2 * kTileBytes);
+  static_assert(kRingBytes + (kIsFloat32<T> ? kItemRows * kPitch : 0) <= kLeastSharedBytes ||
+                (kIsFloat32<T> && kDim > 128));
 
   // Queries of halves stay in registers. Those of float32 follow the ring.
   static int shared_bytes(const AttentionProblem& p) {
@@ -55,7 +58,7 @@ class Attending {
 
  public:
   TS_DEVICE Attending(const AttentionProblem& p, const DecodeRotation& rotation, const Split& split,
-                      char* shared)
+                      char* shared, bool awaits_tokens)
       : p_(p),
         rotation_(rotation),
         split_(split),
@@ -68,10 +71,10 @@ class Attending {
         key_shift_(split.rows <= 16 ? 2 : split.rows <= 32),
         warp_row_(threadIdx.x / 32 >> key_shift_ << 4),
         to_log2_(p.to_log2),
-        pages_(p, split) {}
+        pages_(p, split),
+        awaits_tokens_(awaits_tokens) {}
 
-  TS_DEVICE void attend(bool awaits_tokens) {
-    awaits_tokens_ = awaits_tokens;
+  TS_DEVICE void attend() {
     const unsigned first = split_.first_key + first_row();
     if (!split_.is_paged()) {
       next_k_ = slot(keys(), first) + 16 * chunk();
@@ -103,7 +106,7 @@ class Attending {
     }
   }
 
-  // The new tokens are in them already.
+  // New tokens are rounded into their pages while the first tiles are on their way.
   TS_DEVICE void attend_to_8_bit_pages() {
     const auto fetch = [&](int key, int stage) {
       if (key < split_.end_key) {
@@ -112,9 +115,14 @@ class Attending {
       }
       commit_copies();
     };
+    bool has_rounded = false;
 #pragma unroll 1
-    for (int stage = 0; stage < S::kStages - 1; ++stage)
-      fetch(split_.first_key + stage * S::kKeys, stage);
+    for (int stage = 0; stage < S::kStages; ++stage) {
+      const int key = split_.first_key + stage * S::kKeys;
+      const bool is_last = stage == S::kStages - 1;
+      if (!has_rounded && (is_last || has_new_keys(key))) round_new_tokens(), has_rounded = true;
+      if (!is_last) fetch(key, stage);
+    }
     load_queries();
     int stage = 0, free_stage = S::kStages - 1;
 #pragma unroll 1
@@ -355,6 +363,19 @@ class Attending {
     }
   }
 
+  // Every thread block that reads a new token writes it first, and all write the same bytes.
+  TS_DEVICE void round_new_tokens() const {
+    await_tokens();
+    const int warp = threadIdx.x / 32;
+    const KvCache cache = warp % 2 ? values() : keys();
+#pragma unroll 1
+    for (int key = max(old_keys_, split_.first_key) + warp / 2; key < split_.end_key;
+         key += kWarps / 2) {
+      if (cache.has_slot(key)) round_token(cache, key - old_keys_, key);
+    }
+    __syncthreads();
+  }
+
   TS_DEVICE void add_tile(int tile_key, int stage, unsigned kept) {
     if (warp_row_ >= split_.rows) return;
 #pragma unroll 1
@@ -437,7 +458,7 @@ class Attending {
   // Where the next tile to fetch lies: its pages, or else this thread's first row.
   TilePages<S::kKeys, Split> pages_;
   const char *next_k_ = nullptr, *next_v_ = nullptr;
-  bool awaits_tokens_ = false;
+  const bool awaits_tokens_;
   float unit_ = Rounded::kLeastUnit;
   Warp warp_;
 };
@@ -455,11 +476,11 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void de
   if (awaits_tokens) allow_next_launch();
   for (Split split = look_ahead.during<V::kPages>(p, [&] { return Split(p, plan); });
        split.advance();) {
-    Attending<T, kDim, V> piece(p, rotation, split, shared);
+    Attending<T, kDim, V> piece(p, rotation, split, shared, awaits_tokens);
     if constexpr (V::kIsQuantised) {
       piece.attend_to_8_bit_pages();
     } else {
-      piece.attend(awaits_tokens);
+      piece.attend();
     }
     piece.finish(plan, partials);
   }

@@ -24,6 +24,7 @@ struct Shape {
     char q[kRows * kPitch], kv[2][2][kKeys * kPitch];
     Anchor anchors[kRows];
   };
+  static_assert(sizeof(Shared) <= kLeastSharedBytes || (kIsFloat32<T> && kDim > 128));
 };
 
 template <class T, int kDim>

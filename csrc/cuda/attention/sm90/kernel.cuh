@@ -28,7 +28,9 @@ __global__ __launch_bounds__(S::kThreads, 1) void pipeline(const __grid_constant
     publish_barriers();
   }
   __syncthreads();
-  if constexpr (S::kPages != Pages::kNever) allow_next_launch();
+  // Only setting up overlaps the last launch, so this one is safe after any.
+  await_last_launch();
+  allow_next_launch();
 
   if (warp < 4) {
     if constexpr (S::kConsumers > 1) shrink_registers<S::kProducerRegisters>();
@@ -64,8 +66,8 @@ void launch_pipeline(const Problem& problem, Heads heads, Work work, const Launc
   work.group = Divisor(S::kOwnsKeys ? 1 : p.group);
   const int64_t count = work.schedule.blocks();
   work.tickets = count > 2 * blocks ? launch.counters() + kCounters - 1 : nullptr;
-  launch(pipeline<S, Problem>, lesser<int64_t>(count, blocks), S::kThreads, sizeof(Shared<S>),
-         problem, work);
+  const Grid grid(lesser<int64_t>(count, blocks), 1, /*overlaps=*/true);
+  launch(pipeline<S, Problem>, grid, S::kThreads, sizeof(Shared<S>), problem, work);
 }
 
 template <class S>

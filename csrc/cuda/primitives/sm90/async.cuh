@@ -62,7 +62,8 @@ class Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's copy_async calls so far are done.
+  // Holds the phase open until this thread's copy_async calls so far are done. wgmma may then
+  // read them with no proxy fence, as in CUTLASS's main loop on cp.async.
   TS_DEVICE void hold_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
