@@ -64,6 +64,9 @@ def parts(
     if variables.setdefault("add_generation_prompt", not continues) and continues:
         raise ValueError("give continue_final_message or add_generation_prompt, not both")
     variables["messages"] = copies = list(map(_copied, messages))
+    if manifest.control_tokens:
+        given = [variables.get(name) for name in ("messages", "tools", *(options or ()))]
+        _refuse_control_tokens(manifest.control_tokens, given)
     if not continues:
         return _run(source, variables)
     if continues is not True or not isinstance(copies[-1].get("content"), str):
@@ -86,13 +89,25 @@ def _source(manifest: Manifest, chosen: object, *, has_tools: bool) -> str:
     return source
 
 
+def _refuse_control_tokens(tokens: Sequence[str], given: object) -> None:
+    if isinstance(given, Mapping | list | tuple):
+        for part in given.values() if isinstance(given, Mapping) else given:
+            _refuse_control_tokens(tokens, part)
+    elif isinstance(given, str) and (found := [token for token in tokens if token in given]):
+        raise ValueError(
+            f"the conversation spells the control token {found[0]!r}, which this checkpoint's "
+            "sanitize_control_tokens keeps for its template; take it out"
+        )
+
+
 def _copied(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or "role" not in message:
         raise ValueError(f"a message is {message!r:.200}; expected a dict with a role")
+    given = {name: value for name, value in message.items() if value is not None}
     for name in _REASONING:
-        if message.get(name) is not None:
-            return {"thinking": message[name], **message, "reasoning_content": message[name]}
-    return dict(message)
+        if name in given:
+            return {"thinking": given[name], **given, "reasoning_content": given[name]}
+    return given
 
 
 def _up_to_the_mark(pieces: Iterator[str]) -> Iterator[str]:

@@ -110,6 +110,7 @@ class Manifest:
     weights: str | None = None
     cache_dtype: str | None = None
     quality: Quality | None = None
+    control_tokens: list[str] = dataclasses.field(default_factory=list)  # not allowed in a message
 
     def cache_names(self, prefix: str) -> list[str]:
         """The cache inputs (prefix "past") or outputs ("present"), in the graph's order."""
@@ -175,7 +176,7 @@ class Manifest:
                     **{
                         field.name: fields[field.name]
                         for field in dataclasses.fields(cls)
-                        if field.name in fields or field.default is field.default_factory
+                        if field.name in fields or _is_required(field)
                     }
                 )
                 manifest._check()
@@ -205,6 +206,9 @@ class Manifest:
         require("dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
         require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
         require("labels", type(self.labels) is list, "a list")
+        controls = self.control_tokens
+        are_tokens = type(controls) is list and all(type(t) is str and t for t in controls)
+        require("control_tokens", are_tokens, "a list of texts")
         require("special_tokens", type(self.special_tokens) is dict, "an object")
         named = self.named_chat_templates
         are_texts = type(named) is dict and all(type(text) is str for text in named.values())
@@ -232,6 +236,10 @@ class Manifest:
         require("quality", all(isinstance(n, int | float | None) for n in figures), "numbers")
         for name, known in (("weights", WEIGHTS), ("cache_dtype", CACHE_DTYPES)):
             require(name, getattr(self, name) in (*known, None), f"{', '.join(known)} or null")
+
+
+def _is_required(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 def _is_count(value: object, least: int = 1, end: float = 2**62) -> bool:

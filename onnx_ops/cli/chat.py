@@ -1,9 +1,11 @@
 """The interactive chat of `generate --chat`: each line of standard input is a user's turn."""
 
+import argparse
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from onnx_ops.cli.results import collect, show_logprobs
 from onnx_ops.cli.terminal import progress
 
 if TYPE_CHECKING:
@@ -13,6 +15,36 @@ ANSWER_TOKENS = 1024
 _LONGEST_LINE = 2**26
 
 Messages = list[dict[str, str]]
+
+
+def converse(
+    generator: "Generator",
+    system: Messages,
+    settings: dict[str, Any],
+    args: argparse.Namespace,
+    times: list[float],
+) -> list[dict[str, Any]]:
+    most = ANSWER_TOKENS if args.max_new_tokens is None else args.max_new_tokens
+    results, turns = [], [{"role": "user", "content": "Hello"}]
+    fit(generator, system, turns, most, settings)  # fails before anyone has typed
+    turns.clear()
+    for line in lines():
+        turns.append({"role": "user", "content": line})
+        try:
+            limit = fit(generator, system, turns, most, settings)
+        except ValueError as error:
+            if not sys.stdin.isatty():
+                raise
+            progress(f"error: {error}")
+            turns.pop()
+            continue
+        tokens = generator.stream([system + turns], max_new_tokens=limit, **settings)
+        results += collect([line], tokens, times, streams=not args.json)
+        turns.append({"role": "assistant", "content": results[-1]["text"]})
+        if not args.json:
+            print(flush=True)
+            show_logprobs(generator, results[-1:])
+    return results
 
 
 def lines() -> Iterator[str]:

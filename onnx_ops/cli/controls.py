@@ -7,10 +7,9 @@ from typing import Any
 
 from onnx_ops.cli.prompts import read_json
 
+_FILTERS = "top_k", "top_p", "min_p"
 _OF_SAMPLING = (
-    "top_k",
-    "top_p",
-    "min_p",
+    *_FILTERS,
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
@@ -58,7 +57,7 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     from onnx_ops.generation.sampling import Sampling
 
     given = {name: value for name, value in vars(args).items() if value is not None}
-    narrowed = not given.get("checkpoint_sampling") and bool(given.keys() & _OF_SAMPLING[:3])
+    narrowed = not given.get("checkpoint_sampling") and bool(given.keys() & _FILTERS)
     settings: dict[str, Any] = {
         "temperature": given.get("temperature", float(narrowed)),
         "top_k": None,

@@ -1,10 +1,8 @@
 """Continue prompts in ONNX Runtime, or chat."""
 
 import argparse
-import math
 import sys
 import time
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +17,12 @@ from onnx_ops.cli.common import (
 )
 from onnx_ops.cli.controls import sampling
 from onnx_ops.cli.prompts import read_prompts
-from onnx_ops.cli.terminal import progress, tally
+from onnx_ops.cli.results import collect, show_logprobs, speed
+from onnx_ops.cli.terminal import tally
 from onnx_ops.generation import DEFAULT_NEW_TOKENS
 from onnx_ops.runtime import native
 
 if TYPE_CHECKING:
-    from onnx_ops.generation.answers import Token
     from onnx_ops.generation.generator import Generator
 
 
@@ -78,11 +76,10 @@ def generate(
     for index, prompt in enumerate(prompts):  # before the model is loaded
         require_short(f"prompt {index}", len(prompt), manifest)
 
-    import onnxruntime as ort
-
     from onnx_ops.generation.generator import Generator
+    from onnx_ops.runtime.sessions import usual_options
 
-    options = ort.SessionOptions()
+    options = usual_options()
     options.log_severity_level = 4  # its errors are raised too, and its log prints names raw
     generator = Generator(
         folder,
@@ -99,7 +96,7 @@ def generate(
     if prompts:
         results = _continue(generator, prompts, system, settings, args, times)
     else:
-        results = _chat(generator, system, settings, args, times)
+        results = chat.converse(generator, system, settings, args, times)
 
     kernels = [name for name, count in before.items() if native.kernel_launches()[name] > count]
     if prompts and not args.json:
@@ -107,7 +104,7 @@ def generate(
         left = [f"unfused:  {tally(generator.unfused)}"] if generator.unfused else []
         cut = sum(result["finish_reason"] == "length" for result in results)
         print(
-            f"\nspeed:    {_speed(times, min(len(prompts), args.max_batch))}",
+            f"\nspeed:    {speed(times, min(len(prompts), args.max_batch))}",
             f"provider: {generator.provider}{graph}",
             f"kernels:  {', '.join(kernels) or 'standard ONNX operators only'}",
             *left,
@@ -153,87 +150,9 @@ def _continue(
     bar = tqdm(
         tokens, total=len(prompts) * most, unit="token", delay=2, leave=False, disable=streams
     )
-    results = _collect(prompts, bar, times, streams=streams)
+    results = collect(prompts, bar, times, streams=streams)
     if not args.json:
         texts = (result["prompt"] * (not is_chat) + result["text"] for result in results)
         print("" if streams else "\n\n".join(texts), flush=True)
-        _show_logprobs(generator, results)
+        show_logprobs(generator, results)
     return results
-
-
-def _chat(
-    generator: "Generator",
-    system: chat.Messages,
-    settings: dict[str, Any],
-    args: argparse.Namespace,
-    times: list[float],
-) -> list[dict[str, Any]]:
-    most = chat.ANSWER_TOKENS if args.max_new_tokens is None else args.max_new_tokens
-    results, turns = [], [{"role": "user", "content": "Hello"}]
-    chat.fit(generator, system, turns, most, settings)  # fails before anyone has typed
-    turns.clear()
-    for line in chat.lines():
-        turns.append({"role": "user", "content": line})
-        try:
-            limit = chat.fit(generator, system, turns, most, settings)
-        except ValueError as error:
-            if not sys.stdin.isatty():
-                raise
-            progress(f"error: {error}")
-            turns.pop()
-            continue
-        tokens = generator.stream([system + turns], max_new_tokens=limit, **settings)
-        results += _collect([line], tokens, times, streams=not args.json)
-        turns.append({"role": "assistant", "content": results[-1]["text"]})
-        if not args.json:
-            print(flush=True)
-            _show_logprobs(generator, results[-1:])
-    return results
-
-
-def _collect(
-    prompts: list[str], tokens: Iterable["Token"], times: list[float], *, streams: bool
-) -> list[dict[str, Any]]:
-    results: list[dict[str, Any]] = [
-        {
-            "prompt": prompt,
-            "text": [],
-            "token_ids": [],
-            "finish_reason": "length",
-            "reused_tokens": 0,
-        }
-        for prompt in prompts
-    ]
-    for token in tokens:
-        times.append(time.perf_counter())
-        result = results[token.index]
-        result["text"].append(token.text)
-        result["token_ids"].append(token.token_id)
-        result["finish_reason"], result["reused_tokens"] = token.finish_reason, token.reused_tokens
-        if token.logprobs is not None:
-            finite = {n: p if math.isfinite(p) else None for n, p in token.logprobs.items()}
-            result.setdefault("logprobs", []).append(finite)
-        if streams:
-            print(token.text, end="", flush=True)
-    return [result | {"text": "".join(result["text"])} for result in results]
-
-
-def _show_logprobs(generator: "Generator", results: list[dict[str, Any]]) -> None:
-    """A line for each token, which comes first on it."""
-    assert generator.tokenizer is not None  # the prompts were texts
-    for result in results:
-        for picked, scores in zip(result["token_ids"], result.get("logprobs", ()), strict=False):
-            shown = {n: -math.inf if p is None else p for n, p in ({picked: 0} | scores).items()}
-            decode = generator.tokenizer.decode
-            progress("  ".join(f"{decode([n], False)!r} {p:.3f}" for n, p in shown.items()))
-
-
-def _speed(times: Sequence[float], batch: int) -> str:
-    count, seconds = len(times) - 1, times[-1] - times[0]
-    if count == 0:
-        return "0 tokens"
-    text = f"{count} tokens in {seconds:.2f} s, {count / seconds:.1f} tokens/s"
-    # The first two steps run the prompt and, on CUDA, capture the graphs.
-    if count > 2 * batch:
-        text += f" ({(count - 2 * batch) / (times[-1] - times[2 * batch]):.1f} once warm)"
-    return text

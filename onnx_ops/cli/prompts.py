@@ -38,10 +38,8 @@ def read_texts(file: str) -> list[str]:
     return texts
 
 
-def read_json(option: str, given: str | None) -> Any:
+def read_json(option: str, given: str) -> Any:
     """`given` is JSON itself if it starts like a list or an object, and else names a file."""
-    if given is None:
-        return None
     name, text = (option, given) if given.lstrip().startswith(("[", "{")) else _read(given)
     try:
         return json.loads(text)

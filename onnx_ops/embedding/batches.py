@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,7 +18,7 @@ _AT_ONCE, _SORTED_TOGETHER = 1024, 16384
 _TENSORS = "input_ids", "token_type_ids", "attention_mask"
 
 
-def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) -> Text:
+def checked(index: int, text: Any, prompt: str, side: str, *, pairs: bool) -> Text:
     def one(part: str) -> str:
         part = part[:MOST_CHARACTERS] if side == "right" else part[-MOST_CHARACTERS:]
         if part.encode(errors="replace").decode() != part:
@@ -26,11 +27,8 @@ def checked(index: int, text: object, prompt: str, side: str, *, pairs: bool) ->
 
     if isinstance(text, str):
         return prompt + one(text)
-    if (
-        pairs
-        and isinstance(text, list | tuple)
-        and [isinstance(t, str) for t in text] == [True] * 2
-    ):
+    is_pair = isinstance(text, list | tuple) and len(text) == 2
+    if pairs and is_pair and all(isinstance(part, str) for part in text):
         return prompt + one(text[0]), one(text[1])
     expected = "a text or a pair of texts" if pairs else "a text"
     raise TypeError(f"text {index} is {text!r:.80}; expected {expected}")

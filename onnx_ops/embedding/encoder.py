@@ -81,7 +81,7 @@ class Encoder:
             )
         sessions.warn_if_quantised_runs_slowly(manifest.weights)
         self.tokenizer = load_tokenizer(folder)
-        self._limit_length(whole_or_none("max_length", max_length, 1))
+        self.max_length = max_length
         if self._settings.get("lower_case"):
             own = filter(None, [self.tokenizer.normalizer])
             self.tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
@@ -133,15 +133,22 @@ class Encoder:
             raise ValueError(f"{self._folder} has no classifier's or reranker's head; call embed")
         return self._run(texts, self._prompt(prompt_name, prompt), progress)
 
-    def _limit_length(self, wanted: int | None) -> None:
-        manifest, least = self.manifest, self.tokenizer.num_special_tokens_to_add(False) + 1
+    @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    @max_length.setter
+    def max_length(self, given: int | None) -> None:
+        manifest, wanted = self.manifest, whole_or_none("max_length", given, 1)
+        # With less room than its special tokens need, a tokenizer cuts nothing.
+        least = self.tokenizer.num_special_tokens_to_add(is_pair=manifest.task != FEATURES) + 1
         if wanted is not None and not least <= wanted <= manifest.max_positions:
             raise ValueError(
                 f"max_length is {wanted}; this model takes from {least} to {manifest.max_positions}"
             )
         limit = wanted or self._settings.get("max_length") or manifest.model_max_length
-        self.max_length = min(limit or manifest.max_positions, manifest.max_positions)
-        self.tokenizer.enable_truncation(self.max_length, direction=manifest.truncation_side)
+        self._max_length = min(limit or manifest.max_positions, manifest.max_positions)
+        self.tokenizer.enable_truncation(self._max_length, direction=manifest.truncation_side)
 
     def _open(self, fused: bool, options: ort.SessionOptions | None, cuda_graph: bool) -> None:
         file = ModelFile(self._folder / MODEL_FILE)
@@ -153,10 +160,7 @@ class Encoder:
             pooling.append(model, files.load(self._folder / POOLING_FILE))
         elif self.manifest.task == FEATURES:
             pooling.append(model, pooling.Pooling([self._settings.get("pooling", "mean")]).model())
-        if options is None:
-            options = ort.SessionOptions()
-            options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
-            options.enable_mem_pattern = False  # it would keep one for each shape of batch
+        options = options or sessions.usual_options()
 
         def open_session(settings: dict[str, str]) -> ort.InferenceSession:
             return sessions.open_model(
@@ -221,6 +225,11 @@ class Encoder:
             if not results.size:
                 results = np.empty((len(texts), found.shape[1]), np.float32)
             results[rows] = found
+        if not np.isfinite(results).all():
+            raise FloatingPointError(
+                f"the model's result for text {np.isfinite(results).all(1).argmin()} is not "
+                "finite; if the model is float16, export it as float32 or bfloat16"
+            )
         return results
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_ops.fusion.rule import Refusal, Rule, require
-from onnx_ops.graph.builder import FLOAT, Graph, Value
+from onnx_ops.graph.builder import FLOAT, FLOAT_TYPES, Graph, Value
 from onnx_ops.graph.patterns import inputs_of, number, perm_of, producer
 from onnx_ops.ops.table import ATTENTION
 from onnx_ops.passes.shapes import same
@@ -122,8 +122,8 @@ class Decomposed(Rule):
         """Steps back over a node that at most rounds."""
         if node := producer(value, "Identity"):
             return node.inputs[0]
-        node, types = producer(value, "Cast"), (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-        return node.inputs[0] if node and node.attributes.get_int("to") in types else None
+        node = producer(value, "Cast")
+        return node.inputs[0] if node and node.attributes.get_int("to") in FLOAT_TYPES else None
 
     def _is_scores(self, value: ir.Value | None, depth: int = 8) -> bool:
         node = value.producer() if value is not None and depth else None

@@ -6,10 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_ops.graph.builder import Graph, IrGraph, Value
+from onnx_ops.graph.builder import FLOAT_TYPES, Graph, IrGraph, Value
 from onnx_ops.passes.shapes import Shapes, Size
 
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _LARGEST_HEAD = 512
 
 
@@ -71,7 +70,7 @@ class Rule(abc.ABC):
         require(None not in types, "the types of q, k and v are not known")
         require(len(types) == 1, "q, k and v differ in type")
         (dtype,) = types
-        require(dtype in _TYPES, f"its type is {dtype}, not float32, float16 or bfloat16")
+        require(dtype in FLOAT_TYPES, f"its type is {dtype}, not float32, float16 or bfloat16")
         require(
             not any(isinstance(size, int) and size > _LARGEST_HEAD for size in head_sizes),
             f"its head size is over {_LARGEST_HEAD}",

@@ -1,6 +1,7 @@
 """What a caller gets: each request's tokens as they come, with their text, up to a stop text."""
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -52,6 +53,16 @@ def stop_texts(stop: object) -> list[str]:
                 f"stop has {text!r}; expected a text that is not empty, or a list of them"
             )
     return texts  # type: ignore[return-value]
+
+
+def require_visible(stops: Sequence[str], skipped: Iterable[str]) -> None:
+    """A special token that is skipped can be a stop text, but cannot be part of one."""
+    for token, stop in itertools.product(skipped, stops):
+        if token in stop and token != stop:
+            raise ValueError(
+                f"stop has {stop!r}, which no text holds while {token!r} is skipped; stop at that "
+                "token alone, or pass skip_special_tokens=False"
+            )
 
 
 class Answer:

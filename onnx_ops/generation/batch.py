@@ -20,6 +20,10 @@ DEFAULT_CHUNK = 1024
 _TOKENS, _POSITIONS, _LENGTHS, _DRAWS, _ROWS = 0, 1, 2, 3, 7
 
 
+def element_type(manifest: Manifest) -> ir.DataType:
+    return ir.DataType[manifest.dtype.removesuffix("32").upper()]  # float32 is FLOAT
+
+
 class Batch:
     """Each cache is one buffer, bound as both past and present, so it is updated in place.
 
@@ -55,7 +59,7 @@ class Batch:
         memory, manifest, device, size = self._workspace, self._manifest, self._device, self.size
         self.capacity, graph_id = capacity, self._graph_id
         self._mask = memory.buffer("mask", (size, capacity), np.bool_)
-        dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
+        dtype = element_type(manifest)
         pasts, presents = manifest.cache_shapes("past"), manifest.cache_names("present")
         shapes = [[size, heads, capacity, width] for heads, width in pasts.values()]
         addresses = memory.caches(len(pasts), max(map(math.prod, shapes)) * dtype.bitwidth // 8)

@@ -66,7 +66,8 @@ class Frame:
             for name, (dtype, shape) in (inputs | outputs).items()
         }
         # Writing one element takes a fifth of the time through these.
-        self._views = [self.arrays[name].reshape(-1).data for name in self._inputs[:5]]
+        filled = "input_ids", "position_ids", "lengths", OFFSETS, LAST_TOKENS
+        self._views = [self.arrays[name].reshape(-1).data for name in filled]
         self._tables = [self.arrays[name].reshape(-1).data for name in tables]
 
     @property

@@ -16,7 +16,14 @@ from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest
 from onnx_ops.artifact.pieces import Pieces
 from onnx_ops.artifact.tokenizer import Codec, Prompt, is_conversation
 from onnx_ops.generation import DEFAULT_NEW_TOKENS, checkpoint
-from onnx_ops.generation.answers import Answer, Result, Token, stop_texts, tokens_of
+from onnx_ops.generation.answers import (
+    Answer,
+    Result,
+    Token,
+    require_visible,
+    stop_texts,
+    tokens_of,
+)
 from onnx_ops.generation.batch import DEFAULT_CHUNK, NO_GRAPH, Batch
 from onnx_ops.generation.checks import whole, whole_or_none
 from onnx_ops.generation.engine import Engine, Runner
@@ -94,7 +101,7 @@ class Generator:
         with cuda_driver.TURN:
             self.device = devices.choose_device(device, fused=fused)
         on_gpu = self.device.kind == "cuda"
-        self._may_hurry = (
+        self._has_room_for_long_steps = (
             prompt_chunk is _USUAL_CHUNK
             and on_gpu
             and fused
@@ -234,6 +241,8 @@ class Generator:
         prompts, stops = _listed(prompts), stop_texts(stop)
         if stops and self.tokenizer is None:
             raise ValueError("stop needs a tokenizer, and this folder has none")
+        if skip_special_tokens and stops and self._codec.vocabulary:
+            require_visible(stops, self._codec.vocabulary.special.values())
         if logits_processor is not None and not callable(logits_processor):
             raise TypeError(f"logits_processor is {logits_processor!r}; expected a function")
         if (tools or template_options) and prompts and not any(map(is_conversation, prompts)):
@@ -305,8 +314,8 @@ class Generator:
     def _step_limits(self) -> tuple[int, int, int]:
         running = whole_or_none("max_batch", self.max_batch, 1) or MOST_RUNNING
         chunk = whole("prompt_chunk", self.prompt_chunk, 1)
-        hurries = self._may_hurry and chunk == DEFAULT_CHUNK
-        return min(running, MOST_RUNNING), chunk, _IDLE_CHUNK if hurries else chunk
+        may_be_long = self._has_room_for_long_steps and chunk == DEFAULT_CHUNK
+        return min(running, MOST_RUNNING), chunk, _IDLE_CHUNK if may_be_long else chunk
 
     def _new_engine(self) -> Engine:
         runner: Runner

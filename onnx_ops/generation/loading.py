@@ -6,6 +6,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_ops.artifact.manifest import MANIFEST_FILE, MODEL_FILE, Manifest
+from onnx_ops.generation.batch import element_type
 from onnx_ops.generation.pages import Pages, Pool
 from onnx_ops.generation.runner import PagedRunner
 from onnx_ops.graph.in_place import ModelFile
@@ -79,7 +80,7 @@ class Loader:
         model, manifest = self.file.load(), self.manifest
         pasts = [value for value in model.graph.inputs if str(value.name).startswith("past.")]
         found = {v.name: (v.dtype, list(v.shape or ())[1::2]) for v in pasts}
-        dtype = ir.DataType[manifest.dtype.removesuffix("32").upper()]
+        dtype = element_type(manifest)
         shapes = manifest.cache_shapes("past")
         self._require_match(found == {name: (dtype, [*shape]) for name, shape in shapes.items()})
         if self._is_tuned:
@@ -97,17 +98,13 @@ class Loader:
             )
 
     def _open(self, model: ir.Model, settings: dict[str, str]) -> ort.InferenceSession:
-        if (options := self.options) is None:
-            options = ort.SessionOptions()
-            options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
-            options.enable_mem_pattern = False  # it would keep one for each shape of step
         with cuda_driver.TURN:
             session = sessions.open_model(
                 model,
                 self.file.path,
                 self.device,
                 fused=self.fused,
-                options=options,
+                options=self.options or sessions.usual_options(),
                 provider_options=settings,
             )
         vocabulary = session.get_outputs()[0].shape[-1]

@@ -187,7 +187,8 @@ class Pages:
     def reserve(self, request: Request, count: int) -> int:
         """Takes pages for as many of the request's next `count` tokens as it can, and says so."""
         start, size = request.computed, self.page_size
-        if 0 < start % size <= size - count:
+        fits_its_last_page = 0 < start % size <= size - count
+        if fits_its_last_page:
             return count
         pairs = list(zip(self.pools, request.pages, strict=True))
         for pool, row in pairs:

@@ -187,11 +187,12 @@ class PagedRunner:
         if self._picker:
             shape = [self._rows, self._vocabulary]
             binding.bind_input(COUNTS, *place, np.int32, shape, self._picker.counts.address)
-        for name, block in () if self._are_caches_bound else self._caches.items():
-            shape = [self._sizes[name], *self._pages[name]]
-            cache = *place, int(self._types[name]), shape, block.address
-            binding.bind_input(name, *cache)
-            binding.bind_output(name.replace("past", "present"), *cache)
+        if not self._are_caches_bound:
+            for name, block in self._caches.items():
+                shape = [self._sizes[name], *self._pages[name]]
+                cache = *place, int(self._types[name]), shape, block.address
+                binding.bind_input(name, *cache)
+                binding.bind_output(name.replace("past", "present"), *cache)
         self._bound, self._are_caches_bound = frame, True
 
     def _run(self, frame: Frame) -> None:

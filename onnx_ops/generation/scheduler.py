@@ -103,7 +103,7 @@ class Scheduler:
             self._halved = max(len(step) // 2, 1), max(tokens // 2, FEWEST_TOKENS)
             self._failed_at = self.steps
             return False
-        ((request, _),), self._halved = step, None
+        request, self._halved = step[0][0], None
         request.fail(error)
         request.call.tell(request, self.steps)
         return True

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 Value = Any  # whatever the implementation uses for an edge of its graph
 FLOAT, INT64, BOOL = int(ir.DataType.FLOAT), int(ir.DataType.INT64), int(ir.DataType.BOOL)
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 INT8 = int(ir.DataType.INT8)
 
 
@@ -137,7 +138,7 @@ class IrGraph(Graph):
 
     def size(self, value: Value, axis: int) -> int | None:
         size = None if value.shape is None else value.shape[axis]
-        return size if isinstance(size, int) else None
+        return size if isinstance(size, int) and size >= 0 else None
 
 
 def ir_attribute(name: str, value: Any) -> ir.Attr:

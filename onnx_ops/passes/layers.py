@@ -7,10 +7,10 @@ from onnx_ops.graph.patterns import (
     before_cast,
     consumer,
     inputs_of,
-    number,
     producer,
     replace,
 )
+from onnx_ops.passes.parts import over_root_mean_square
 from onnx_ops.passes.shapes import Shapes, same
 from onnx_ops.runtime.sessions import runtime_version
 
@@ -38,21 +38,11 @@ def _fuse_rms_norm(node: ir.Node, shapes: Shapes) -> None:
     """weight * cast(x * (1 / sqrt(mean(x^2) + epsilon))), where x is the input cast to float32."""
     result = node.outputs[0]
     weight, normalised = inputs_of(result, "Mul", 2)
-    x, factor = inputs_of(before_cast(normalised), "Mul", 2)
-    one, root = inputs_of(factor, "Div", 2)
-    mean, epsilon = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
-    squares, axis = inputs_of(mean, "ReduceMean", 2)
-    base, power = inputs_of(squares, "Pow", 2)
-    if x is None or base is not x or (number(one), number(axis), number(power)) != (1, -1, 2):
+    if not (found := over_root_mean_square(normalised, shapes)):
         return
-    x, shape = before_cast(x), shapes.of(result)
-    if (
-        number(epsilon) is not None
-        and same(shapes.of(mean), [*shape[:-1], 1])
-        and same(shapes.of(weight), shape[-1:])
-        and shapes.dtype(x) == shapes.dtype(result)
-    ):
-        fused = ir.node(_RMS_NORM, [x, weight], {"axis": -1, "epsilon": number(epsilon) or 0.0})
+    x, epsilon = before_cast(found[0]), found[1]
+    if same(shapes.of(weight), shapes.of(result)[-1:]) and shapes.dtype(x) == shapes.dtype(result):
+        fused = ir.node(_RMS_NORM, [x, weight], {"axis": -1, "epsilon": epsilon})
         replace(node, fused, [result])
         shapes.inherit(fused.outputs[0], result)
 

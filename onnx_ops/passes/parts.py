@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.graph.builder import FLOAT_TYPES
 from onnx_ops.graph.patterns import before_cast, inputs_of, number, producer
 from onnx_ops.ops.linear import Activation
 from onnx_ops.ops.norm import MOST_WIDTH, PIECE
 from onnx_ops.passes.angles import Floats
 from onnx_ops.passes.shapes import Shapes, same
-from onnx_ops.passes.weights import TYPES, Weight, find_weight
+from onnx_ops.passes.weights import Weight, find_weight
 
 _GELUS = {"none": Activation.GELU, "tanh": Activation.GELU_TANH}
 
@@ -73,6 +74,24 @@ def _squared(value: ir.Value | None) -> ir.Value | None:
     return base if number(power) == 2 else a if a is b else None
 
 
+def _averaged(mean: ir.Value | None, shapes: Shapes) -> ir.Value | None:
+    """The rows that these are the means of."""
+    rows, axis = inputs_of(mean, "ReduceMean", 2)
+    keeps_rows = same(shapes.of(mean), [*shapes.of(rows)[:-1], 1])
+    return rows if number(axis) == -1 and keeps_rows else None
+
+
+def over_root_mean_square(value: ir.Value | None, shapes: Shapes) -> tuple[ir.Value, float] | None:
+    """The x and epsilon of `x * (1 / sqrt(mean(x^2) + epsilon))`, perhaps with a cast after it."""
+    x, factor = inputs_of(before_cast(value), "Mul", 2)
+    one, root = inputs_of(factor, "Div", 2)
+    mean, small = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
+    if x is None or _squared(_averaged(mean, shapes)) is not x or number(one) != 1:
+        return None
+    epsilon = number(small)
+    return (x, epsilon) if x and epsilon is not None and epsilon >= 0 else None
+
+
 class Parts:
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -81,7 +100,7 @@ class Parts:
         """Of rows that our kernels take."""
         (size,) = self.shapes.of(value)[-1:] or [None]
         fits = isinstance(size, int) and size > 0 and size % PIECE == 0
-        return int(size or 0) if fits and self.shapes.dtype(value) in TYPES else None
+        return int(size or 0) if fits and self.shapes.dtype(value) in FLOAT_TYPES else None
 
     def vector(self, value: ir.Value | None, size: int) -> Floats | None:
         """A constant of this size, perhaps widened by a cast."""
@@ -148,23 +167,14 @@ class Parts:
         The cast back comes before the weight or after it.
         """
         for weight, normalised in both_orders(before_cast(value), "Mul"):
-            x, factor = inputs_of(before_cast(normalised), "Mul", 2)
-            one, root = inputs_of(factor, "Div", 2)
-            mean, epsilon = inputs_of(inputs_of(root, "Sqrt", 1)[0], "Add", 2)
-            if x is None or _squared(self._averaged(mean)) is not x or number(one) != 1:
+            if not (found := over_root_mean_square(normalised, self.shapes)):
                 continue
+            x, epsilon = found
             whole, centre = inputs_of(x, "Sub", 2)
-            centred = whole is not None and self._averaged(centre) is whole
+            centred = whole is not None and _averaged(centre, self.shapes) is whole
             x = whole if centred else x
             if self.shapes.dtype(x) != self.shapes.dtype(value):
-                x = before_cast(x)
-            scale, small = self.vector(weight, width), number(epsilon)
-            if scale is not None and small is not None and small >= 0:
-                return Norm(x, scale[None], small, centred)
+                x = before_cast(x) or x
+            if (scale := self.vector(weight, width)) is not None:
+                return Norm(x, scale[None], epsilon, centred)
         return None
-
-    def _averaged(self, mean: ir.Value | None) -> ir.Value | None:
-        """The rows that these are the means of."""
-        rows, axis = inputs_of(mean, "ReduceMean", 2)
-        keeps_rows = same(self.shapes.of(mean), [*self.shapes.of(rows)[:-1], 1])
-        return rows if number(axis) == -1 and keeps_rows else None

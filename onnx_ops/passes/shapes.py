@@ -23,7 +23,10 @@ def same(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def _sizes(shape: ir.Shape | None) -> list[Size] | None:
-    return None if shape is None else [n if isinstance(n, int) else n.value for n in shape]
+    """Some exporters write -1 for a size that varies."""
+    if shape is None:
+        return None
+    return [(n if n >= 0 else None) if isinstance(n, int) else n.value for n in shape]
 
 
 def _quotient(whole: Sequence[Size], part: Sequence[Size]) -> Size:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_ops.graph.builder import FLOAT_TYPES
 from onnx_ops.graph.patterns import inputs_of, perm_of, producer
 from onnx_ops.graph.rounding import BLOCK_SIZE
 from onnx_ops.ops.norm import PIECE
 
-TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _BITS = {(ir.DataType.INT8,): 8, (ir.DataType.UINT4, ir.DataType.UINT4): 4}
 _ROW_BITS = 128  # a row of values is a multiple of this
 
@@ -45,7 +45,7 @@ def find_weight(value: ir.Value | None, *, is_turned: bool) -> Weight | None:
     """`value` is multiplied as it is, or with `is_turned` transposed."""
     if node := producer(value, "DequantizeLinear"):
         return None if is_turned else _quantised(node)
-    if value is None or (tensor := _matrix(value)) is None or tensor.dtype not in TYPES:
+    if value is None or (tensor := _matrix(value)) is None or tensor.dtype not in FLOAT_TYPES:
         return None
     width, columns = tensor.shape.numpy()[:: -1 if is_turned else 1]
     return None if width % PIECE else Weight(value, columns, is_turned)
@@ -58,12 +58,17 @@ def _quantised(node: ir.Node) -> Weight | None:
         given = list(map(_turned, given))
     tensors = [tensor for tensor in map(_matrix, given) if tensor is not None]
     blocks = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size")
-    if len(tensors) < len(given) or blocks != (0, BLOCK_SIZE) or tensors[1].dtype not in TYPES:
+    if (
+        len(tensors) < len(given)
+        or blocks != (0, BLOCK_SIZE)
+        or tensors[1].dtype not in FLOAT_TYPES
+    ):
         return None
     bits = _BITS.get(tuple(tensor.dtype for tensor in (tensors[0], *tensors[2:])))
     width, columns = tensors[0].shape.numpy()[:: -1 if is_turned else 1]
     found = Weight(given[0], columns, is_turned, bits, *given[1:])
-    fits = bits == 8 and width % (2 * BLOCK_SIZE) == 0 if is_turned else columns % found.piece == 0
+    fits_a_head = bits == 8 and width % (2 * BLOCK_SIZE) == 0
+    fits = fits_a_head if is_turned else columns % found.piece == 0
     return found if bits and fits and width % PIECE == 0 else None
 
 

@@ -1,8 +1,10 @@
 """Blocks of memory to bind to a session, the same way on the CPU and on a GPU."""
 
+import contextlib
 import ctypes
 import mmap
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,10 @@ import numpy.typing as npt
 
 from onnx_ops.runtime import cuda_driver
 from onnx_ops.runtime.devices import Device
+
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")
+]
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -30,7 +36,11 @@ class Memory:
 
     def spare_bytes(self) -> int:
         """How much a cache may take, and still leave room for everything else."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        for limit in _CONTAINER_LIMITS:
+            with contextlib.suppress(OSError, ValueError):  # it is missing, or says "max"
+                most = min(most, int(limit.read_text()))
+        return most // 2
 
     def block(self, size: int) -> Block:
         try:

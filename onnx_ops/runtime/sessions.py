@@ -42,12 +42,14 @@ def open_session(
     fused: bool,
     options: ort.SessionOptions | None = None,
     provider_options: dict[str, str] | None = None,
+    weights_folder: Path | None = None,
 ) -> ort.InferenceSession:
     if not isinstance(model, bytes):
         model = os.fspath(model)
         files.require_model(model)
     options = options or ort.SessionOptions()
     _register(options, fused)
+    _look_for_weights(options, weights_folder)
     try:
         if device.kind == "cuda":
             settings = {"use_tf32": "0", **(provider_options or {}), "device_id": str(device.index)}
@@ -80,20 +82,39 @@ def open_model(
     provider_options: dict[str, str] | None = None,
 ) -> ort.InferenceSession:
     """Opens what was loaded from `path` and then changed. Its weights stay in their files."""
-    key, folder = "session.model_external_initializers_file_folder_path", files.weights_folder(path)
-    if _entry(options, key) != str(folder):  # setting it twice logs a warning
-        options.add_session_config_entry(key, str(folder))
     data = ir.to_proto(model).SerializeToString()
     return open_session(
-        data, device, fused=fused, options=options, provider_options=provider_options
+        data,
+        device,
+        fused=fused,
+        options=options,
+        provider_options=provider_options,
+        weights_folder=files.weights_folder(path),
     )
+
+
+def _look_for_weights(options: ort.SessionOptions, folder: Path | None) -> None:
+    """Options that are used again must not point at the last model's weights."""
+    key, mark = "session.model_external_initializers_file_folder_path", "te_softmax.sets_folder"
+    if folder is not None and not _entry(options, mark):
+        options.add_session_config_entry(mark, "1")
+    wanted = str(folder or "")
+    if _entry(options, mark) and _entry(options, key) != wanted:  # setting it twice logs a warning
+        options.add_session_config_entry(key, wanted)
+
+
+def usual_options() -> ort.SessionOptions:
+    """For a session of our own, which runs inputs of many shapes."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3  # it warns about shape arithmetic staying on the CPU
+    options.enable_mem_pattern = False  # it would keep one for each shape
+    return options
 
 
 def open_small_model(model: ir.Model) -> ort.InferenceSession:
     """On one CPU thread, with standard operators only."""
-    options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    options.enable_mem_pattern = False  # it would keep one for each shape
+    options = usual_options()
+    options.intra_op_num_threads = 1
     data = ir.to_proto(model).SerializeToString()
     return open_session(data, Device("cpu"), fused=False, options=options)
 

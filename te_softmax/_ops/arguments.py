@@ -134,12 +134,15 @@ def lengths(seqlens: Tensor | Sequence[int]) -> Tensor:
 
 
 def autocast(call: Call, names: Sequence[str], dtype: torch.dtype | None = None) -> None:
-    """Under autocast, puts these operands in `dtype`, or else in autocast's own type."""
+    """Under autocast, puts these operands in `dtype`, or else in autocast's own type.
+
+    As in torch, float64 stays.
+    """
     first = call[names[0]]
     device = "cuda" if first.is_cuda else "cpu" if first.is_cpu else first.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         for name in names:
-            if call[name].is_floating_point():
+            if call[name].is_floating_point() and call[name].dtype != torch.float64:
                 call[name] = call[name].to(dtype or torch.get_autocast_dtype(device))
 
 

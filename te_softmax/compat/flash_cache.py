@@ -84,8 +84,15 @@ def _append(new: Pair, caches: Pair, lengths: Tensor) -> None:
             cache.scatter_(1, slots, tokens)
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
+
+
 def _masked(q: Tensor, caches: Pair, lengths: Tensor, options: dict[str, Any]) -> Any:
     (left, right), slopes = options.pop("window"), options.pop("alibi_slopes")
+    if lengths.is_cpu and lengths.numel() and not _is_traced():
+        longest = max(int(lengths.max()), 1)
+        caches = caches[0][:, :longest], caches[1][:, :longest]
     slots = torch.arange(caches[0].shape[1], device=q.device)
     filled = slots < lengths[:, None]
     ahead = slots - places(lengths - q.shape[1], q)[:, None, :, None]

@@ -65,12 +65,24 @@ def settings(tokenizer: Any, max_positions: int) -> dict[str, Any]:
         "special_tokens": {name: text for name, text in special.items() if isinstance(text, str)},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
         "named_chat_templates": template if isinstance(template, dict) else {},
+        "control_tokens": _control_tokens(tokenizer),
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "clean_up_tokenization_spaces": _cleans_up(tokenizer),
         "padding_side": tokenizer.padding_side,
         "truncation_side": tokenizer.truncation_side,
         "model_max_length": int(limit) if 0 < limit < max_positions else None,
     }
+
+
+def _control_tokens(tokenizer: Any) -> list[str]:
+    """Those that no message may spell, if the checkpoint asks for that."""
+    if not getattr(tokenizer, "sanitize_control_tokens", False):
+        return []
+    named, templates = tokenizer.chat_control_tokens, tokenizer.chat_template or ""
+    if named is None:
+        named = "".join(templates.values()) if isinstance(templates, dict) else templates
+    added = tokenizer.added_tokens_decoder.values()
+    return [t.content for t in added if t.special or (t.content in named and t.content.strip())]
 
 
 def _cleans_up(tokenizer: Any) -> bool:

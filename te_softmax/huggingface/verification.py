@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 import torch
 import transformers
 from torch import Tensor
@@ -18,6 +17,7 @@ import onnx_ops
 from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest, Quality
 from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import devices
+from onnx_ops.runtime.sessions import usual_options
 from te_softmax.exporting.verification import (
     PATHS,
     TOLERANCES,
@@ -160,9 +160,8 @@ class Check:
     def _open(self, folder: Path, device: object, fused: bool) -> Callable[[Case], Outputs]:
         settings: dict[str, Any] = {"device": device, "fused": fused}
         if self._manifest.weights:  # ONNX Runtime's quantised kernels would round their inputs too
-            settings["options"] = options = ort.SessionOptions()
+            settings["options"] = options = usual_options()
             options.add_session_config_entry("session.disable_quant_qdq", "1")
-            options.log_severity_level = 3
         if self._manifest.task == GENERATION:
             return functools.partial(self._decode, onnx_ops.Generator(folder, **settings))
         return functools.partial(self._encode, onnx_ops.session(folder / MODEL_FILE, **settings))

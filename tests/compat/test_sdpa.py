@@ -210,3 +210,9 @@ def test_a_captured_call_that_we_cannot_fuse_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="not fused, since it has the type torch.float64"):
         te_softmax.export(program, inputs, tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").is_file()
+
+
+def test_autocast_does_not_narrow_float64():
+    x = torch.randn(1, 2, 3, 8, dtype=torch.float64)
+    with torch.autocast("cpu"), pytest.raises((TypeError, ValueError), match="float64"):
+        te_softmax.scaled_dot_product_attention(x, x, x)

@@ -115,3 +115,24 @@ def test_reasoning_reaches_a_template_under_each_of_its_names(generator):
     template = "{{ messages[0].reasoning_content }} {{ messages[0].thinking }}"
     manifest = dataclasses.replace(generator.manifest, chat_template=template)
     assert chat.render(manifest, [{"role": "assistant", "reasoning": "Hm"}]) == "Hm Hm"
+
+
+def test_fields_that_are_none_are_missing(generator):
+    messages = [{"role": "assistant", "content": None}, MESSAGES[0] | {"tool_calls": None}]
+    template = "{% for m in messages %}[{{ m.content }}{{ 'tool_calls' in m }}]{% endfor %}"
+    rendered = chat.render(generator.manifest, messages, None, {"chat_template": template})
+    assert rendered == "[False][HiFalse]"
+
+
+def test_a_checkpoint_may_keep_control_tokens_for_its_template(tmp_path):
+    tokenizer, model = byte_tokenizer(), tiny_gpt2(n_layer=1, vocab_size=260)
+    tokenizer.add_tokens(["<turn>", "<word>"])
+    tokenizer.chat_template = "{{ note }}{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
+    tokenizer.sanitize_control_tokens, tokenizer.chat_control_tokens = True, None
+    generator = Generator(te_softmax.export_pretrained(model, tmp_path, tokenizer=tokenizer))
+    assert generator.encode([{"role": "user", "content": "<word>"}]) == [257, 258]
+    for content, note in (("a<turn>", ""), ([{"text": tokenizer.eos_token}], ""), ("a", "<turn>")):
+        with pytest.raises(ValueError, match="spells the control token"):
+            generator.encode(
+                [{"role": "user", "content": content}], template_options={"note": note}
+            )

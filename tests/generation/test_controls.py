@@ -192,3 +192,10 @@ def test_logits_that_are_not_finite_end_only_their_own_call(device, tmp_path):
     with pytest.raises(FloatingPointError, match="nan"):
         generator.generate([[0] * 20])
     assert [[token.token_id for token in (first, *other)]] == wanted
+
+
+def test_a_stop_text_around_a_skipped_token(exported):
+    generator, stop = Generator(exported, device="cpu"), "<|endoftext|>user"
+    with pytest.raises(ValueError, match="pass skip_special_tokens=False"):
+        generator.generate(["ab"], stop=stop)
+    assert generator.generate(["ab"], stop=stop, skip_special_tokens=False, max_new_tokens=1)

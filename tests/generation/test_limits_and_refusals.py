@@ -10,6 +10,7 @@ import tokenizers
 
 import te_softmax
 from onnx_ops import Generator
+from onnx_ops.runtime import memory
 from support.generation import token_ids
 from support.models import greedy, tiny_gpt2
 
@@ -134,3 +135,11 @@ def test_step_limits_may_be_set_between_calls(exported):
         rows = [chunk.index for chunk in generator.stream(prompts, max_new_tokens=3)]
         steps.append(rows)
     assert steps == [[0, 1] * 3, [0] * 3 + [1] * 3]
+
+
+@pytest.mark.parametrize(("limit", "spare"), [("4096\n", 2048), ("max\n", None)])
+def test_the_cache_keeps_within_a_containers_memory(limit, spare, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    of_the_host = memory.Memory().spare_bytes()
+    (tmp_path / "memory.max").write_text(limit)
+    assert memory.Memory().spare_bytes() == (spare or of_the_host)

@@ -290,3 +290,23 @@ def test_a_decoder_with_no_padding_token_reads_its_last(family, pad, device, tmp
     feeds = {"input_ids": np.array([[5, -1]]), "attention_mask": np.array([[1, 1]])}
     with pytest.raises(Exception, match="input_ids must be from 0 to 256"):
         onnx_ops.session(folder / "model.onnx", device=device).run(None, feeds)
+
+
+def test_max_length_may_be_set_and_leaves_room_for_a_pair(folder, tmp_path):
+    encoder = onnx_ops.Encoder(folder, device="cpu")
+    wanted, encoder.max_length = encoder.embed(["abc"]), 5
+    np.testing.assert_allclose(encoder.embed(["abcdef"]), wanted, atol=1e-6)
+    model, tokenizer = tiny("BertForSequenceClassification"), encoder.tokenizer
+    ranker = te_softmax.export_pretrained(model, tmp_path, tokenizer=tokenizer)
+    marks = tokenizer.num_special_tokens_to_add(is_pair=True)
+    assert marks > tokenizer.num_special_tokens_to_add(is_pair=False)
+    with pytest.raises(ValueError, match=f"takes from {marks + 1} to"):
+        onnx_ops.Encoder(ranker, max_length=marks)
+
+
+def test_a_result_that_is_not_finite_is_an_error(tmp_path):
+    model, tokenizer = tiny("BertForSequenceClassification"), byte_tokenizer()
+    model.bert.embeddings.position_embeddings.weight.data[69] = torch.inf
+    folder = te_softmax.export_pretrained(model, tmp_path, tokenizer=tokenizer)
+    with pytest.raises(FloatingPointError, match="text 1 is not finite"):
+        onnx_ops.Encoder(folder, device="cpu", batch_tokens=1).logits(["a", "a" * 70])

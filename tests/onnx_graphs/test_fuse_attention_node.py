@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
@@ -73,3 +74,15 @@ def test_a_node_that_gives_its_scores_is_left_alone():
     case, outcomes = next(c for c in cases() if len(c.model.graph.node[0].output) == 4), []
     assert onnx_ops.fuse(case.model, report=outcomes.append).graph.node[0].domain == ""
     assert [outcome.reason for outcome in outcomes] == ["it also gives out its scores"]
+
+
+def test_axes_of_minus_one_vary():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 23]>
+    g (float[1, 2, t, 8] x) => (float[1, 2, t, 8] y) {
+      a = Attention(x, x, x) sizes = Shape(x) axis = Constant<value_int = 2>()
+      keys = Gather(sizes, axis) count = Cast<to = 1>(keys) y = Div(a, count)
+    }""")
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[2].dim_value = -1
+    session = open_session(onnx_ops.fuse(model).SerializeToString(), "cpu", library=True)
+    np.testing.assert_allclose(session.run(None, {"x": np.ones((1, 2, 5, 8), np.float32)})[0], 0.2)

@@ -1,5 +1,6 @@
 """`onnx_ops.session` says what is wrong with a file, a device or its options."""
 
+import onnx.parser
 import onnxruntime as ort
 import pytest
 import torch
@@ -39,3 +40,13 @@ def test_options_can_be_used_again():
         ).all()
     with pytest.raises(ValueError, match="already hold the library"):
         onnx_ops.session(model, options=options, fused=False)
+
+
+def test_options_that_a_generator_has_used_find_another_models_weights(exported, tmp_path):
+    options = ort.SessionOptions()
+    onnx_ops.Generator(exported, device="cpu", options=options)
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+    g () => (float[500] y) { y = Identity(w) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(torch.ones(500).numpy(), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    assert onnx_ops.session(tmp_path / "m.onnx", options=options).run(None, {})[0].sum() == 500
