@@ -65,6 +65,10 @@ def _encode(texts: list[str], args: argparse.Namespace) -> tuple[str, Any, Answe
         raise ValueError(
             f"{args.model} holds a classifier; pass --logits, or --query for a reranker"
         )
+    if encoder.manifest.task == FEATURES and has_logits:
+        raise ValueError(
+            f"{args.model} holds an embedder; --logits and --query need a classifier or reranker"
+        )
     options = {"prompt_name": args.prompt_name, "prompt": args.prompt, "progress": True}
     answer: Answer = {"provider": encoder.provider, "unfused": encoder.unfused}
     if encoder.unfused:

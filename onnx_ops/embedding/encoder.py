@@ -131,6 +131,8 @@ class Encoder:
         """`[texts, labels]`, for texts or pairs, before any sigmoid or softmax. See `embed`."""
         if self.manifest.task != SEQUENCE_CLASSIFICATION:
             raise ValueError(f"{self._folder} has no classifier's or reranker's head; call embed")
+        if isinstance(texts, tuple) and [type(text) for text in texts] == [str, str]:
+            raise TypeError("texts is one pair; pass [pair], or a list to score each text alone")
         return self._run(texts, self._prompt(prompt_name, prompt), progress)
 
     @property

@@ -1,6 +1,7 @@
 """`export_decoder`: a language model in plain PyTorch, as a folder."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from onnx_ops.artifact.staging import require_folder
 from onnx_ops.generation.checks import whole
 from te_softmax.folders import calls, decoder, proof, quality, survey, weights, writing
 from te_softmax.folders import tokenizer as tokenizers
+
+_NOT_POSITIONS = {"targets", "target", "labels", "y", "mask", "attention_mask"}
 
 
 def _arguments(model: torch.nn.Module, ids: Any, positions: Any) -> inspect.BoundArguments:
@@ -44,12 +47,14 @@ def _require_signature(model: object) -> None:
     if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         raise TypeError(f"{type(model).__name__} is a transformers model; use export_pretrained")
     try:
-        _arguments(model, None, None)
+        takes_positions = not _NOT_POSITIONS & _arguments(model, None, None).arguments.keys()
     except TypeError:
+        takes_positions = False
+    if not takes_positions:
         raise TypeError(
             f"{type(model).__name__}.forward must take input_ids and position_ids, since a step "
-            "of generation does not start at position 0"
-        ) from None
+            "of generation does not start at position 0; use them in place of torch.arange"
+        )
 
 
 def export(
@@ -96,6 +101,12 @@ def export(
         tokenizer, sample = tokenizers.plain(tokenizer), None
         if manifest.is_quantised:
             sample = quality.Sample(quality.of_decoder(model), manifest, tokenizer)
+        if tokenizer and (words := tokenizer.get_vocab_size(False)) > found.vocabulary:
+            warnings.warn(
+                f"the tokenizer has {words} tokens and the model only {found.vocabulary}, so it "
+                "is likely another model's",
+                stacklevel=3,
+            )
         checks = writing.Checks(check, sample)
         with writing.folder(out_dir, manifest, tokenizer, checks, progress) as path:
             decoder.trace(model, found, manifest).write(path)

@@ -177,7 +177,7 @@ def survey(
                     run = _run(model, ids, positions, read_mask)
             except (IndexError, RuntimeError, AssertionError) as error:
                 raise RefusalError(
-                    f"it does not run on max_positions={max_positions} tokens ({error!s:.200})"
+                    f"it does not run on max_positions={max_positions} tokens ({error!r:.200})"
                 ) from error
             _require_tokens_alone(model, ids, run)
     has_alibi = any(call["alibi_slopes"] is not None for call in run.calls)

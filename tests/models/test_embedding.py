@@ -302,6 +302,8 @@ def test_max_length_may_be_set_and_leaves_room_for_a_pair(folder, tmp_path):
     assert marks > tokenizer.num_special_tokens_to_add(is_pair=False)
     with pytest.raises(ValueError, match=f"takes from {marks + 1} to"):
         onnx_ops.Encoder(ranker, max_length=marks)
+    with pytest.raises(TypeError, match="texts is one pair"):
+        onnx_ops.Encoder(ranker, device="cpu").logits(("a", "b"))
 
 
 def test_a_result_that_is_not_finite_is_an_error(tmp_path):

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from tokenizers import Tokenizer, models
 from torch import nn
 
 import onnx_ops
@@ -297,3 +298,18 @@ def test_a_vocabulary_no_wider_than_the_layers(layer, vocabulary, tmp_path):
     (result,) = onnx_ops.Generator(tmp_path, device="cpu").generate([ids], max_new_tokens=5)
     whole = torch.tensor([ids + result.token_ids])
     assert model(whole, torch.arange(8)[None])[0, 2:-1].argmax(1).tolist() == result.token_ids
+
+
+def test_targets_are_not_taken_for_positions(tmp_path):
+    class Nano(GPT):
+        def forward(self, idx, targets=None):
+            return super().forward(idx, torch.arange(idx.shape[1])), targets.view(-1)
+
+    with pytest.raises(TypeError, match="must take input_ids and position_ids"):
+        te_softmax.export_decoder(Nano(Attention()), tmp_path, max_positions=CONTEXT)
+
+
+def test_another_models_tokenizer_is_pointed_out(tmp_path):
+    tokenizer = Tokenizer(models.BPE({chr(n): n for n in range(300)}, []))
+    with pytest.warns(UserWarning, match="has 300 tokens and the model only 257"):
+        te_softmax.export_decoder(GPT(Attention()), tmp_path, max_positions=9, tokenizer=tokenizer)

@@ -172,54 +172,34 @@ class Row {
     return logf(reduce(mine, [](float a, float b) { return a + b; }));
   }
 
-  // This thread block's tokens.
+  // This thread block's tokens. A cluster's barrier empties the L1 cache, so each pass waits for
+  // the L2, and asks for many at once.
   template <class Visit>
   TS_DEVICE void for_each(Visit visit) const {
-#pragma unroll 1
-    for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads)
-      for_some(first, [&](int, int token, float logit) { visit(token, logit); });
-  }
-
-  // Those that are wanted. Only the test is unrolled, which keeps the code short.
-  template <class Test, class Visit>
-  TS_DEVICE void for_each_if(Test is_wanted, Visit visit) const {
+    constexpr int kInFlight = 16;
 #pragma unroll 1
     for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads) {
-      unsigned wanted = 0;
-      for_some(first,
-               [&](int i, int token, float logit) { wanted |= is_wanted(token, logit) << i; });
-#pragma unroll 1
-      for (; wanted; wanted &= wanted - 1) {
-        const int token = first + (__ffs(wanted) - 1) * kThreads;
-        visit(token, (*this)[token]);
+      const int left = end_ - first;
+      float logits[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        logits[i] = i * kThreads < left ? (logits_ + first)[i * kThreads] : 0;
+      if (penalties_.counts) {
+        int counts[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i)
+          counts[i] = i * kThreads < left ? (penalties_.counts + first)[i * kThreads] : 0;
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) logits[i] = penalties_.apply(logits[i], counts[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i * kThreads < left) visit(first + i * kThreads, logits[i]);
       }
     }
   }
 
  private:
-  static constexpr int kInFlight = 16;
-
-  template <class Visit>
-  TS_DEVICE void for_some(int first, Visit visit) const {
-    const int left = end_ - first;
-    float logits[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      logits[i] = i * kThreads < left ? (logits_ + first)[i * kThreads] : 0;
-    if (penalties_.counts) {
-      int counts[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        counts[i] = i * kThreads < left ? (penalties_.counts + first)[i * kThreads] : 0;
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) logits[i] = penalties_.apply(logits[i], counts[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i * kThreads < left) visit(i, first + i * kThreads, logits[i]);
-    }
-  }
-
   // A histogram of the whole cluster. Each thread block sees to a run of its bins.
   struct Level {
     uint32_t latest[kEach];                  // of this thread's bins
@@ -234,13 +214,12 @@ class Row {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
       low[bin] = high[bin] = latest[bin] = 0;
     __syncthreads();
-    const auto has_prefix = [&](int token, float logit) {
-      return order.rank_of(token, logit) >> last_shift == prefix;
-    };
-    for_each_if(has_prefix, [&](int token, float logit) {
+    for_each([&](int token, float logit) {
+      const uint64_t rank = order.rank_of(token, logit);
+      if (rank >> last_shift != prefix) return;
       const uint64_t amount = order.amount_of(token, logit);
       if (amount == 0) return;
-      const uint32_t bin = (order.rank_of(token, logit) >> shift) % kBins, part = amount;
+      const uint32_t bin = (rank >> shift) % kBins, part = amount;
       const uint32_t carry = (amount >> 32) + (atomicAdd(low + bin, part) + part < part);
       if (carry) atomicAdd(high + bin, carry);
       atomicMax(latest + bin, token);
@@ -362,8 +341,9 @@ TS_DEVICE void report(Row row, int picked, int likeliest, float* pairs) {
   if (likeliest == 0) return;
   const Order ranked{Order::kByGap, /*counts=*/true, most};
   const uint64_t last = row.cross(ranked, {uint64_t(likeliest) - 1, 0}, /*again=*/false).rank;
-  row.for_each_if([&](int token, float logit) { return ranked.rank_of(token, logit) <= last; },
-                  [&](int token, float logit) { write(atomicAdd(&written, 1), token, logit); });
+  row.for_each([&](int token, float logit) {
+    if (ranked.rank_of(token, logit) <= last) write(atomicAdd(&written, 1), token, logit);
+  });
 }
 
 struct Picks {
