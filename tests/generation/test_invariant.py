@@ -32,10 +32,7 @@ def logits_of_the_first(generator, prompts):
     return np.stack(seen)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
-def test_alone_in_a_batch_in_chunks_and_reused(name, dtype, tmp_path):
-    folder = te_softmax.export_pretrained(MODELS[name](), tmp_path, dtype=dtype)
+def assert_invariant(folder):
     prompts = [random_prompt(n, n) for n in (150, *range(1, 80))]
     generator = Generator(folder, device="cuda", invariant=True, reuse_prefixes=False)
     alone = logits_of_the_first(generator, prompts[:1])
@@ -44,6 +41,20 @@ def test_alone_in_a_batch_in_chunks_and_reused(name, dtype, tmp_path):
         np.testing.assert_array_equal(logits_of_the_first(other, prompts[:count]), alone)
     usual = logits_of_the_first(Generator(folder, device="cuda"), prompts[:1])[0]
     np.testing.assert_allclose(alone[0], usual, atol=0.05 * np.abs(usual).max())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_alone_in_a_batch_in_chunks_and_reused(name, dtype, tmp_path):
+    assert_invariant(te_softmax.export_pretrained(MODELS[name](), tmp_path, dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("weights", "cache"), [("int8", None), ("int4", "int8")])
+def test_quantised(weights, cache, tmp_path):
+    model = tiny("LlamaForCausalLM", initializer_range=0.05, tie_word_embeddings=True, **WIDE)
+    settings = {"dtype": "float16", "weights": weights, "cache_dtype": cache}
+    assert_invariant(te_softmax.export_pretrained(model, tmp_path, **settings))
 
 
 @pytest.mark.gpu
