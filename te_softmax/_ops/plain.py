@@ -155,7 +155,7 @@ def cached_attention(call: Call) -> Results:
     return out.where(fits, math.nan), lse.where(fits[..., 0], math.nan)
 
 
-def _in_8_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
+def in_8_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
     scales = (rows.abs().amax(-1, keepdim=True) / MOST_STEPS).nan_to_num(math.nan, math.nan)
     steps = (rows / scales).round().clamp(-MOST_STEPS, MOST_STEPS)
     return steps.where(scales > 0, 0).to(torch.int8), scales
@@ -178,7 +178,7 @@ def paged_attention(call: Call) -> Results:
             pool, scales = call[f"{name}_pages"], call[f"{name}_scales"]
             rows = new[0].transpose(0, 1)
             if scales is not None:
-                rows, scales[page[old:], :, slot[old:]] = _in_8_bits(rows.float())
+                rows, scales[page[old:], :, slot[old:]] = in_8_bits(rows.float())
             pool[page[old:], :, slot[old:]] = rows
             rows = pool[page, :, slot]
             if scales is not None:

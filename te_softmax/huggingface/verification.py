@@ -18,6 +18,7 @@ from onnx_ops.artifact.manifest import GENERATION, MODEL_FILE, Manifest, Quality
 from onnx_ops.generation.checks import whole
 from onnx_ops.runtime import devices
 from onnx_ops.runtime.sessions import usual_options
+from te_softmax._ops.plain import in_8_bits
 from te_softmax.exporting.verification import (
     PATHS,
     TOLERANCES,
@@ -40,6 +41,14 @@ _EIGHT_BITS = 2**-5
 _MOVES = 10
 
 Outputs = Mapping[str, Tensor]
+
+
+class _RoundingCache(transformers.DynamicCache):  # type: ignore[misc]
+    """Keeps keys and values as 8-bit pages do. That alone can move a real model's logits far."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        keys, values = (torch.mul(*in_8_bits(t.float())).to(t.dtype) for t in (keys, values))
+        return super().update(keys, values, *args, **kwargs)
 
 
 def _penalised(model: Any, case: Case, logits: Tensor) -> Tensor:
@@ -76,6 +85,8 @@ def _source_outputs(model: Any, manifest: Manifest, case: Case) -> dict[str, Ten
     if manifest.task == GENERATION:
         last = torch.tensor(case.ends) - 1
         inputs = {"attention_mask": case.real.long(), "use_cache": False}
+        if manifest.cache_dtype and case.name == GENERATED:
+            inputs |= {"past_key_values": _RoundingCache(), "use_cache": True}
         if decoder.Logits(model).takes_positions:
             inputs["position_ids"] = (case.real.cumsum(1) - 1).clamp(min=0)
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
@@ -118,6 +129,8 @@ class Check:
         # In half precision, the source's own rounding says how much is too much.
         self._allowed, self._allowed_in_8_bits = {}, {}
         pairs = list(zip(narrow, self._wanted, strict=True))
+        if manifest.cache_dtype:
+            pairs.pop()  # the case of generation, whose error is that of its tipped keys
         for name in narrow[0]:
             rounding = max(largest_error(own[name], wanted[name]) for own, wanted in pairs)
             largest = max(largest_value(wanted[name]) for wanted in self._wanted)

@@ -88,3 +88,15 @@ def test_refusals(pair, tmp_path):
         te_softmax.export_pretrained(pair[0], tmp_path, cache_dtype="fp8")
     with pytest.raises(ValueError, match="a model for features has no cache"):
         te_softmax.export_pretrained(tiny("BertModel"), tmp_path, cache_dtype="int8")
+
+
+@pytest.mark.filterwarnings("ignore:quantising has ruined")
+def test_verify_does_not_take_the_rounding_for_a_fault(tmp_path):
+    """One large element of each key takes the others' precision, and no query reads it."""
+    model, ids = tiny_gpt2(n_layer=1, initializer_range=0.3), torch.arange(5, 30)[None]
+    projection = model.transformer.h[0].attn.c_attn
+    projection.weight.data[:, 0] = projection.bias.data[0] = 0
+    projection.bias.data[model.config.n_embd] = 2000
+    plain, rounded = (model(ids, past_key_values=cache).logits for cache in (None, Rounding()))
+    assert (plain - rounded).abs().max() > plain.abs().max() / 8
+    te_softmax.export_pretrained(model, tmp_path, cache_dtype="int8", verify=True)
