@@ -7,6 +7,7 @@ from torch import Tensor
 
 from te_softmax import functional
 from te_softmax._ops.cached_attention import write_back
+from te_softmax._runtime import private
 
 Pair = tuple[Tensor, Tensor]
 
@@ -85,7 +86,7 @@ def _append(new: Pair, caches: Pair, lengths: Tensor) -> None:
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export() or private.is_tracing()
 
 
 def _masked(q: Tensor, caches: Pair, lengths: Tensor, options: dict[str, Any]) -> Any:
