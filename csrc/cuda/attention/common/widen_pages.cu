@@ -61,6 +61,9 @@ AttentionProblem widen_pages(AttentionProblem p, const Launcher& launch) {
       entries,
       pages < p.table.pages,
       int(lesser<int64_t>(entries, ceil_div(kEnoughBlocks, greater<int64_t>(heads, 1))))};
+  // Entries that no query sees name no page, since the decode kernel looks ahead at them.
+  require(cudaMemsetAsync(wide.table, 0xFF, sequences * entries * sizeof(int), launch.stream()),
+          "clearing a page table");
   count_launch(Kernel::kCudaWidenPages);
   launch(widen, heads * wide.turns, kThreads, 0, p, wide);
   p.k = wide.k, p.v = wide.v, p.k_scales = p.v_scales = {};
