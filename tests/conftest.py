@@ -17,11 +17,11 @@ from support.paths import DEVICES, PATHS
 onnxruntime.set_default_logger_severity(4)
 # Workers inherit this. They share the cores, so a thread that spins while it waits slows them all.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # transformers may import it too
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2)
 # torch would parse the source of this constant list for every export, which is half of a small one.
 onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+THREADED = ("ops", "pytorch", "generation")  # the folders whose tests depend on threads
 
 
 def pytest_addoption(parser):
@@ -74,7 +74,16 @@ def gpu_problem():
     return devices.cuda_problem() or (None if torch.cuda.is_available() else "torch has no CUDA")
 
 
+def share_the_cores(item):
+    """Beside other workers, a tiny model spends more on waking a second thread than it gains."""
+    threads = 2 if item.path.parent.name in THREADED else 1
+    torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = os.environ["ORT_INTRA_OP_NUM_THREADS"] = str(threads)
+
+
 def pytest_runtest_setup(item):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        share_the_cores(item)
     if item.get_closest_marker("extended") and not item.config.getoption("--extended"):
         pytest.skip("it takes long; pass --extended")
     if item.get_closest_marker("gpu") and (problem := gpu_problem()):

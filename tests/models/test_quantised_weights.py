@@ -42,9 +42,12 @@ def operators_as_run(folder, tmp_path):
     return [node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
 
 
-def results(folder, ids):
-    """In stock ONNX Runtime."""
-    session = ort.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+def stock_session(folder):
+    return ort.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+
+
+def results(folder, ids, session=None):
+    session = session or stock_session(folder)
     manifest, count = Manifest.read(folder), ids.shape[1]
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
     if manifest.task == "text-generation":
@@ -104,7 +107,9 @@ def test_what_is_stored_in_how_many_bits(int4):
 def test_the_reported_figures_are_true(int4):
     (folder, said), model = int4, MODELS["gpt2"]()
     ids = np.array([byte_tokenizer().encode(" ".join(text))[:128] for text in PASSAGES])
-    ours = torch.from_numpy(np.stack([results(folder, ids[:, : n + 1]) for n in range(128)], 1))
+    session = stock_session(folder)
+    steps = [results(folder, ids[:, : n + 1], session) for n in range(128)]
+    ours = torch.from_numpy(np.stack(steps, 1))
     with torch.no_grad():
         wanted = model(torch.from_numpy(ids)).logits
     divergence = F.kl_div(ours.log_softmax(2), wanted.softmax(2), reduction="sum") / ids.size
