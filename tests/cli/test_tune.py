@@ -68,6 +68,19 @@ def test_refusals(run, tmp_path):
     for target in (folder / "model.onnx", tmp_path / "other"):
         assert "name a new file" in run("tune", folder, target, status=1).err
     assert "te_softmax.json" in run("tune", tmp_path, tmp_path / "t.onnx", status=1).err
-    run("tune", folder, tmp_path / "t.onnx")
-    with pytest.raises(ValueError, match=r"tuned for CUDA.*fused=False"):
-        onnx_ops.session(tmp_path / "t.onnx", device="cpu")
+
+
+def test_on_the_cpu_with_the_library(run, tmp_path):
+    """A library with no CUDA code does not know the layers' nodes, so their fallbacks run."""
+    folder, tuned = (
+        te_softmax.export_pretrained(family("qwen3"), tmp_path / "a"),
+        tmp_path / "t.onnx",
+    )
+    run("tune", folder, tuned)
+    if onnx_ops.native.cuda_architectures():
+        with pytest.raises(ValueError, match=r"tuned for CUDA.*fused=False"):
+            onnx_ops.session(tuned, device="cpu")
+    else:
+        sessions = (onnx_ops.session(file, device="cpu") for file in (tuned, folder / "model.onnx"))
+        ours, wanted = (session.run(None, feeds_for(session))[0] for session in sessions)
+        np.testing.assert_allclose(ours, wanted, atol=1e-4)
