@@ -1,5 +1,7 @@
 """Rounds a matrix to 8 or 4 bits, in blocks that share a scale, as DequantizeLinear reads them."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import onnx_ir as ir
 Array = npt.NDArray[Any]
 BLOCK_SIZE = 32  # ONNX Runtime's CPU kernels round their input in the same blocks
 _AT_A_TIME = 2**17  # elements, which stay in the cache while the steps are tried
+_MOST_THREADS = 8  # each holds a few megabytes, and Python's lock between NumPy's calls
 # Shares of the step that spans a block. A smaller one clips a weight, and rounds the rest better.
 _STEPS = {8: (1.0, 1.01, 1.02, 1.035), 4: (1.0, 1.04, 0.97, 0.94, 0.91, 0.88)}
 _FITS = {8: (0.99, 1.5), 4: (0.8, 1.5)}  # bounds what one important weight can do to the others
@@ -63,7 +66,8 @@ def rounded(matrix: Array, bits: int, importance: Array | None = None) -> Rounde
     values = np.empty((rows, columns), np.int8 if bits == 8 else np.uint8)
     scales, zeros = np.empty((count, columns), dtype), np.empty((count, columns), np.uint8)
     width = max(_AT_A_TIME // rows, 1)
-    for start in range(0, columns, width):
+
+    def round_columns(start: int) -> None:
         part = np.s_[:, start : start + width]
         wide = np.pad(matrix[part].astype(np.float32, order="C"), (spare, (0, 0)))
         if not (largest := np.abs(wide).max()) <= np.finfo(dtype).max / 2:
@@ -73,6 +77,9 @@ def rounded(matrix: Array, bits: int, importance: Array | None = None) -> Rounde
         values[part], scales[part] = found.values.reshape(wide.shape)[:rows], found.scales[:, 0]
         if found.zeros is not None:
             zeros[part] = found.zeros[:, 0]
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        list(threads.map(round_columns, range(0, columns, width)))
     return Rounded(values, scales, None if bits == 8 else zeros)
 
 
