@@ -145,7 +145,8 @@ def _gradient_of_shifts(call: Call, grad_lse: Tensor | None, sink_terms: Tensor 
         return torch.zeros_like(bias)
     moved = 0.0 if grad_lse is None else grad_lse * (call["log_sum_exp"][..., 1] != 0)
     per_row: Any = moved if sink_terms is None else moved - sink_terms
-    return per_row[..., None].sum_to_size(bias.shape).to(bias.dtype)
+    # torch adds in the order of memory, which would be that of grad_lse.
+    return per_row.contiguous()[..., None].sum_to_size(bias.shape).to(bias.dtype)
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None) -> Call:

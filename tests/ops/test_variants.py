@@ -131,6 +131,20 @@ def test_only_the_lse_is_used(dtype, device):
         reference.assert_trains_accurately(ours, lse_of(reference), inputs[:2], incoming)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (37, 1), (5, 1, 1), (3, 1, 37, 1)])
+def test_a_row_bias_learns_the_same_from_any_layout_of_the_lse_gradient(shape, device):
+    q, bias = torch.randn(3, 5, 37, 16, device=device), torch.randn(shape, device=device)
+    incoming = torch.randn(37, 5, 3, device=device).permute(2, 1, 0)
+
+    def lse(bias):
+        return attention(q, q, q, bias=bias, return_lse=True)[1]
+
+    _, strided = reference.differentiated(lse, [bias], incoming)
+    _, dense = reference.differentiated(lse, [bias], incoming.contiguous())
+    reference.assert_same_bits(strided, dense)
+    torch.testing.assert_close(dense, incoming.contiguous()[..., None].sum_to_size(shape))
+
+
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_sinks_and_slopes_of_any_type_and_stride(kind, device):
     q, offsets = torch.randn(30, 4, 16, device=device), torch.tensor([0, 9, 30], device=device)
