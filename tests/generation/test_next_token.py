@@ -32,7 +32,9 @@ def pick():
     return lambda logits, draws: session.run(None, {"logits": logits, "draws": draws})[0].tolist()
 
 
-@pytest.mark.parametrize(("batch", "vocabulary"), [(32, 1), (32, 5), (32, 50257), (8, 50257)])
+@pytest.mark.parametrize(
+    ("batch", "vocabulary"), [(32, 1), (32, 5), (32, 50257), (8, 50257), (5, 128256)]
+)
 @pytest.mark.parametrize(
     "settings",
     [

@@ -18,7 +18,7 @@ namespace ts::cuda {
 namespace {
 
 constexpr int kThreads = 512, kDigitBits = 11, kBins = 1 << kDigitBits, kEach = kBins / kThreads;
-constexpr int kLeastTokens = 4096;  // for each thread block of a cluster
+constexpr int kLargestCluster = 16, kLeastTokens = 4096;  // for each thread block of a cluster
 constexpr int kRankBits = 32 + kTokenBits;
 
 struct Draw {
@@ -214,16 +214,26 @@ class Row {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
       low[bin] = high[bin] = latest[bin] = 0;
     __syncthreads();
+    // Additions to one bin wait for each other, so a thread first sums its run of tokens in a bin.
+    uint32_t bin = 0, last = 0;
+    uint64_t run = 0;
+    const auto end_run = [&] {
+      if (run == 0) return;
+      const uint32_t part = run, carry = (run >> 32) + (atomicAdd(low + bin, part) + part < part);
+      if (carry) atomicAdd(high + bin, carry);
+      atomicMax(latest + bin, last);
+      run = 0;
+    };
     for_each([&](int token, float logit) {
       const uint64_t rank = order.rank_of(token, logit);
       if (rank >> last_shift != prefix) return;
       const uint64_t amount = order.amount_of(token, logit);
       if (amount == 0) return;
-      const uint32_t bin = (rank >> shift) % kBins, part = amount;
-      const uint32_t carry = (amount >> 32) + (atomicAdd(low + bin, part) + part < part);
-      if (carry) atomicAdd(high + bin, carry);
-      atomicMax(latest + bin, token);
+      const uint32_t its_bin = (rank >> shift) % kBins;
+      if (its_bin != bin) end_run();
+      bin = its_bin, last = token, run += amount;
     });
+    end_run();
     sync();
     return merged();
   }
@@ -396,9 +406,10 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
 void next_token(const TsNextToken& c, const Launcher& launch) {
   // Clusters cannot fill every multiprocessor.
   const int64_t batch = c.logits.shape[0], room = launch.gpu().multiprocessors * 3 / 4;
-  int cluster = launch.gpu().is_hopper ? 8 : 1;
-  while (cluster > 1 && (cluster * batch > room || cluster * kLeastTokens > c.logits.shape[1]))
-    cluster /= 2;
+  const int64_t most =
+      lesser<int64_t>(launch.largest_cluster(pick, kThreads), c.logits.shape[1] / kLeastTokens);
+  int cluster = kLargestCluster;
+  while (cluster > 1 && (cluster > most || cluster * batch > room)) cluster /= 2;
   const Picks picks{static_cast<const float*>(c.logits.data),
                     static_cast<const Draw*>(c.draws.data),
                     present(c.controls) ? static_cast<const Controls*>(c.controls.data) : nullptr,
