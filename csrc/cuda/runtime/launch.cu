@@ -124,20 +124,6 @@ void* Launcher::upload(const void* host, size_t bytes) const {
   return memory;
 }
 
-int Launcher::allow_clusters(const void* kernel, int threads) const {
-  static std::mutex mutex;
-  static auto& sizes = *new std::map<std::pair<const void*, int>, int>;
-  const std::lock_guard lock(mutex);
-  int& size = sizes[{kernel, device_.index()}];
-  if (size) return size;
-  require(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-          "allowing large clusters");
-  const cudaLaunchConfig_t config{
-      dim3(gpu_->multiprocessors), dim3(threads), 0, nullptr, nullptr, 0};
-  require(cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config), "querying the GPU");
-  return size;
-}
-
 void Launcher::launch(const void* kernel, Grid grid, int threads, int shared_bytes,
                       const void** arguments) const {
   if (grid.blocks == 0) return;

@@ -65,12 +65,6 @@ class Launcher {
   // kCounters zeros on the device, which the kernel must leave as zeros.
   unsigned* counters() const;
 
-  // What this kernel may use from now on. Past 8, it depends on the GPU and how it is partitioned.
-  template <class Kernel>
-  int largest_cluster(Kernel* kernel, int threads) const {
-    return gpu_->is_hopper ? allow_clusters(reinterpret_cast<const void*>(kernel), threads) : 1;
-  }
-
   template <class... Parameters>
   void operator()(void (*kernel)(Parameters...), Grid grid, int threads, int shared_bytes,
                   const std::remove_const_t<Parameters>&... arguments) const {
@@ -79,7 +73,6 @@ class Launcher {
   }
 
  private:
-  int allow_clusters(const void* kernel, int threads) const;
   void launch(const void* kernel, Grid grid, int threads, int shared_bytes,
               const void** arguments) const;
 

@@ -18,7 +18,8 @@ namespace ts::cuda {
 namespace {
 
 constexpr int kThreads = 512, kDigitBits = 11, kBins = 1 << kDigitBits, kEach = kBins / kThreads;
-constexpr int kLargestCluster = 16, kLeastTokens = 4096;  // for each thread block of a cluster
+constexpr int kLeastTokens = 4096;  // for each thread block of a cluster
+constexpr int kInFlight = 16;       // of each thread's loads
 constexpr int kRankBits = 32 + kTokenBits;
 
 struct Draw {
@@ -110,8 +111,32 @@ struct Histogram {
   Scan::TempStorage scan;
   uint64_t total;  // over the cluster, of the bins that this thread block sees to
   Bin found[2];    // searches take turns at these, so one barrier each is enough
+
+  // Returns what is left for `add_high`.
+  TS_DEVICE uint32_t add_low(uint32_t bin, uint64_t amount, uint32_t token) {
+    const uint32_t part = amount;
+    uint32_t before = 0;
+    if (amount) before = atomicAdd(low + bin, part), atomicMax(latest + bin, token);
+    return (amount >> 32) + (before + part < part);
+  }
+
+  TS_DEVICE void add_high(uint32_t bin, uint32_t carry) {
+    if (carry) atomicAdd(high + bin, carry);
+  }
 };
 __shared__ Histogram histogram;
+
+// `values[i]`, for an array that must stay in registers
+template <int kCount>
+TS_DEVICE float select(const float* values, int i) {
+  if constexpr (kCount == 1) {
+    return *values;
+  } else {
+    const float low = select<kCount / 2>(values, i),
+                high = select<kCount / 2>(values + kCount / 2, i);
+    return i & kCount / 2 ? high : low;
+  }
+}
 
 // Its methods are for the whole cluster, in which every thread gets the same results.
 class Row {
@@ -172,11 +197,41 @@ class Row {
     return logf(reduce(mine, [](float a, float b) { return a + b; }));
   }
 
-  // This thread block's tokens. A cluster's barrier empties the L1 cache, so each pass waits for
-  // the L2, and asks for many at once.
+  // This thread block's tokens
   template <class Visit>
   TS_DEVICE void for_each(Visit visit) const {
-    constexpr int kInFlight = 16;
+    in_rounds([&](int first, const float (&logits)[kInFlight]) {
+      const int left = end_ - first;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i * kThreads < left) visit(first + i * kThreads, logits[i]);
+      }
+    });
+  }
+
+  // The same for a long `visit`, whose code is then fetched only once.
+  template <class Filter, class Visit>
+  TS_DEVICE void for_each(Filter is_wanted, Visit visit) const {
+    in_rounds([&](int first, const float (&logits)[kInFlight]) {
+      const int left = end_ - first;
+      uint32_t wanted = 0;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        wanted |= uint32_t(i * kThreads < left & is_wanted(first + i * kThreads, logits[i])) << i;
+#pragma unroll 1
+      for (; wanted; wanted &= wanted - 1) {
+        const int i = __ffs(wanted) - 1;
+        const float logit = select<kInFlight>(logits, i);
+        visit(first + i * kThreads, logit);
+      }
+    });
+  }
+
+ private:
+  // A cluster's barrier empties the L1 cache, so each pass waits for the L2, and asks for many at
+  // once.
+  template <class Round>
+  TS_DEVICE void in_rounds(Round round) const {
 #pragma unroll 1
     for (int first = begin_ + threadIdx.x; first < end_; first += kInFlight * kThreads) {
       const int left = end_ - first;
@@ -192,14 +247,10 @@ class Row {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) logits[i] = penalties_.apply(logits[i], counts[i]);
       }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i * kThreads < left) visit(first + i * kThreads, logits[i]);
-      }
+      round(first, logits);
     }
   }
 
- private:
   // A histogram of the whole cluster. Each thread block sees to a run of its bins.
   struct Level {
     uint32_t latest[kEach];                  // of this thread's bins
@@ -209,33 +260,50 @@ class Row {
 
   // By the digit at `shift`, of the ranks that have this prefix from `last_shift` up.
   TS_DEVICE Level count(const Order& order, int shift, int last_shift, uint64_t prefix) const {
-    uint32_t *const low = histogram.low, *const high = histogram.high,
-                    *const latest = histogram.latest;
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
-      low[bin] = high[bin] = latest[bin] = 0;
+      histogram.low[bin] = histogram.high[bin] = histogram.latest[bin] = 0;
     __syncthreads();
-    // Additions to one bin wait for each other, so a thread first sums its run of tokens in a bin.
+    if (shift == kRankBits - kDigitBits) {
+      add_all(order);
+    } else {
+      add_in_runs(order, shift, last_shift, prefix);
+    }
+    sync();
+    return merged();
+  }
+
+  // By the first digit. No addition waits for the result of the one before.
+  TS_DEVICE void add_all(const Order& order) const {
+    in_rounds([&](int first, const float (&logits)[kInFlight]) {
+      uint32_t bins[kInFlight], carries[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int token = first + i * kThreads;
+        const uint64_t own = order.amount_of(token, logits[i]), amount = token < end_ ? own : 0;
+        bins[i] = order.likeliest_first(token, logits[i]) >> kRankBits - kDigitBits;
+        carries[i] = histogram.add_low(bins[i], amount, token);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) histogram.add_high(bins[i], carries[i]);
+    });
+  }
+
+  // Additions to one bin wait for each other, so a thread first sums its run of tokens in a bin.
+  TS_DEVICE void add_in_runs(const Order& order, int shift, int last_shift, uint64_t prefix) const {
     uint32_t bin = 0, last = 0;
     uint64_t run = 0;
-    const auto end_run = [&] {
-      if (run == 0) return;
-      const uint32_t part = run, carry = (run >> 32) + (atomicAdd(low + bin, part) + part < part);
-      if (carry) atomicAdd(high + bin, carry);
-      atomicMax(latest + bin, last);
-      run = 0;
+    const auto end_run = [&] { histogram.add_high(bin, histogram.add_low(bin, run, last)); };
+    const auto has_prefix = [&](int token, float logit) {
+      return order.rank_of(token, logit) >> last_shift == prefix;
     };
-    for_each([&](int token, float logit) {
-      const uint64_t rank = order.rank_of(token, logit);
-      if (rank >> last_shift != prefix) return;
+    for_each(has_prefix, [&](int token, float logit) {
       const uint64_t amount = order.amount_of(token, logit);
       if (amount == 0) return;
-      const uint32_t its_bin = (rank >> shift) % kBins;
-      if (its_bin != bin) end_run();
+      const uint32_t its_bin = (order.rank_of(token, logit) >> shift) % kBins;
+      if (its_bin != bin) end_run(), run = 0;
       bin = its_bin, last = token, run += amount;
     });
     end_run();
-    sync();
-    return merged();
   }
 
   // Reading another thread block's memory is slow, so each bin is read once. Neighbouring lanes
@@ -406,10 +474,9 @@ __global__ __launch_bounds__(kThreads) void pick(Picks p) {
 void next_token(const TsNextToken& c, const Launcher& launch) {
   // Clusters cannot fill every multiprocessor.
   const int64_t batch = c.logits.shape[0], room = launch.gpu().multiprocessors * 3 / 4;
-  const int64_t most =
-      lesser<int64_t>(launch.largest_cluster(pick, kThreads), c.logits.shape[1] / kLeastTokens);
-  int cluster = kLargestCluster;
-  while (cluster > 1 && (cluster > most || cluster * batch > room)) cluster /= 2;
+  int cluster = launch.gpu().is_hopper ? 8 : 1;
+  while (cluster > 1 && (cluster * batch > room || cluster * kLeastTokens > c.logits.shape[1]))
+    cluster /= 2;
   const Picks picks{static_cast<const float*>(c.logits.data),
                     static_cast<const Draw*>(c.draws.data),
                     present(c.controls) ? static_cast<const Controls*>(c.controls.data) : nullptr,
