@@ -75,6 +75,23 @@ struct WarpAttention {
   }
 
   TS_DEVICE LogSumExp total(int r) const { return {reference[r], sum_over_lanes<4>(sum[r])}; }
+
+  // Each row's factor, from finish(row, total, saves). The lanes that share rows finish one each:
+  // a copy of that code for every row slows a short float32 launch by an eighth.
+  template <class Finish>
+  TS_DEVICE void finish_rows(float (&factors)[kRows], Finish finish) const {
+    static_assert(kRows <= 4);
+    const int mine = lane_id() % kRows;
+    LogSumExp own = total(0);
+#pragma unroll
+    for (int r = 1; r < kRows; ++r) {
+      const LogSumExp next = total(r);
+      if (r == mine) own = next;
+    }
+    const float factor = finish(Weights::row(mine), own, lane_id() % 4 < kRows);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) factors[r] = __shfl_sync(kFullWarp, factor, r, 4);
+  }
 };
 
 }  // namespace ts::cuda

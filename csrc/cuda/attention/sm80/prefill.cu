@@ -114,12 +114,15 @@ __global__ __launch_bounds__(kTileThreads, Shape<T, kDim, V>::kResident) void pr
     if (key < end_key) await_copies();
   }
 
+  float factors[Warp::kRows];
+  warp.finish_rows(factors, [&](int row, LogSumExp total, bool saves) {
+    const int query = warp_row + row;
+    return p.finish_row(b, head, first_query + query, total, keys_or_error < 0,
+                        saves && query < queries);
+  });
   warp.values.store(p.out.at(b, head, first_query + warp_row), p.out.row, queries - warp_row,
-                    p.v_dim, shared + warp_offset * Layout::kPitch, [&](int r) {
-                      const int query = warp_row + Weights::row(r);
-                      return p.finish_row(b, head, first_query + query, warp.total(r),
-                                          keys_or_error < 0, lane_id() % 4 == 0 && query < queries);
-                    });
+                    p.v_dim, shared + warp_offset * Layout::kPitch,
+                    [&](int r) { return factors[r]; });
 #endif
 }
 
@@ -145,7 +148,7 @@ void attention_prefill(const AttentionProblem& p, const Launcher& launch) {
   if (p.q.dtype == TS_FLOAT32) {
     // Its products are slow enough to hide what dropout costs in Flexible.
     with_float32_variant<Compiled<Small<Contiguous<Plain>>, 32, 64>,
-                         Compiled<Contiguous<Plain>, 32, 64, 128>,
+                         Compiled<Contiguous<Plain>, 32, 64, 128, 256>,
                          Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
     with_half_variant<
