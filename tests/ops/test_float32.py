@@ -53,6 +53,14 @@ def test_long_sums_do_not_drift(queries, size, device):
     assert_trains_accurately([q / 4, k, v + 3], torch.randn_like(q) + 3)
 
 
+@pytest.mark.parametrize("queries", [1, 2])
+def test_one_rounding_does_not_decide_a_lone_querys_gradient(queries):
+    """Values far from zero make grad_out . out large, and its rounding shifts every key alike."""
+    for _ in range(60):
+        q, k, v = (torch.randn(1, 1, n, 128) for n in (queries, 3000, 3000))
+        assert_trains_accurately([q / 4, k, v + 3], torch.randn_like(q) + 3)
+
+
 def test_hidden_keys_may_hold_anything(qkv):
     q, k, v = qkv
     mask = torch.arange(k.shape[2], device=k.device) % 5 > 0

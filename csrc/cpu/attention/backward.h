@@ -13,6 +13,7 @@
 namespace ts::cpu::TS_ISA {
 
 constexpr int kBackwardRows = 48, kBackwardPanels = 64 / kPanel;
+constexpr int kFewRows = 8;  // a task with fewer corrects its means
 
 // Zeroed memory that lasts for one task, since it grows with the sequence.
 class Panels {
@@ -31,7 +32,8 @@ struct QuerySide {
   const int64_t rows;
   const int strips;  // panels across one row of q
   Panels q, grad_out, grad_q;
-  Panels mean;  // of grad_out . v under the weights, which is grad_out . out, less grad_lse
+  Panels mean;        // of grad_out . v under the weights, which is grad_out . out, less grad_lse
+  Panels correction;  // what the mean lost to rounding, or 0
 
   QuerySide(const GradientProblem& g, const KeyHead& head)
       : rows(head.extent.queries * g.forward.group),
@@ -39,7 +41,8 @@ struct QuerySide {
         q(rows * g.forward.dim / kPanel),
         grad_out(rows * g.forward.v_dim / kPanel),
         grad_q(rows * strips),
-        mean(rows / kPanel) {
+        mean(rows / kPanel),
+        correction(rows / kPanel) {
     const AttentionProblem& p = g.forward;
     float out[kMaxHeadSize];
     for (int64_t r = 0; r < rows; ++r) {
@@ -98,35 +101,35 @@ class KeyPanel {
   // Takes in those of the query rows from `tile` on that see any of these keys.
   void attend(const QuerySide& side, int64_t tile) {
     const AttentionProblem& p = g_->forward;
-    const int64_t first = greater(tile, rows_.begin);
-    const int n = int(
-        clamp<int64_t>(rows_.end - first, 0, greater<int64_t>(tile + kBackwardRows - first, 0)));
+    PanelRow weights[kBackwardRows], grads[kBackwardRows];
+    const auto [first, n, keys] = recompute(side, tile, weights, grads);
     if (n == 0) return;
-    const SeenKeys seen = seen_keys(p, *head_, {first, first + n}, {first_, first_ + keys_});
-    if (seen.count == 0) return;
-    const SeenKeys keys{first_, keys_, seen.needs_mask || seen.count < keys_};
+    for (int i = 0; i < n; ++i) {
+      const PanelRow capped = weights[i];
+      differentiate_softmax(side, first + i, keys, weights[i], grads[i]);
+      differentiate_bias_and_cap({p, *head_, first + i}, capped, grads[i]);
+    }
+
     const float* const q = side.q.floats() + first * p.dim;
     const float* const grad_out = side.grad_out.floats() + first * p.v_dim;
-
-    PanelRow weights[kBackwardRows], grads[kBackwardRows];
-    panel_dots(weights, q, n, k_, p.dim);
-    for (int i = 0; i < n; ++i) {
-      for (Vec& score : weights[i].half) score = scaled_score(p, score);
-    }
-    panel_dots(grads, grad_out, n, v_, p.v_dim);
-    for (int i = 0; i < n; ++i)
-      differentiate({p, *head_, first + i}, keys, side.mean.floats()[first + i], weights[i],
-                    grads[i]);
-
     panel_product(grad_out, 1, p.v_dim, weights, n, 0, p.v_dim,
                   [&](int d, Vec low, Vec high) { grad_v_[d].add(low, high); });
     panel_product(q, 1, p.dim, grads, n, 0, p.dim,
                   [&](int d, Vec low, Vec high) { grad_k_[d].add(low, high); });
     for (int s = 0; s < side.strips; ++s) {
+      PanelRow* const sums = &side.grad_q[first * side.strips + s];
       panel_product(grads[0].lanes(), kPanel, 1, k_strips_ + s * kPanel, keys_, 0, n,
-                    [&](int i, Vec low, Vec high) {
-                      side.grad_q[(first + i) * side.strips + s].add(low, high);
-                    });
+                    [&](int i, Vec low, Vec high) { sums[i * side.strips].add(low, high); });
+    }
+  }
+
+  // Adds the gradients of each query row's scores to its sum. The rows must fit one tile.
+  void sum_gradients(const QuerySide& side, PanelRow* sums) const {
+    PanelRow weights[kBackwardRows], grads[kBackwardRows];
+    const auto [first, n, keys] = recompute(side, 0, weights, grads);
+    for (int i = 0; i < n; ++i) {
+      differentiate_softmax(side, first + i, keys, weights[i], grads[i]);
+      sums[first + i].add(grads[i].half[0], grads[i].half[1]);
     }
   }
 
@@ -144,11 +147,37 @@ class KeyPanel {
   }
 
  private:
-  // Turns one query's scores into weights after dropout, and their gradients into the scores'.
-  void differentiate(const QueryRow& row, SeenKeys keys, float mean, PanelRow& scores,
-                     PanelRow& grads) const {
+  struct SeeingRows {
+    int64_t first;
+    int count;
+    SeenKeys keys;
+  };
+
+  // The scores and grad_out . v, for those rows of the tile that see any of these keys.
+  SeeingRows recompute(const QuerySide& side, int64_t tile, PanelRow* scores,
+                       PanelRow* grads) const {
     const AttentionProblem& p = g_->forward;
-    const PanelRow capped = scores;
+    const int64_t first = greater(tile, rows_.begin);
+    const int n = int(
+        clamp<int64_t>(rows_.end - first, 0, greater<int64_t>(tile + kBackwardRows - first, 0)));
+    if (n == 0) return {};
+    const SeenKeys seen = seen_keys(p, *head_, {first, first + n}, {first_, first_ + keys_});
+    if (seen.count == 0) return {};
+
+    panel_dots(scores, side.q.floats() + first * p.dim, n, k_, p.dim);
+    for (int i = 0; i < n; ++i) {
+      for (Vec& score : scores[i].half) score = scaled_score(p, score);
+    }
+    panel_dots(grads, side.grad_out.floats() + first * p.v_dim, n, v_, p.v_dim);
+    return {first, n, {first_, keys_, seen.needs_mask || seen.count < keys_}};
+  }
+
+  // Turns row r's scores into weights after dropout, and their gradients into the scores'.
+  TS_INLINE void differentiate_softmax(const QuerySide& side, int64_t r, SeenKeys keys,
+                                       PanelRow& scores, PanelRow& grads) const {
+    const AttentionProblem& p = g_->forward;
+    const QueryRow row(p, *head_, r);
+    const float mean = side.mean.floats()[r], correction = side.correction.floats()[r];
     row.modify(p, scores.lanes(), keys, kPanel);
     PanelRow kept{splat(1.f), splat(1.f)};
     if (p.dropout.seed) row.draw(p, kept.lanes(), first_, keys_);
@@ -159,8 +188,12 @@ class KeyPanel {
           exp((scores.half[h] - pivot(total.reference)) * p.score_unit) * normaliser(total.sum);
       const Vec gain = kept.half[h] * p.dropout.gain;
       scores.half[h] = weight * gain;
-      grads.half[h] = weight * (grads.half[h] * gain - mean);
+      grads.half[h] = weight * (grads.half[h] * gain - mean - correction);
     }
+  }
+
+  void differentiate_bias_and_cap(const QueryRow& row, PanelRow capped, PanelRow& grads) const {
+    const AttentionProblem& p = g_->forward;
     if (g_->grad_bias.data) {
       float* const sums = reinterpret_cast<float*>(row.in(g_->grad_bias)) + first_;
       for (int lane = 0; lane < keys_; ++lane) sums[lane] += grads[lane];
@@ -180,10 +213,35 @@ class KeyPanel {
   PanelRow* k_strips_;                    // [strip][key], one column per lane
 };
 
+// The rounding of a query's mean shifts the gradients of all its scores the same way. With few
+// queries that shift can outweigh every other error, so an extra pass measures it: together with
+// the sink's, the gradients should add up to grad_lse.
+inline void correct_means(const GradientProblem& g, const KeyHead& head, QuerySide& side,
+                          PanelRow* memory) {
+  static_assert(kFewRows <= kBackwardRows);
+  const AttentionProblem& p = g.forward;
+  PanelRow sums[kFewRows] = {};
+  KeyPanel panel;
+  for (int64_t first = 0; first < head.extent.keys; first += kPanel) {
+    panel.start(g, head, first, memory);
+    panel.sum_gradients(side, sums);
+  }
+  for (int64_t r = 0; r < side.rows; ++r) {
+    const QueryRow row(p, head, r);
+    float excess = sum_of(sums[r].half[0] + sums[r].half[1]);
+    if (p.sinks)
+      excess -=
+          side.mean.floats()[r] * row.log_sum_exp(p).weight_of(p.sinks[row.head], p.score_unit);
+    if (g.grad_lse.data) excess -= g.grad_lse.float_at(head.b, row.head, row.token());
+    side.correction.floats()[r] = excess;
+  }
+}
+
 inline void attention_backward(const GradientProblem& g, const KeyHead& head) {
-  const QuerySide side(g, head);
+  QuerySide side(g, head);
   const int each = KeyPanel::rows_needed(g.forward);
   PanelRow* const memory = reinterpret_cast<PanelRow*>(scratch(kBackwardPanels * each * kPanel));
+  if (side.rows < kFewRows) correct_means(g, head, side, memory);
   KeyPanel panels[kBackwardPanels];
   for (int64_t first = 0; first < head.extent.keys; first += kBackwardPanels * kPanel) {
     const int count =
