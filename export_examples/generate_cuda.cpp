@@ -32,6 +32,7 @@ T* on_gpu(size_t count, int byte = 0) {
   T* data;
   require(cudaMalloc(&data, count * sizeof(T)));
   require(cudaMemset(data, byte, count * sizeof(T)));
+  require(cudaDeviceSynchronize());  // our stream does not wait for the memset
   return data;
 }
 
@@ -83,7 +84,6 @@ class Decoder {
     Sizes counting(capacity);
     std::iota(counting.begin(), counting.end(), 0);
     copy(counting_, counting.data(), capacity);
-    require(cudaDeviceSynchronize());
     without_graph_.AddConfigEntry("gpu_graph_id", "-1");
     // The longest run comes first, so that no buffer of the graph's moves later.
     run(without_graph_, capacity, counting_);
