@@ -57,6 +57,25 @@ def test_dropout_with_a_variant(name, device, dtype):
     check_against_the_kept_weights(name, device, dtype)
 
 
+@pytest.mark.parametrize("size", [64, 128, 256, 130])
+def test_dropout_where_few_queries_have_their_means_corrected(size, device):
+    """The correction must allow for dropout's gain, the cap, the sink and the log-sum-exp."""
+    q, k, v = (torch.randn(2, h, n, size, device=device) for h, n in [(4, 3), (2, 90), (2, 90)])
+    factors = kept_weights(q, k, p=0.25).double() / 0.75
+
+    def function(module, **options):
+        return lambda q, k, v, sinks: module.attention(
+            q, k, v, sinks=sinks, causal=True, softcap=3.0, return_lse=True, **options
+        )
+
+    reference.assert_trains_accurately(
+        seeded(function(te_softmax, dropout_p=0.25)),
+        function(reference, dropout_factors=factors),
+        [q, k, v + 3, torch.randn(4, device=device) + 4],
+        [torch.randn_like(q) + 3, torch.randn_like(q[..., 0])],
+    )
+
+
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_dropout_rate_and_independence(p, device):
     x = torch.zeros(3, 4, 512, 1, device=device)

@@ -53,11 +53,12 @@ def test_long_sums_do_not_drift(queries, size, device):
     assert_trains_accurately([q / 4, k, v + 3], torch.randn_like(q) + 3)
 
 
-@pytest.mark.parametrize("queries", [1, 2])
-def test_one_rounding_does_not_decide_a_lone_querys_gradient(queries):
+@pytest.mark.parametrize(("queries", "size"), [(1, 128), (2, 128), (1, 64), (1, 130)])
+def test_one_rounding_does_not_decide_a_lone_querys_gradient(queries, size, device):
     """Values far from zero make grad_out . out large, and its rounding shifts every key alike."""
+    keys = 20000 if device == "cuda" else 3000
     for _ in range(60):
-        q, k, v = (torch.randn(1, 1, n, 128) for n in (queries, 3000, 3000))
+        q, k, v = (torch.randn(1, 1, n, size, device=device) for n in (queries, keys, keys))
         assert_trains_accurately([q / 4, k, v + 3], torch.randn_like(q) + 3)
 
 

@@ -22,6 +22,8 @@ from support.variants import VARIANTS, on_each_device
 
 PROBLEMS = COMMON | {
     "attention-rings-wrap": Attention(140, 2, 1, 20, 70, 72),
+    "attention-few-queries-odd-size": Attention(2, 4, 2, 3, 150, 130),
+    "attention-few-packed": PackedAttention(2, 2, 64, sequences=((3, 90), 0, (5, 70)), tail=2),
     "attention-cut-items": CachedAttention(
         60, 6, 3, 2, 1300, 64, lengths=(1290, *range(0, 590, 10))
     ),

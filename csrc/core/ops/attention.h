@@ -194,17 +194,27 @@ struct GradientProblem {
   View grad_bias;             // float32, broadcast to the scores and added to; null when absent
   View grad_lse, grad_sinks;  // optional, like forward.lse
   bool deterministic;
+  // On CUDA, each query's sum of dS by flat_row: a trial run saves it for the next. Or null.
+  float* trial_sums;
+  const float* measured_sums;
 
   // What the gradients of a query's weights are measured from: dS = P * (grad_out . v - mean).
   // `dot` is grad_out . out. Also saves the query's term of its sink's gradient, if this `saves`.
   TS_INLINE float start_row(int64_t b, int64_t head, int64_t query, LogSumExp total, float dot,
                             bool saves) const {
     const float mean = grad_lse.data ? dot - grad_lse.float_at(b, head, query) : dot;
-    if (saves && grad_sinks.data) {
-      grad_sinks.float_at(b, head, query) =
-          -mean * total.weight_of(forward.sinks[head], forward.score_unit);
-    }
+    if (saves && grad_sinks.data)
+      grad_sinks.float_at(b, head, query) = sink_term(head, total, mean);
     return mean;
+  }
+
+  // What a query's mean lost to rounding, from the `sum` of its dS: with the sink's, they should
+  // add up to grad_lse. That loss shifts all of its dS the same way, so with few queries it can
+  // outweigh every other error in grad_q. It is too small to be added to the mean itself.
+  TS_INLINE float excess(int64_t b, int64_t head, int64_t query, LogSumExp total, float mean,
+                         float sum) const {
+    if (forward.sinks) sum += sink_term(head, total, mean);
+    return grad_lse.data ? sum - grad_lse.float_at(b, head, query) : sum;
   }
 
   // Heads that add to the same elements of grad_bias take turns, if their order is to be fixed.
@@ -216,6 +226,9 @@ struct GradientProblem {
   }
 
  private:
+  TS_INLINE float sink_term(int64_t head, LogSumExp total, float mean) const {
+    return -mean * total.weight_of(forward.sinks[head], forward.score_unit);
+  }
   TS_INLINE bool is_ordered() const { return deterministic && grad_bias.data; }
   TS_INLINE int64_t batch_turns() const {
     return is_ordered() && grad_bias.batch == 0 ? forward.batch : 1;

@@ -213,9 +213,7 @@ class KeyPanel {
   PanelRow* k_strips_;                    // [strip][key], one column per lane
 };
 
-// The rounding of a query's mean shifts the gradients of all its scores the same way. With few
-// queries that shift can outweigh every other error, so an extra pass measures it: together with
-// the sink's, the gradients should add up to grad_lse.
+// An extra pass, which measures each query's GradientProblem::excess.
 inline void correct_means(const GradientProblem& g, const KeyHead& head, QuerySide& side,
                           PanelRow* memory) {
   static_assert(kFewRows <= kBackwardRows);
@@ -228,12 +226,9 @@ inline void correct_means(const GradientProblem& g, const KeyHead& head, QuerySi
   }
   for (int64_t r = 0; r < side.rows; ++r) {
     const QueryRow row(p, head, r);
-    float excess = sum_of(sums[r].half[0] + sums[r].half[1]);
-    if (p.sinks)
-      excess -=
-          side.mean.floats()[r] * row.log_sum_exp(p).weight_of(p.sinks[row.head], p.score_unit);
-    if (g.grad_lse.data) excess -= g.grad_lse.float_at(head.b, row.head, row.token());
-    side.correction.floats()[r] = excess;
+    side.correction.floats()[r] =
+        g.excess(head.b, row.head, row.token(), row.log_sum_exp(p), side.mean.floats()[r],
+                 sum_of(sums[r].half[0] + sums[r].half[1]));
   }
 }
 

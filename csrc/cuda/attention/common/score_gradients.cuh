@@ -2,6 +2,7 @@
 // backward kernel. Rows are queries, or keys if kOwnsKeys.
 #pragma once
 
+#include "cuda/attention/common/mean_correction.cuh"
 #include "cuda/attention/common/query_terms.cuh"
 #include "cuda/attention/common/variants.cuh"
 
@@ -24,9 +25,9 @@ struct ScoreGradients {
 
   // terms_of(r, i) gives the divisor and the mean of an element's query. The rows in `bias_rows`
   // add to the bias's gradient.
-  template <class TermsOf>
+  template <class TermsOf, class Correction = NoCorrection>
   TS_DEVICE void differentiate(const GradientProblem& g, const Patch& at, uint64_t dropout_stream,
-                               uint32_t bias_rows, TermsOf terms_of) {
+                               uint32_t bias_rows, TermsOf terms_of, Correction&& correction = {}) {
     const AttentionProblem& p = g.forward;
     const float to_log2 = p.to_log2;
     // The cap's derivative, which is 0 for a hidden score.
@@ -37,7 +38,7 @@ struct ScoreGradients {
     const auto element = [&](int r, int i, bool keep) {
       const float2 terms = terms_of(r, i);
       const float weight = weight_of<T>(weights(r, i), to_log2, terms.x);
-      grads(r, i) = weight * ((keep ? grads(r, i) : 0.f) - terms.y);
+      grads(r, i) = correction.gradient(r, weight, (keep ? grads(r, i) : 0.f) - terms.y);
       if (V::template kHas<Softcap> && !V::kIsFlexible) grads(r, i) *= flattening(weights(r, i));
       weights(r, i) = keep ? weight : 0.f;
     };

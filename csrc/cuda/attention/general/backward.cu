@@ -4,6 +4,7 @@
 // then owns 32 keys and streams queries, 64 at a time (tile.cuh). It keeps 128 columns of the
 // gradients, so larger heads take several blocks. Bound by the fp32 multiply-add rate and
 // shared-memory reads.
+#include "cuda/attention/common/mean_correction.cuh"
 #include "cuda/attention/general/tile.cuh"
 
 namespace ts::cuda {
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(kGeneralThreads,
   constexpr Rowwise kRowwise = kOwnsKeys ? Rowwise::kKeys : Rowwise::kQueries;
   __shared__ __align__(16) TileRow own_tile[kRows], streamed_tile[kTileWidth], weights[kRows],
       grads[kRows];
-  __shared__ float own_means[kRows];
+  __shared__ float own_means[kRows], excess[kRows], row_sums[kRows];
   const AttentionProblem& p = g.forward;
 
   const int64_t row_blocks = p.row_blocks(kRowwise, kRows), index = blockIdx.x / parts;
@@ -74,6 +75,8 @@ __global__ __launch_bounds__(kGeneralThreads,
     own_means[r] = g.start_row(b, own.head, query, p.log_sum_exp[flat_row],
                                grad_out_dot_out(g, {b, own.head, query}), first_column == 0);
     if (first_column == 0) means[flat_row] = own_means[r];
+    excess[r] = measured_excess(g, b, own.head, query, p.log_sum_exp[flat_row], own_means[r]);
+    row_sums[r] = 0.f;
   }
   __syncthreads();
 
@@ -107,7 +110,7 @@ __global__ __launch_bounds__(kGeneralThreads,
 #pragma unroll 1
       for (int r = y; r < y + 4; ++r) {
         const Span visible = r < own.rows ? seen_by(r) : Span{};
-        float bias_sum = 0.f;
+        float sum = 0.f;
 #pragma unroll 1
         for (int j = x; j < kTileWidth; j += 16) {
           float weight = 0.f, grad = 0.f;
@@ -124,9 +127,10 @@ __global__ __launch_bounds__(kGeneralThreads,
             weight = fast_exp2((final_score(p, score, e, row, key) - pivot(total.reference)) *
                                p.to_log2) *
                      normaliser(total.sum);
-            grad = weight * (grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]));
+            const float centred = grads[r][j] * gain - (kOwnsKeys ? means[flat_row] : own_means[r]);
+            grad = weight * (kOwnsKeys ? centred : centred - excess[r]);
             weight *= gain;
-            bias_sum += grad;
+            sum += grad;
             if (kOwnsKeys && g.grad_bias.row != 0 && first_column == 0)
               atomicAdd(reinterpret_cast<float*>(row.in(g.grad_bias)) + key, grad);
             if (p.softcap > 0) grad *= 1 - (score / p.softcap) * (score / p.softcap);
@@ -135,10 +139,13 @@ __global__ __launch_bounds__(kGeneralThreads,
           grads[r][j] = grad;
         }
         if (kOwnsKeys && g.grad_bias.data && g.grad_bias.row == 0 && first_column == 0) {
-          bias_sum = sum_over_lanes<16>(bias_sum);
+          sum = sum_over_lanes<16>(sum);
           if (x == 0 && r < own.rows)
-            atomicAdd(reinterpret_cast<float*>(g.grad_bias.at(b, head, 0)) + block.first + r,
-                      bias_sum);
+            atomicAdd(reinterpret_cast<float*>(g.grad_bias.at(b, head, 0)) + block.first + r, sum);
+        }
+        if (!kOwnsKeys && g.trial_sums) {
+          sum = sum_over_lanes<16>(sum);
+          if (x == 0 && r < own.rows) row_sums[r] += sum;
         }
       }
 
@@ -159,6 +166,11 @@ __global__ __launch_bounds__(kGeneralThreads,
   }
 
   __syncthreads();
+  if (!kOwnsKeys && g.trial_sums) {
+    if (const int r = threadIdx.x; r < own.rows && first_column == 0)
+      g.trial_sums[p.flat_row(b, own.head, own.first + r)] = row_sums[r];
+    return;
+  }
   const auto store = [&](const Square(&sums)[kTiles], const View& to, int size, float factor) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -181,8 +193,11 @@ void attention_general_backward(const GradientProblem& g, const Launcher& launch
   const int query_parts = parts_for(p.dim), key_parts = parts_for(greater(p.dim, p.v_dim));
   const Heads all{0, 1, p.batch * p.q_heads()};
   float* const means = launch.allocate_array<float>(all.count * p.queries);
-  launch(general_backward<false>, all.count * p.row_blocks(Rowwise::kQueries, kRows) * query_parts,
-         kGeneralThreads, 0, g, all, query_parts, means);
+  with_corrected_means(g, launch, [&](const GradientProblem& run) {
+    launch(general_backward<false>,
+           all.count * p.row_blocks(Rowwise::kQueries, kRows) * query_parts, kGeneralThreads, 0,
+           run, all, query_parts, means);
+  });
   for (int64_t turn = 0; turn < g.turns(); ++turn) {
     const Heads heads = g.heads_of_turn(turn);
     launch(general_backward<true>, heads.count * p.row_blocks(Rowwise::kKeys, kRows) * key_parts,

@@ -150,6 +150,7 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
   }
   load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
   const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
+  std::conditional_t<kIsFloat32<T> && !kOwnsKeys, MeanCorrection<Weights>, NoCorrection> correction;
   if constexpr (kOwnsKeys) {
     fetch(at, 0);
     await_copies();
@@ -169,6 +170,8 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
     float mean =
         dots_of_rows<T, kDim, S::kBlocks>(shared_address(own(1)), out + warp_offset * S::kPitch);
     if (lane_id() < warp_rows) mean = g.start_row(b, place.head, query, total, mean, true);
+    correction.start(
+        p, lane_id() < warp_rows ? measured_excess(g, b, place.head, query, total, mean) : 0.f);
     const QueryTerms terms = terms_of<T>(p, total, mean);
     if (lane_id() < warp_rows) all_terms[flat_row] = terms;
     if (lane_id() < S::kWarpRows) {
@@ -220,8 +223,9 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
         weights.for_each([&](float& s, int r, int i) { s -= shared.early[term(r, i)]; });
 
       tile.grads.template add_dots<kDim, kOwnsKeys>(shared_address(own(1)), streamed(1));
-      tile.differentiate(g, patch, first_stream + head, part == 0 ? kept_rows : 0,
-                         [&](int r, int i) { return shared.terms[term(r, i)]; });
+      tile.differentiate(
+          g, patch, first_stream + head, part == 0 ? kept_rows : 0,
+          [&](int r, int i) { return shared.terms[term(r, i)]; }, correction);
       if constexpr (kOwnsKeys)
         grad_v.template add_weighted<kDim>(weights, streamed(1) + part * S::kPartBytes);
       grad_own.template add_weighted<kDim>(tile.grads, streamed(0) + part * S::kPartBytes);
@@ -235,6 +239,7 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
     await_copies();
   }
 
+  correction.finish(g, p.flat_row(b, place.head, first_row + warp_row), warp_rows);
   const auto store = [&](auto& sums, const View& to, int size, int which, float factor) {
     sums.store(rows_of(to), to.row, warp_rows, size - part * S::kWidth, own(which),
                [&](int r) { return kept_rows >> Weights::row(r) & 1 ? factor : 0.f; });
@@ -275,7 +280,9 @@ void attention_backward(const GradientProblem& g, const Launcher& launch) {
   const KeyMask key_mask = pack_key_mask(p, launch);
   const MaskSummary mask = summarise_mask(p, /*by_keys_too=*/true, launch);
   auto* const terms = launch.allocate_array<QueryTerms>(heads * p.queries);
-  launch_backward<false>(g, {0, 1, heads}, key_mask, mask.by_queries, terms, launch);
+  with_corrected_means(g, launch, [&](const GradientProblem& run) {
+    launch_backward<false>(run, {0, 1, heads}, key_mask, mask.by_queries, terms, launch);
+  });
   for (int64_t turn = 0; turn < g.turns(); ++turn)
     launch_backward<true>(g, g.heads_of_turn(turn), key_mask, mask.by_keys, terms, launch);
 }
