@@ -150,7 +150,8 @@ __launch_bounds__(kTileThreads, BackwardShape<T, kDim, V, kOwnsKeys>::kResident)
   }
   load_pair(shared.own, kOwnsKeys, place.head, first_row + block_row, rows - block_row);
   const auto own = [&](int which) { return shared.own[which] + warp_offset * S::kPitch; };
-  std::conditional_t<kIsFloat32<T> && !kOwnsKeys, MeanCorrection<Weights>, NoCorrection> correction;
+  constexpr bool kCorrects = kIsFloat32<T> && V::kIsFlexible && !kOwnsKeys;
+  std::conditional_t<kCorrects, MeanCorrection<Weights>, NoCorrection> correction;
   if constexpr (kOwnsKeys) {
     fetch(at, 0);
     await_copies();
@@ -262,7 +263,9 @@ void launch_backward(const GradientProblem& g, Heads heads, const KeyMask& key_m
            key_mask, mask, terms);
   };
   const bool few = are_few(heads.count, kOwnsKeys ? p.capacity : p.queries, launch.gpu());
-  if (p.q.dtype == TS_FLOAT32) {
+  if (g.trial_sums || g.measured_sums) {  // the code for them would slow Plain by 5%
+    with_float32_variant<Compiled<Flexible, 64, 128, 256>>(p, run);
+  } else if (p.q.dtype == TS_FLOAT32) {
     with_float32_variant<Compiled<Plain, 64, 128>, Compiled<Flexible, 64, 128, 256>>(p, run, few);
   } else {
     constexpr int kWidestSmall = kOwnsKeys ? 64 : 128;
